@@ -1,0 +1,16 @@
+#include "kernels.h"
+
+#ifdef PATCHPCA_X86
+// Only what follows is compiled for avx512, so the standard library's code stays portable.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512dq,avx512vl,fma")
+#endif
+#define PATCHPCA_LANES 16
+#define PATCHPCA_KERNELS kAvx512
+#include "instantiate.h"
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

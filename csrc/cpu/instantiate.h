@@ -1,0 +1,16 @@
+// Defines PATCHPCA_KERNELS for vectors of PATCHPCA_LANES floats.
+// The unnamed namespace keeps the linker from mixing up the instruction sets.
+namespace patchpca {
+namespace {
+
+#include "vector.h"
+#include "rows.h"
+#include "stencil.h"
+#include "rules.h"
+#include "shrink.h"
+
+}  // namespace
+
+extern const Kernels PATCHPCA_KERNELS = {stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>, multiply_add_loop};
+
+}  // namespace patchpca

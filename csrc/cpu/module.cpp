@@ -1,0 +1,102 @@
+// patchpca._cpu: the SIMD kernels for Python. It takes raw pointers and checks nothing.
+#include "../binding.h"
+#include "kernels.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace patchpca {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this processor runs, widest first.
+const std::vector<InstructionSet>& instruction_sets() {
+  static const auto sets = [] {
+    std::vector<InstructionSet> found;
+#ifdef PATCHPCA_X86
+    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) found.push_back({"avx512", &kAvx512});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &kAvx2});
+#endif
+    found.push_back({"portable", &kPortable});
+    return found;
+  }();
+  return sets;
+}
+
+const Kernels* find_kernels(const char* name) {
+  for (const auto& set : instruction_sets())
+    if (std::strcmp(set.name, name) == 0) return set.kernels;
+  PyErr_Format(PyExc_ValueError, "this processor cannot run the %s kernels", name);
+  return nullptr;
+}
+
+// Faulting a large new result in 4 KiB at a time takes longer than filtering it.
+void ask_for_huge_pages([[maybe_unused]] const Source& in, [[maybe_unused]] const Target& out) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const auto begin = ceil_div(reinterpret_cast<uintptr_t>(out.data), kHuge) * kHuge;
+  const auto end = reinterpret_cast<uintptr_t>(out.data + in.batch * in.channels * out.height * out.width) / kHuge * kHuge;
+  if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// (packed arguments, instruction set, address of torch_parallel_for, threads)
+template <class Args, auto Kernel>
+PyObject* call(PyObject*, PyObject* arguments) {
+  const char *bytes, *name;
+  Py_ssize_t size;
+  unsigned long long parallel_for;
+  int threads;
+  Args args;
+  if (!PyArg_ParseTuple(arguments, "y#sKi", &bytes, &size, &name, &parallel_for, &threads) || !unpack(args, bytes, size)) return nullptr;
+  const Kernels* kernels = find_kernels(name);
+  if (!kernels) return nullptr;
+  bool out_of_memory = false;
+  PyThreadState* python = PyEval_SaveThread();
+  try {
+    ask_for_huge_pages(args.in, args.out);
+    (kernels->*Kernel)(args, Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+  PyEval_RestoreThread(python);
+  if (out_of_memory) return PyErr_NoMemory();
+  Py_RETURN_NONE;
+}
+
+PyObject* list_instruction_sets(PyObject*, PyObject*) {
+  const auto& sets = instruction_sets();
+  PyObject* names = PyTuple_New(Py_ssize_t(sets.size()));
+  for (size_t i = 0; names && i < sets.size(); ++i) PyTuple_SetItem(names, Py_ssize_t(i), PyUnicode_FromString(sets[i].name));
+  return names;
+}
+
+PyObject* multiply_add_loop(PyObject*, PyObject* rounds_object) {
+  const long long rounds = PyLong_AsLongLong(rounds_object);
+  if (PyErr_Occurred()) return nullptr;
+  PyThreadState* python = PyEval_SaveThread();
+  const double done = instruction_sets().front().kernels->multiply_add_loop(rounds);
+  PyEval_RestoreThread(python);
+  return PyFloat_FromDouble(done);
+}
+
+PyMethodDef methods[] = {
+    {"stencil", call<StencilArgs, &Kernels::stencil>, METH_VARARGS, nullptr},
+    {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
+    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS, nullptr},
+    {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
+    {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace patchpca
+
+PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&patchpca::module); }

@@ -1,0 +1,59 @@
+// Reading rows of the extended image.
+
+// A range of extended columns, prepared once and then read from many rows.
+class Columns {
+ public:
+  Columns(const Source& in, int count) : in_(in), offsets_(count) {}
+
+  void start_at(int64_t first) {
+    const int count = int(offsets_.size());
+    run_begin_ = run_end_ = 0;
+    for (int x = 0, begin = 0; x < count; ++x) {
+      offsets_[x] = in_.col_offset(first + x);
+      if (offsets_[x] < 0) {
+        begin = x + 1;
+        continue;
+      }
+      if (x > begin && offsets_[x] != offsets_[x - 1] + in_.col_stride) begin = x;
+      if (x + 1 - begin > run_end_ - run_begin_) run_begin_ = begin, run_end_ = x + 1;
+    }
+  }
+
+  void read(float* __restrict to, int64_t image, int channel, int64_t y) const {
+    const int count = int(offsets_.size());
+    const float* row = row_of(image, channel, y);
+    if (!row) return void(std::memset(to, 0, count * sizeof(float)));
+    for (int x = 0; x < run_begin_; ++x) to[x] = offsets_[x] < 0 ? 0 : row[offsets_[x]];
+    for (int x = run_end_; x < count; ++x) to[x] = offsets_[x] < 0 ? 0 : row[offsets_[x]];
+    if (run_begin_ == run_end_) return;
+    const float* from = row + offsets_[run_begin_];
+    const int length = run_end_ - run_begin_;
+    to += run_begin_;
+    if (in_.col_stride == 1) {
+      std::memcpy(to, from, length * sizeof(float));
+    } else if (in_.col_stride == 3) {  // interleaved RGB: a constant lets the compiler vectorise
+      for (int x = 0; x < length; ++x) to[x] = from[3 * x];
+    } else {
+      for (int x = 0; x < length; ++x) to[x] = from[x * in_.col_stride];
+    }
+  }
+
+  // Tiles touch too little of a row for the hardware to see the next one coming.
+  void prefetch(int64_t image, int channel, int64_t y) const {
+    const float* row = row_of(image, channel, y);
+    if (!row) return;
+    const int step = int(std::max<int64_t>(16 / std::max<int64_t>(in_.col_stride, 1), 1));
+    for (int x = run_begin_; x < run_end_; x += step) __builtin_prefetch(row + offsets_[x], 0, 2);
+  }
+
+ private:
+  const float* row_of(int64_t image, int channel, int64_t y) const {
+    const int64_t offset = in_.row_offset(y);
+    if (offset < 0) return nullptr;
+    return in_.data + image * in_.batch_stride + channel * in_.channel_stride + offset;
+  }
+
+  const Source& in_;
+  std::vector<int64_t> offsets_;
+  int run_begin_ = 0, run_end_ = 0;  // the longest run of neighbours in the source
+};

@@ -1,0 +1,100 @@
+// Vectors, and the register-blocked product that every kernel spends its time in.
+// Lanes always run along an image row, so no kernel shuffles.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = PATCHPCA_LANES;
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = int32_t __attribute__((vector_size(4 * kLanes)));
+
+// A block of 6 outputs by kVectors accumulators, with its inputs, fills the register file.
+constexpr int kOutputs = 6;
+constexpr int kVectors = kLanes == 16 ? 4 : 2;
+constexpr int kStrip = kVectors * kLanes;
+
+INLINE Vec load(const float* from) {
+  Vec v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+INLINE Vec splat(float value) { return value - Vec{}; }
+// Both pass on a NaN in `a`.
+INLINE Vec at_most(Vec a, float limit) { return splat(limit) < a ? splat(limit) : a; }
+INLINE Vec at_least(Vec a, float limit) { return splat(limit) > a ? splat(limit) : a; }
+
+// The logarithm of positive normal numbers: 2 atanh((m − 1)/(m + 1)) for a mantissa m near 1.
+INLINE Vec logarithm(Vec x) {
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  const Bits exponent = ((Bits)x - kRootHalf) >> 23;
+  const Vec m = (Vec)((Bits)x - exponent * (1 << 23));
+  const Vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
+  const Vec series = 2.0f + s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
+  return __builtin_convertvector(exponent, Vec) * 0.69314718056f + s * series;
+}
+
+template <int Outputs>
+struct Block {
+  Vec sum[Outputs][kVectors] = {};
+
+  // sum[o] += weight(o) · strip, but −= for the outputs from `Positive` on.
+  template <int Positive = Outputs, class Weight>
+  INLINE void add(const float* strip, Weight weight) {
+    Vec in[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) in[v] = load(strip + v * kLanes);
+    UNROLL for (int o = 0; o < Outputs; ++o) {
+      const Vec w = splat(weight(o));
+      UNROLL for (int v = 0; v < kVectors; ++v) sum[o][v] += o < Positive ? w * in[v] : -(w * in[v]);
+    }
+  }
+};
+
+template <int Outputs, class Input, class Finish>
+INLINE void product_block(const float* weights, int64_t pitch, int first, int inputs, Input input, Finish finish) {
+  Block<Outputs> block;
+  weights += first;
+  for (int i = 0; i < inputs; ++i, weights += pitch) block.add(input(i), [&](int o) { return weights[o]; });
+  UNROLL for (int o = 0; o < Outputs; ++o) {
+    UNROLL for (int v = 0; v < kVectors; ++v) finish(first + o, v * kLanes, block.sum[o][v]);
+  }
+}
+
+// For each output o, Σ_i weights[i · pitch + o] · input(i)[0 .. kStrip), handed a vector at a time
+// to finish(o, lane, sum).
+template <class Input, class Finish>
+INLINE void product(const float* weights, int64_t pitch, int outputs, int inputs, Input input, Finish finish) {
+  int o = 0;
+  for (; outputs - o >= kOutputs && outputs - o != 8; o += kOutputs) product_block<kOutputs>(weights, pitch, o, inputs, input, finish);
+  for (; outputs - o >= 4; o += 4) product_block<4>(weights, pitch, o, inputs, input, finish);
+  for (; o < outputs; ++o) product_block<1>(weights, pitch, o, inputs, input, finish);
+}
+
+// Inputs for `product` that lie a fixed distance apart.
+struct Strips {
+  const float* first;
+  int64_t pitch = kStrip;
+  INLINE const float* operator()(int i) const { return first + i * pitch; }
+};
+
+// A `finish` for `product` that only stores.
+struct StoreStrips {
+  float* first;
+  int64_t pitch = kStrip;
+  INLINE void operator()(int o, int lane, Vec sum) const { store(first + o * pitch + lane, sum); }
+};
+
+// The machine's peak, for benchmarks: independent multiply-adds that never leave the registers.
+double multiply_add_loop(int64_t rounds) {
+  constexpr int kChains = 12;
+  volatile float opaque = 0.5f;
+  const Vec factor = splat(opaque);
+  Vec chain[kChains];
+  UNROLL for (int i = 0; i < kChains; ++i) chain[i] = splat(opaque + i);
+  for (int64_t round = 0; round < rounds; ++round) {
+    UNROLL for (int i = 0; i < kChains; ++i) chain[i] = chain[i] * factor + factor;
+  }
+  UNROLL for (int i = 1; i < kChains; ++i) chain[0] += chain[i];
+  opaque = chain[0][0];
+  return double(rounds) * kChains * kLanes;
+}

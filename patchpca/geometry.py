@@ -1,0 +1,122 @@
+"""Borders, patch grids and tiles, as index arithmetic that every backend shares."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BORDERS = ("reflect", "circular", "valid")
+
+
+def _source_indices(size: int, start: int, stop: int, border: str, device: torch.device) -> Tensor:
+    index = torch.arange(start, stop, dtype=torch.int32, device=device)
+    if border == "circular" or (border == "reflect" and size == 1):
+        return index % size
+    if border == "reflect":
+        return size - 1 - (index % (2 * size - 2) - (size - 1)).abs()
+    return index
+
+
+@lru_cache(maxsize=256)
+def _shared_indices(
+    size: int, start: int, stop: int, border: str, device: torch.device, _stream: int
+) -> Tensor:
+    with torch.inference_mode(False):
+        return _source_indices(size, start, stop, border, device)
+
+
+def reuse_key(x: Tensor) -> int | None:
+    """A key under which tensors derived for a call on `x` may be kept, or None if they may not.
+
+    Tracing must see them being made. A CUDA graph must own them, and another stream might read
+    them before they are written.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return None
+    if not x.is_cuda:
+        return 0
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return torch._C._cuda_getCurrentRawStream(x.get_device())
+
+
+def source_indices(x: Tensor, dim: int, start: int, stop: int, border: str) -> Tensor:
+    """Which pixel of `x` along `dim` each position in [start, stop) of the extended image shows.
+
+    Under any border but "reflect" and "circular" the positions are returned as they are, and the
+    operators read those outside the image as zero.
+    """
+    key = reuse_key(x)
+    if key is None:
+        return _source_indices(x.shape[dim], start, stop, border, x.device)
+    return _shared_indices(x.shape[dim], start, stop, border, x.device, key)
+
+
+def gather(x: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
+    """The extended image that `rows` and `cols` describe."""
+    height, width = x.shape[2:]
+    inside_rows, inside_cols = rows.clamp(0, height - 1), cols.clamp(0, width - 1)
+    inside = (rows == inside_rows)[:, None] & (cols == inside_cols)
+    return torch.where(inside, x[:, :, inside_rows[:, None], inside_cols], 0)
+
+
+def scatter_add(into: Tensor, extended: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
+    """The adjoint of `gather`, added to `into` in place."""
+    height, width = into.shape[2:]
+    inside_rows, inside_cols = rows.clamp(0, height - 1), cols.clamp(0, width - 1)
+    inside = (rows == inside_rows)[:, None] & (cols == inside_cols)
+    extended = torch.where(inside, extended, 0)
+    narrow = extended.new_zeros(*extended.shape[:3], width).index_add(3, inside_cols, extended)
+    return into.index_add_(2, inside_rows, narrow)
+
+
+class Axis(NamedTuple):
+    """A regular grid of patches along one axis of an extended image."""
+
+    lead: int  # extended pixels before the first output pixel
+    size: int  # output pixels
+    patches: int
+
+    def extent(self, patch_size: int, stride: int) -> int:
+        return (self.patches - 1) * stride + patch_size
+
+
+def covering_axis(size: int, patch_size: int, stride: int) -> Axis:
+    """Every patch that touches the image, on the grid that passes through pixel 0."""
+    lead = (patch_size - 1) // stride * stride
+    return Axis(lead, size, (lead + size - 1) // stride + 1)
+
+
+class Crop(NamedTuple):
+    """The part of an extended image that an operator returns."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Span(NamedTuple):
+    """One tile along one axis."""
+
+    write: slice  # what it produces
+    read: slice  # what it needs for that
+
+    @property
+    def keep(self) -> slice:
+        """`write`, counted from the start of `read`."""
+        return slice(self.write.start - self.read.start, self.write.stop - self.read.start)
+
+
+def spans(size: int, step: int, halo: int = 0, period: int = 1) -> Iterator[Span]:
+    """Cut [0, size) into tiles of `step` that read `halo` further, from a multiple of `period`."""
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        first = max(start - halo, 0) // period * period
+        yield Span(slice(start, stop), slice(first, min(stop + halo, size)))

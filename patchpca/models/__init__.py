@@ -1,0 +1,1 @@
+"""The denoisers as `nn.Module`s, with their fitting and their files."""

@@ -1,0 +1,140 @@
+"""The denoiser that estimates each patch's own eigenvalues with a small fitted rule."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import lcm
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from patchpca import ops, reference
+from patchpca.models import storage
+from patchpca.models.base import MODEL_BACKENDS, Denoiser, Sigma, checked_sigma, sigma_tensor
+from patchpca.models.cascade import Layout, Pass, noise_profile, run_passes
+from patchpca.ops import checks
+from patchpca.precision import no_autocast
+from patchpca.rules import AdaptiveRule
+
+QUALITIES = ("fast", "balanced", "best")
+SHIPPED_MODELS = ("rgb", "gray")
+
+
+class AdaptivePatchPCA(Denoiser):
+    """Patch PCA on 8×8 patches with eigenvalues estimated patch by patch: what `denoise` runs.
+
+    This goes beyond the paper. The basis starts as the patches' principal axes and is tuned along
+    with a rule of about 13,000 numbers a pass (see `patchpca.rules.AdaptiveRule`). The rule sees
+    only coefficients divided by σ, so data may have any range. Patch means pass unchanged, so it
+    cannot make an image out of pure noise. Borders are reflected. Get one from `load` or `fit`.
+
+    >>> AdaptivePatchPCA.load("rgb")(torch.rand(2, 3, 32, 32), 0.1).shape
+    torch.Size([2, 3, 32, 32])
+    """
+
+    def __init__(self, passes: Sequence[Pass], backend: str = "auto") -> None:
+        super().__init__()
+        checks.choice("backend", backend, MODEL_BACKENDS)
+        self.backend = backend
+        self.layouts = [one.layout for one in passes]
+        self.channels = len(passes[0].rule.mix)
+        for index, (_, rule, feedback) in enumerate(passes):
+            for name, tensor in (*rule._asdict().items(), ("feedback", feedback)):
+                kept = None if tensor is None else tensor.detach().contiguous().clone()
+                self.register_buffer(f"{name}_{index}", kept)
+
+    @property
+    def halo(self) -> int:
+        """No pixel further than this from a result's pixel affects it."""
+        return sum(layout.halo for layout in self.layouts)
+
+    @property
+    def period(self) -> int:
+        """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
+        return lcm(*(layout.scale * layout.stride for layout in self.layouts))
+
+    def passes(self, dtype: torch.dtype = torch.float32) -> Iterator[Pass]:
+        """The passes for white noise, with tensors of `dtype`."""
+        for index, layout in enumerate(self.layouts):
+            *rule, feedback = (
+                getattr(self, f"{name}_{index}") for name in (*AdaptiveRule._fields, "feedback")
+            )
+            if rule[0].dtype != dtype:
+                rule = [tensor.to(dtype) for tensor in rule]
+                feedback = None if feedback is None else feedback.to(dtype)
+            yield Pass(layout, AdaptiveRule(*rule), feedback)
+
+    def forward(
+        self, x: Tensor, sigma: Sigma, *, autocovariance: Tensor | None = None, **ignored: Any
+    ) -> Tensor:
+        """Denoise `x` (N, C, H, W), and return the same shape and dtype.
+
+        Args:
+            sigma: the noise's standard deviation in x's units: a number, or a tensor that is 0-d,
+                (N,), (N, 1, 1, 1) or a map (N, 1, H, W).
+            autocovariance: for noise that is not white, (N or 1, C, C, k, k) with k odd.
+                σ² · autocovariance[n, c, c', δ] is E[noise[c, i] · noise[c', i + δ]], with δ
+                centred on 0.
+            ignored: keywords that solvers pass on.
+        """
+        work = self._working_copy(x, self.get_buffer("mix_0"))
+        sigma = sigma_tensor(checked_sigma(sigma, work), work)
+        with no_autocast(work):
+            passes = list(self.passes(work.dtype))
+            if autocovariance is not None:
+                autocovariance = autocovariance.to(work)
+                side = autocovariance.shape[-1] // 2 * 2 + 1
+                shape = (self.channels, self.channels, side, side)
+                checks.operand("autocovariance", autocovariance, work, shape, batched=True)
+                passes = [_for_noise(one, autocovariance) for one in passes]
+            return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
+
+    def _shrink(self, x: Tensor, sigma: Tensor, rule: AdaptiveRule, stride: int) -> Tensor:
+        if self.backend == "reference":
+            return reference.denoise(x, sigma, rule, stride)
+        return ops.shrink(x, sigma, rule, stride, "reflect", self.backend)
+
+    def extra_repr(self) -> str:
+        return f"channels={self.channels}, passes={self.layouts}, backend={self.backend!r}"
+
+    @classmethod
+    def fit(
+        cls, images: Tensor | Iterable[Tensor], quality: str = "balanced", **options: Any
+    ) -> Self:
+        """Fit a model to clean `images`: a (C, H, W) or (N, C, H, W) tensor, or any iterable.
+
+        Images may have any range and at least 40×40 pixels. For `options` (`steps`, `seed`,
+        `device`, `progress`) see `patchpca.models.training.train`.
+        """
+        from patchpca.models.training import train
+
+        checks.choice("quality", quality, QUALITIES)
+        return cls(train(images, quality, **options))
+
+    def save(self, path: storage.Source) -> None:
+        """Write the model, but not the backend, as safetensors."""
+        storage.write(
+            path, "AdaptivePatchPCA", dict(self.named_buffers()), {"layouts": self.layouts}
+        )
+
+    @classmethod
+    def load(cls, source: storage.Source, quality: str = "balanced", backend: str = "auto") -> Self:
+        """Load "rgb" or "gray" at `quality` ("fast", "balanced" or "best"), or a file."""
+        checks.choice("quality", quality, QUALITIES)
+        if source in SHIPPED_MODELS:
+            source = storage.SHIPPED / f"{source}-{quality}.safetensors"
+        tensors, settings = storage.read(source, "AdaptivePatchPCA")
+        passes = [
+            Pass(
+                Layout(*layout),
+                AdaptiveRule(*(tensors[f"{name}_{index}"] for name in AdaptiveRule._fields)),
+                tensors.get(f"feedback_{index}"),
+            )
+            for index, layout in enumerate(settings["layouts"])
+        ]
+        return cls(passes, backend)
+
+
+def _for_noise(white: Pass, autocovariance: Tensor) -> Pass:
+    rule, scale = white.rule, white.layout.scale
+    relative = noise_profile(autocovariance, rule.mix, rule.basis, scale) * scale
+    return white._replace(rule=rule._replace(profile=rule.profile * relative))

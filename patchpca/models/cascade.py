@@ -1,0 +1,74 @@
+"""The adaptive model's passes: each runs `shrink` once, on the image or on a reduced copy."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.rules import ADAPTIVE_PATCH, AdaptiveRule
+
+
+class Layout(NamedTuple):
+    scale: int  # the pass sees the means of scale × scale blocks
+    stride: int
+
+    @property
+    def halo(self) -> int:
+        """How far, in pixels, the pass looks."""
+        return ADAPTIVE_PATCH - 1 if self.scale == 1 else (ADAPTIVE_PATCH + 1) * self.scale
+
+
+class Pass(NamedTuple):
+    layout: Layout
+    rule: AdaptiveRule
+    feedback: Tensor | None  # the share of the noisy image that is mixed back in first
+
+
+Shrink = Callable[[Tensor, Tensor, AdaptiveRule, int], Tensor]
+
+
+def reduced(x: Tensor, scale: int) -> Tensor:
+    return F.avg_pool2d(x, scale, ceil_mode=True)
+
+
+def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
+    """Run `shrink(x, sigma, rule, stride)` for each pass. `sigma` is per image or a map."""
+    x = noisy
+    for (scale, stride), rule, feedback in passes:
+        if feedback is not None:
+            x = torch.lerp(x, noisy, feedback)
+        if scale == 1:
+            x = shrink(x, sigma, rule, stride)
+            continue
+        small = reduced(x, scale)
+        change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
+        enlarged = F.interpolate(change, scale_factor=scale, mode="bilinear")
+        x = enlarged[..., : x.shape[2], : x.shape[3]].add_(x)
+    return x
+
+
+def _reduced_sigma(sigma: Tensor, scale: int) -> Tensor:
+    return sigma if sigma.shape[2:] == (1, 1) else reduced(sigma, scale)
+
+
+def noise_profile(autocovariance: Tensor, mix: Tensor, basis: Tensor, scale: int) -> Tensor:
+    """Each component's noise deviation, (B, 64·C), in the means of scale × scale blocks.
+
+    `autocovariance` is (B, C, C, k, k), centred on lag 0 and taken as zero beyond its edge.
+    """
+    reach = autocovariance.shape[-1] // 2
+    p, device = ADAPTIVE_PATCH, basis.device
+    lags = torch.arange(-reach, reach + 1, device=device)
+    a = torch.arange(p, device=device)
+    # [a, a', δ]: the share of pixel pairs from blocks a and a' that lie δ apart.
+    pairs = (scale - (lags - scale * (a - a[:, None])[..., None]).abs()).clamp_min(0)
+    pairs = (pairs.to(basis.dtype) / scale**2).flatten(0, 1)
+    rotated = (mix[:, :, None] * mix[:, None]).flatten(1) @ autocovariance.flatten(1, 2).flatten(2)
+    between = pairs @ rotated.unflatten(2, autocovariance.shape[-2:]) @ pairs.T
+    covariance = (
+        between.reshape(*rotated.shape[:2], p, p, p, p).transpose(3, 4).reshape(-1, p * p, p * p)
+    )
+    variance = ((covariance @ basis) * basis).sum(1).view(len(autocovariance), -1)
+    return variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()

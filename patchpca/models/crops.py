@@ -1,0 +1,70 @@
+"""Random clean crops for fitting the adaptive model."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.models.moments import each_image
+
+SMALLEST_SIDE = 40
+# Crops are scaled to about the contrast of photos in [0, 1], which the noise levels assume.
+_DEVIATION = 0.25
+_STRIPED_SHARE = 0.2
+
+
+class Crops:
+    """Draws flipped and turned crops from images that it holds in memory."""
+
+    def __init__(self, images: Tensor | Iterable[Tensor], generator: torch.Generator) -> None:
+        self.generator = generator
+        held = [image.cpu() for image in each_image(images)]
+        self.shortest_side = min(min(image.shape[1:]) for image in held)
+        if self.shortest_side < SMALLEST_SIDE:
+            raise ValueError(f"images to fit must be at least {SMALLEST_SIDE} pixels on each side")
+        variances, means = zip(*(torch.var_mean(image.double()) for image in held), strict=True)
+        deviation = torch.stack(variances).mean().sqrt()
+        if deviation == 0:
+            raise ValueError("the images to fit are all flat")
+        self.images = [
+            ((image.double() - mean) * (_DEVIATION / deviation)).float()
+            for image, mean in zip(held, means, strict=True)
+        ]
+        self.channels = len(held[0])
+
+    def colour_axes(self) -> Tensor:
+        """The principal axes of the colour differences between neighbours, one to a row."""
+        steps = (image.diff().flatten(1).double() for image in self.images)
+        scatter = torch.stack([step @ step.T for step in steps]).sum(0)
+        return torch.linalg.eigh(scatter)[1].T.flip(0).float()
+
+    def draw(self, count: int, side: int) -> Tensor:
+        crops = []
+        for which, down, across, pose in torch.rand(count, 4, generator=self.generator).tolist():
+            image = self.images[int(which * len(self.images))]
+            top, left = (
+                int(down * (image.shape[1] - side + 1)),
+                int(across * (image.shape[2] - side + 1)),
+            )
+            crop = image[:, top : top + side, left : left + side].rot90(int(pose * 8), (1, 2))
+            crops.append(crop.mT if pose < 0.5 else crop)
+        return self._with_stripes(torch.stack(crops))
+
+    def _with_stripes(self, crops: Tensor) -> Tensor:
+        """Lay bent gratings over some crops. A small set of images holds too few periodic textures
+        for the rule to learn that one strong frequency is signal."""
+        count, _, side, _ = crops.shape
+        chosen, angle, bend, frequency, phase, contrast = torch.rand(
+            6, count, 1, 1, 1, generator=self.generator
+        )
+        fields = torch.randn(count, 2, 3, 3, generator=self.generator)
+        warp, region = F.interpolate(fields, side, mode="bicubic", align_corners=True).split(1, 1)
+        position = torch.arange(side)
+        along = position * (math.pi * angle).cos() + position[:, None] * (math.pi * angle).sin()
+        stripes = ((along + 3 * bend * warp) * (0.4 + 2.2 * frequency) + math.tau * phase).sin()
+        amplitude = (
+            (chosen < _STRIPED_SHARE) * (0.04 + 0.2 * contrast) * (20 * region + 6).sigmoid()
+        )
+        return crops + amplitude * stripes * (crops + 0.8)

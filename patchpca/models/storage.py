@@ -1,0 +1,70 @@
+"""Model files: safetensors, with the settings as JSON under one metadata key."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from patchpca.atomic import atomic_path
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("weights")
+
+Source = str | os.PathLike[str]
+
+
+def _checksum(tensors: dict[str, Tensor], settings: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write(path: Source, kind: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    header = {
+        "format": FORMAT_VERSION,
+        "kind": kind,
+        "settings": settings,
+        "sha256": _checksum(tensors, settings),
+    }
+    with atomic_path(Path(path)) as partial:
+        partial.write_bytes(save(tensors, {"patchpca": json.dumps(header)}))
+
+
+def _open(path: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no model file or shipped model named '{path}'")
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads(file.metadata()["patchpca"])
+            if header["format"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"'{path}' has model format {header['format']}, and this version of patchpca "
+                    f"reads up to {FORMAT_VERSION}: upgrade patchpca"
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        intact = header["sha256"] == _checksum(tensors, header["settings"]) and "kind" in header
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"'{path}' is damaged or is not a patchpca model file") from error
+    if not intact:
+        raise ValueError(f"'{path}' is damaged: its checksum does not match")
+    return header, tensors
+
+
+def kind_of(path: Source) -> str:
+    """The name of the class that saved this file."""
+    return _open(path)[0]["kind"]
+
+
+def read(path: Source, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    header, tensors = _open(path)
+    if header["kind"] != kind:
+        raise ValueError(f"'{path}' holds a model for {header['kind']}.load, not {kind}.load")
+    return tensors, header["settings"]

@@ -1,0 +1,53 @@
+"""Choosing a backend: the one asked for, or the fastest that can serve the call."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+from torch import Tensor
+
+from patchpca.ops import checks
+from patchpca.ops.backends import cuda, plain, simd, triton_launch
+from patchpca.rules import Rule
+
+# Fastest first. Each module has `unavailable`, `refuses_stencil`, `refuses_shrink`, which give a
+# reason or None, and `stencil` and `shrink`, which fill their first argument.
+BACKENDS: dict[str, ModuleType] = {
+    "simd": simd,
+    "cuda": cuda,
+    "triton": triton_launch,
+    "torch": plain,
+}
+_CANDIDATES = {"cpu": (simd,), "cuda": (cuda, triton_launch)}
+
+
+class BackendError(RuntimeError):
+    """A backend that was asked for by name cannot serve the call."""
+
+
+def available_backends() -> dict[str, str | None]:
+    """Each backend's name, with None if it is usable here, else the reason that it is not."""
+    return {"reference": None} | {name: module.unavailable() for name, module in BACKENDS.items()}
+
+
+def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -> ModuleType:
+    if name == "auto":
+        for module in _CANDIDATES.get(x.device.type, ()):
+            if not (refusal(module) or module.unavailable()):
+                return module
+        return plain
+    checks.choice("backend", name, ("auto", *BACKENDS))
+    module = BACKENDS[name]
+    if reason := module.unavailable() or refusal(module):
+        raise BackendError(f"backend {name!r} cannot run this call: {reason}")
+    return module
+
+
+def for_stencil(name: str, x: Tensor, side: int) -> ModuleType:
+    """The backend that filters `x` with `side`×`side` taps."""
+    module = _choose(name, x, lambda module: module.refuses_stencil(x, side))
+    return plain if name == "auto" and module.loses_to_fft(x, side) else module
+
+
+def for_shrink(name: str, x: Tensor, rule: Rule) -> ModuleType:
+    """The backend that applies `rule` to the patches of `x`."""
+    return _choose(name, x, lambda module: module.refuses_shrink(x, rule))

@@ -1,0 +1,239 @@
+"""The `shrink` operator: projection, gain and overlap averaging of patches in one pass."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.geometry import BORDERS, Crop, covering_axis, gather, scatter_add, source_indices
+from patchpca.ops import checks, dispatch
+from patchpca.ops.backends import plain
+from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule, FixedRule, Rule
+
+_ARGUMENTS = (
+    "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] rule, int stride, SymInt[] crop"
+)
+torch.library.define("patchpca::shrink", f"({_ARGUMENTS}, str backend) -> Tensor")
+torch.library.define("patchpca::shrink_backward", f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]")
+_shrink = torch.ops.patchpca.shrink.default
+
+
+def shrink(
+    x: Tensor,
+    sigma: Tensor,
+    rule: Rule,
+    stride: int = 1,
+    border: str = "reflect",
+    backend: str = "auto",
+) -> Tensor:
+    """Apply `rule` to the patches of `x` on a grid through pixel 0, and average the overlaps.
+
+    Args:
+        x: (N, C, H, W), float32 or float64, in any memory layout.
+        sigma: (N or 1, 1, 1, 1), or a map (N or 1, 1, H, W) whose RMS each patch takes.
+        rule: a `FixedRule` or an `AdaptiveRule`, with tensors of x's dtype.
+        stride: from 1 to the patch size.
+        border: "reflect", "circular" or, for a `FixedRule`, "valid".
+        backend: "auto", "torch", "simd", "triton" or "cuda".
+
+    Returns:
+        (N, C, H, W), contiguous. Differentiable once, in `x`, `sigma` and the rule's tensors.
+    """
+    checks.choice("border", border, BORDERS if isinstance(rule, FixedRule) else BORDERS[:2])
+    if x.ndim != 4 or sigma.ndim != 4 or sigma.shape[1:] not in ((1, 1, 1), (1, *x.shape[2:])):
+        raise ValueError(
+            "shrink takes x as (N, C, H, W) and sigma as (N or 1, 1, 1, 1) or (N or 1, 1, H, W), "
+            f"not {tuple(x.shape)} and {tuple(sigma.shape)}"
+        )
+    p = rule.patch_size(x.shape[1])
+    checks.whole_number("stride", stride, 1, p)
+
+    def on_grid(down: tuple[int, int], across: tuple[int, int], crop: Crop) -> Tensor:
+        rows, cols = source_indices(x, 2, *down, border), source_indices(x, 3, *across, border)
+        per_patch = _patch_sigma(sigma, rows, cols, p, stride)
+        return _shrink(x, rows, cols, per_patch, list(rule), stride, list(crop), backend)
+
+    height, width = x.shape[2:]
+    if border != "valid":
+        down, across = covering_axis(height, p, stride), covering_axis(width, p, stride)
+        return on_grid(
+            (-down.lead, down.extent(p, stride) - down.lead),
+            (-across.lead, across.extent(p, stride) - across.lead),
+            Crop(down.lead, across.lead, height, width),
+        )
+
+    checks.holds_patch(x, p)
+    if (height - p) % stride == 0 and (width - p) % stride == 0:
+        return on_grid((0, height), (0, width), Crop(0, 0, height, width))
+    # A last patch flush with the edge is off the grid, so it gets a grid of its own.
+    out = x.new_zeros(x.shape)
+    for (down_part, down_share), (across_part, across_share) in product(
+        _valid_grids(height, p, stride, x), _valid_grids(width, p, stride, x)
+    ):
+        part = on_grid(down_part, across_part, Crop(0, 0, len(down_share), len(across_share)))
+        window = out[..., down_part[0] : down_part[1], across_part[0] : across_part[1]]
+        window.addcmul_(part, down_share[:, None] * across_share)
+    return out
+
+
+def _valid_grids(
+    size: int, p: int, stride: int, like: Tensor
+) -> list[tuple[tuple[int, int], Tensor]]:
+    """Along one axis, each regular grid's pixels and its share of the patches over them."""
+    last = (size - p) // stride
+    end = last * stride + p
+    pixel = torch.arange(size, device=like.device)
+    regular = (pixel // stride).clamp_max(last) - ((pixel - p) // stride).clamp_min(-1)
+    flush = (pixel >= size - p) & (end < size)
+    share = regular.to(like.dtype) / (regular + flush)
+    grids = [((0, end), share[:end])]
+    return grids if end == size else [*grids, ((size - p, size), 1 - share[size - p :])]
+
+
+def _patch_sigma(sigma: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int) -> Tensor:
+    """σ as (N or 1, 1, 1), or a map's RMS under each patch as (N or 1, gh, gw)."""
+    if sigma.shape[2:] == (1, 1):
+        return sigma[:, 0]
+    infinite = sigma.isinf()
+    squares = sigma.masked_fill(infinite, 0).square().masked_fill(infinite, torch.inf)
+    variance = F.avg_pool2d(squares.index_select(2, rows), (p, 1), (stride, 1))
+    variance = F.avg_pool2d(variance.index_select(3, cols), (1, p), (1, stride))[:, 0]
+    zero = variance == 0
+    return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def _as_rule(tensors: Sequence[Tensor]) -> Rule:
+    for kind in (FixedRule, AdaptiveRule):
+        if len(tensors) == len(kind._fields):
+            return kind(*(tensor.contiguous() for tensor in tensors))
+    raise ValueError(f"{len(tensors)} tensors are neither a FixedRule nor an AdaptiveRule")
+
+
+def _check_rule(rule: Rule, x: Tensor) -> None:
+    c = x.shape[1]
+    shapes: list[tuple[int, ...]]
+    if isinstance(rule, FixedRule):
+        d, m = c * max(rule.patch_size(c), 1) ** 2, rule.eigenvalues.numel()
+        shapes = [(d,), (m,), (d, m)]
+    else:
+        n, f = ADAPTIVE_PATCH**2, FEATURES
+        shapes = [(c, c), (n, n), (c * n,), (c * n, f), (f, f), (f,), (f, c * n), (c * n,)]
+    for name, tensor, shape in zip(rule._fields, rule, shapes, strict=True):
+        checks.operand(name, tensor, x, shape, batched=name == "profile")
+
+
+def _allocate(
+    x: Tensor, rows: Tensor, cols: Tensor, sigma: Tensor, rule: Rule, stride: int, crop: Crop
+) -> Tensor:
+    checks.image(x, rows, cols)
+    _check_rule(rule, x)
+    p = rule.patch_size(x.shape[1])
+    checks.whole_number("stride", stride, 1, p)
+    for extent, lead, size in (
+        (rows.shape[0], crop.top, crop.height),
+        (cols.shape[0], crop.left, crop.width),
+    ):
+        if extent < p or (extent - p) % stride or lead < 0 or not 0 < size <= extent - lead:
+            raise ValueError("the extended image must be a whole patch grid that holds the crop")
+    grid = (rows.shape[0] - p) // stride + 1, (cols.shape[0] - p) // stride + 1
+    checks.operand("sigma", sigma, x, (1, 1) if sigma.shape[1:] == (1, 1) else grid, batched=True)
+    return x.new_empty((*x.shape[:2], crop.height, crop.width))
+
+
+def _fake(
+    x: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    sigma: Tensor,
+    rule: list[Tensor],
+    stride: int,
+    crop: list[int],
+    backend: str,
+) -> Tensor:
+    return _allocate(x, rows, cols, sigma, _as_rule(rule), stride, Crop(*crop))
+
+
+def _run(
+    x: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    sigma: Tensor,
+    rule: list[Tensor],
+    stride: int,
+    crop: list[int],
+    backend: str,
+) -> Tensor:
+    typed_rule, window = _as_rule(rule), Crop(*crop)
+    out = _allocate(x, rows, cols, sigma, typed_rule, stride, window)
+    chosen = dispatch.for_shrink(backend, x, typed_rule)
+    if out.numel():
+        chosen.shrink(out, x, rows, cols, sigma, typed_rule, stride, window)
+    return out
+
+
+def _zero_grads(
+    grad: Tensor,
+    x: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    sigma: Tensor,
+    rule: list[Tensor],
+    stride: int,
+    crop: list[int],
+) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor in (x, sigma, *rule)]
+
+
+def _recompute(
+    grad: Tensor,
+    x: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    sigma: Tensor,
+    rule: list[Tensor],
+    stride: int,
+    crop: list[int],
+) -> list[Tensor]:
+    """The gradients in x, σ and the rule, by running each tile again in plain torch."""
+    grads = _zero_grads(grad, x, rows, cols, sigma, rule, stride, crop)
+    grad_x, grad_sigma, *grad_rule = grads
+    typed_rule = _as_rule(rule)
+    p = typed_rule.patch_size(x.shape[1])
+    for tile in plain.shrink_tiles(x, rows, cols, p, stride, Crop(*crop)):
+        sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
+        _, pull_back = torch.func.vjp(
+            lambda *inputs, crop=tile.crop: plain.shrink_whole(*inputs, stride, crop),
+            gather(x[tile.batch], *sources),
+            tile.sigma(sigma),
+            tile.rule(typed_rule),
+        )[:2]
+        of_extended, of_sigma, of_rule = pull_back(grad[tile.batch, :, *tile.out])
+        scatter_add(grad_x[tile.batch], of_extended, *sources)
+        tile.sigma(grad_sigma).add_(of_sigma)
+        for total, part in zip(tile.rule(_as_rule(grad_rule)), of_rule, strict=True):
+            total.add_(part)
+    return grads
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, rule, ctx.stride, ctx.crop, _ = inputs
+    ctx.save_for_backward(*tensors, *rule)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, rows, cols, sigma, *rule = ctx.saved_tensors
+    grad_x, grad_sigma, *grad_rule = torch.ops.patchpca.shrink_backward(
+        grad, x, rows, cols, sigma, rule, ctx.stride, ctx.crop
+    )
+    return grad_x, None, None, grad_sigma, grad_rule, None, None, None
+
+
+torch.library.impl("patchpca::shrink", "default", _run)
+torch.library.register_fake("patchpca::shrink", _fake)
+torch.library.register_autograd("patchpca::shrink", _backward, setup_context=_remember)
+torch.library.impl("patchpca::shrink_backward", "default", _recompute)
+torch.library.register_fake("patchpca::shrink_backward", _zero_grads)
+torch.library.register_autograd("patchpca::shrink_backward", checks.refuse_second_derivative)

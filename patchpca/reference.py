@@ -1,0 +1,84 @@
+"""What is right: unfold, project, shrink, fold, in plain PyTorch and with no regard for cost."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.geometry import covering_axis, gather, source_indices
+from patchpca.rules import (
+    ENERGY_FLOOR,
+    OWN_SHARE,
+    SCORE_LIMIT,
+    SMALLEST_NOISE,
+    AdaptiveRule,
+    FixedRule,
+)
+
+
+def _fixed(q: Tensor, sigma: Tensor, rule: FixedRule) -> tuple[Tensor, Tensor]:
+    """D(q, σ) = μ + Σ λ/(λ+σ²) ⟨q − μ, u⟩ u, and equal weights."""
+    mean, eigenvalues, basis = rule
+    ordinary = (sigma != 0) & ~sigma.isinf()
+    gain = eigenvalues / (eigenvalues + torch.where(ordinary, sigma, 1) ** 2)
+    gain = torch.where(ordinary, gain, (sigma == 0).to(q.dtype))
+    return mean + (gain * ((q - mean) @ basis)) @ basis.T, torch.ones_like(sigma)
+
+
+def _adaptive(q: Tensor, sigma: Tensor, rule: AdaptiveRule) -> tuple[Tensor, Tensor]:
+    """The same with each patch's own λ, and a weight for each patch."""
+    channels = q.unflatten(2, (len(rule.mix), -1))
+    c = (rule.mix @ (channels - channels.mean(3, keepdim=True)) @ rule.basis).flatten(2)
+    z = c / sigma.clamp_min(SMALLEST_NOISE) / rule.profile[:, None].clamp_min(SMALLEST_NOISE)
+    energy = z.clamp(-SCORE_LIMIT, SCORE_LIMIT) ** 2
+    f = torch.log(ENERGY_FLOOR + energy @ rule.pool)
+    h = f + torch.relu(f @ rule.hidden + rule.hidden_bias)
+    t = (h @ rule.head + rule.head_bias) * ~sigma.isinf()
+    removed = 1 / (1 + t**2 + OWN_SHARE * energy)  # 1 − λ/(λ+σ²)
+    residual = rule.mix.T @ (removed * c).unflatten(2, (len(rule.mix), -1)) @ rule.basis.T
+    return q - residual.flatten(2), removed[..., :1]
+
+
+def denoise(
+    x: Tensor,
+    sigma: Tensor,
+    rule: FixedRule | AdaptiveRule,
+    stride: int = 1,
+    border: str = "reflect",
+) -> Tensor:
+    """Denoise every patch of `x` (N, C, H, W) and average the overlaps.
+
+    `sigma` broadcasts to (N, 1, H, W). Every tensor has the dtype of `x`.
+    """
+    height, width = x.shape[2:]
+    p = rule.patch_size(x.shape[1])
+    extend, on_grid, crop = [], [], []
+    for dim, size in ((2, height), (3, width)):
+        if border == "valid":
+            lead, extent = 0, size
+        else:
+            axis = covering_axis(size, p, stride)
+            lead, extent = axis.lead, axis.extent(p, stride)
+        extend.append(source_indices(x, dim, -lead, extent - lead, border))
+        start = torch.arange(extent - p + 1, device=x.device)
+        on_grid.append((start % stride == 0) | (start == extent - p))
+        crop.append(slice(lead, lead + size))
+
+    extended = gather(x, *extend)
+    q = F.unfold(extended, p).mT  # (N, patches, d), at stride 1: the weights below thin them out
+    if sigma.shape[2:] == (1, 1):
+        sigma = sigma.abs().view(-1, 1, 1).expand(*q.shape[:2], 1)
+    else:
+        sigmas = F.unfold(gather(sigma, *extend), p).mT
+        infinite = sigmas.isinf().any(2, keepdim=True)
+        rms = torch.linalg.vector_norm(sigmas.masked_fill(infinite, 0), dim=2, keepdim=True) / p
+        sigma = rms.masked_fill(infinite, torch.inf).expand(*q.shape[:2], 1)
+
+    denoised, weight = (
+        _fixed(q, sigma, rule) if isinstance(rule, FixedRule) else _adaptive(q, sigma, rule)
+    )
+    weight = weight * (on_grid[0][:, None] & on_grid[1]).view(-1, 1)
+
+    def fold(patches: Tensor) -> Tensor:
+        return F.fold(patches.mT, extended.shape[2:], p)[:, :, crop[0], crop[1]]
+
+    return fold(denoised * weight) / fold(weight.expand(-1, -1, p * p))

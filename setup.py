@@ -1,0 +1,83 @@
+"""Builds the two native modules. Neither sees torch, so one wheel serves every torch version."""
+
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
+
+LIMITED_API = "0x030B0000"
+CUDA_TARGETS = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("csrc").glob(pattern))
+
+
+def native(name: str, sources: str, flags: list[str]) -> Extension:
+    return Extension(
+        f"patchpca.{name}",
+        files(sources),
+        depends=files("**/*.h"),
+        define_macros=[("Py_LIMITED_API", LIMITED_API)],
+        extra_compile_args=["-std=c++17", "-O3", *flags],
+        py_limited_api=True,
+        language="c++",
+    )
+
+
+class BuildNative(build_ext):
+    """Leaves out a module whose compiler is missing. A compile error fails the build."""
+
+    def build_extensions(self) -> None:
+        if not self.has_compiler():
+            self.warn("no GCC-compatible C++ compiler or no Python.h: building without native code")
+            self.extensions = []
+        elif not shutil.which("nvcc"):
+            self.extensions = [e for e in self.extensions if e.name != "patchpca._cuda"]
+        super().build_extensions()
+
+    def has_compiler(self) -> bool:
+        with TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.cpp")
+            probe.write_text(
+                "#include <Python.h>\n#include <vector>\n__attribute__((used)) int x;\n"
+            )
+            try:
+                self.compiler.compile([str(probe)], output_dir=folder)
+            except (CCompilerError, ExecError, PlatformError, OSError):
+                return False
+        return True
+
+    def build_extension(self, extension: Extension) -> None:
+        if extension.name != "patchpca._cuda":
+            super().build_extension(extension)
+            return
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # nvcc links too, and statically, so that the module imports without a toolkit or a driver.
+        command = ["nvcc", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        command += [f"-DPy_LIMITED_API={LIMITED_API}", f"-I{sysconfig.get_path('include')}"]
+        command += [*extension.extra_compile_args, *extension.sources, "-o", str(target)]
+        subprocess.run(command, check=True)
+
+
+# kernels/ has no __init__.py and is installed under our name: a top-level package called
+# "kernels" would shadow the one that transformers imports.
+setup(
+    packages=[*find_packages(include=["patchpca*"]), "patchpca.kernels", "patchpca.models.weights"],
+    package_dir={"patchpca.kernels": "kernels"},
+    ext_modules=[
+        native("_cpu", "cpu/*.cpp", ["-g0", "-ffp-contract=fast", "-fvisibility=hidden"]),
+        native("_cuda", "cuda/*.cu", ["--threads=0", *CUDA_TARGETS]),
+    ],
+    cmdclass={"build_ext": BuildNative},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
