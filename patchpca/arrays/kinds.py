@@ -1,0 +1,62 @@
+"""What differs between NumPy arrays, torch tensors and Dask arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # one of the three; Dask is optional, so its type cannot be named
+
+
+def is_lazy(image: object) -> bool:
+    return type(image).__module__.startswith("dask.array")
+
+
+def check_image(image: object) -> None:
+    if isinstance(image, np.ma.MaskedArray):
+        raise TypeError("image is a masked array: fill its masked pixels with NaN instead")
+    if not (isinstance(image, np.ndarray | Tensor) or is_lazy(image)):
+        raise TypeError(
+            f"image must be a NumPy array, torch tensor or Dask array, not {type(image).__name__}"
+        )
+    dtype = image.dtype  # type: ignore[attr-defined]
+    if isinstance(dtype, torch.dtype):
+        real = not dtype.is_complex and dtype != torch.bool
+    else:
+        real = dtype.kind in "iuf" and dtype.itemsize <= 8
+    if not real:
+        raise TypeError(f"image must hold integers or real floats of up to 64 bits, not {dtype}")
+
+
+def as_tensor(array: Array) -> Tensor:
+    """The same numbers as a tensor, in the same memory unless torch cannot describe it."""
+    if isinstance(array, Tensor):
+        return array.detach()
+    fits = array.dtype.isnative and array.flags.writeable and array.flags.aligned
+    if not fits or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = np.array(array, native_dtype(array), order="C")
+    return torch.from_numpy(array)
+
+
+def native_dtype(array: Array) -> np.dtype:
+    return np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
+
+
+def empty_like(image: Array) -> Array:
+    """A contiguous array of image's kind, shape and type, in this machine's byte order."""
+    if isinstance(image, Tensor):
+        return image.new_empty(image.shape)
+    return np.empty(image.shape, native_dtype(image))
+
+
+def in_byte_order_of(image: Array, result: Array) -> Array:
+    if isinstance(image, Tensor) or image.dtype.isnative:
+        return result
+    return result.byteswap(inplace=True).view(image.dtype)
+
+
+def move_axis(array: Array, source: int, destination: int) -> Array:
+    if isinstance(array, Tensor):
+        return array.movedim(source, destination)
+    return np.moveaxis(array, source, destination)
