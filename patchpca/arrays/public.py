@@ -121,7 +121,9 @@ def _settings(
 def _denoise_now(image: Array, axes: Axes, noises: np.ndarray, settings: Settings) -> Array:
     planes, out = axes.planes(image), kinds.empty_like(image)
     out_planes = axes.planes(out)
-    grey = tiling.grey_planes(planes, settings)
+    grey = np.zeros(noises.shape, bool)
+    if tiling.may_be_grey(planes, settings):
+        grey = tiling.grey_planes(planes)
     for place, values in tiling.denoised_tiles(planes, noises, grey, settings):
         if _can_stand_for(values, out, out_planes[place]):
             out = (

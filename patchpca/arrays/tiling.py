@@ -20,13 +20,15 @@ CPU_TILE = 3 * 2**21
 GPU_TILE = 3 * 2**24
 
 
-def grey_planes(planes: Array, settings: Settings) -> np.ndarray:
-    """Which of `planes` (..., c, H, W) are grey stored as RGB, and go to the grey model."""
-    grey = np.zeros(planes.shape[:-3], bool)
-    if planes.shape[-3] > 1 and settings.model is None:
-        for index in np.ndindex(grey.shape):
-            grey[index] = regions.is_grey(planes[index])
-    return grey
+def may_be_grey(planes: Array, settings: Settings) -> bool:
+    """Whether there is a grey model to turn to, for planes that are grey stored as RGB."""
+    return planes.shape[-3] > 1 and settings.model is None
+
+
+def grey_planes(planes: Array) -> np.ndarray:
+    """Which of `planes` (..., c, H, W) repeat one channel."""
+    batch = planes.shape[:-3]
+    return np.reshape([regions.is_grey(planes[index]) for index in np.ndindex(batch)], batch)
 
 
 def denoised_tiles(
