@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from patchpca.cli import demo, denoising, diffusion, fit, validate
 from patchpca.cli.console import complain, reason
 
 app = typer.Typer(
@@ -17,9 +18,16 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _root() -> None:
-    pass
+for command in (
+    denoising.denoise,
+    fit.fit,
+    diffusion.preview,
+    diffusion.align,
+    diffusion.search,
+    validate.validate,
+    demo.demo,
+):
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

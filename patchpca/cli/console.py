@@ -28,7 +28,7 @@ def complain(text: object) -> None:
     typer.echo(plain(text), err=True)
 
 
-def reason(error: BaseException) -> str:
+def reason(error: BaseException | None) -> str:
     """What went wrong, without error numbers or line breaks."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: '{error.filename}'" if error.filename else error.strerror

@@ -1,0 +1,93 @@
+"""Axis letters: Y and X, S for the samples of a pixel, and any other letter for a stack."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from patchpca.files.document import Color, Raster
+
+_NAMED = {"time": "T", "channel": "C", "band": "C", "rgb": "S", "rgba": "S"}
+
+
+def checked(axes: str) -> str:
+    letters = axes.upper()
+    valid = letters.isascii() and letters.isalpha() and len(set(letters)) == len(letters)
+    if not valid or not {"Y", "X"} <= set(letters):
+        raise ValueError(
+            f"--axes takes a different letter for each axis, Y and X among them, not '{axes}'"
+        )
+    return letters
+
+
+def from_names(names: Sequence[str | None] | None) -> str | None:
+    """The letters for an array's dimension names, if those say where Y and X are."""
+    lowered = [str(name).lower() for name in names or ()]
+    letters = "".join(n.upper() if len(n) == 1 else _NAMED.get(n, "Q") for n in lowered)
+    return letters if letters.count("Y") == letters.count("X") == 1 else None
+
+
+def resolve(axes: str | None, shape: tuple[int, ...]) -> str:
+    """`axes` if they fit `shape`. Without them, only a shape that has one reading will do."""
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"an array of shape {shape} is not an image")
+    if axes is None:
+        if len(shape) == 2:
+            return "YX"
+        if len(shape) == 3 and shape[2] <= 4:
+            return "YXS" if shape[2] > 2 else "YXC"
+        raise ValueError(
+            f"the shape {shape} does not say which axes are the image's: pass --axes, such as "
+            "ZYX for a stack, CYX for separate channels or TYXS for colour frames"
+        )
+    if len(axes) != len(shape):
+        raise ValueError(f"the axes {axes} do not fit an array of shape {shape}")
+    return axes
+
+
+def _samples_axis(axes: str) -> int | None:
+    if "S" in axes:
+        return axes.index("S")
+    return len(axes) - 1 if axes.endswith("YXC") else None
+
+
+def raster_order(axes: str) -> list[int]:
+    """The permutation that puts an array's axes in a raster's order."""
+    samples = _samples_axis(axes)
+    last = [axes.index("Y"), axes.index("X"), *([] if samples is None else [samples])]
+    return [axis for axis in range(len(axes)) if axis not in last] + last
+
+
+def raster_shape(axes: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    added = (1,) if _samples_axis(axes) is None else ()
+    return (*(shape[axis] for axis in raster_order(axes)), *added)
+
+
+def squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """Without the axes of length 1, other than Y and X."""
+    sizes = {axis: size for axis, size in zip(axes, shape, strict=True) if size > 1 or axis in "YX"}
+    return "".join(sizes), tuple(sizes.values())
+
+
+def to_raster(axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable) -> Raster:
+    """The array that `load` gives, seen as a raster."""
+    if dtype.kind not in "uif":
+        raise TypeError(f"it holds {dtype} values, and only integers and real floats are denoised")
+    shape = raster_shape(axes, shape)
+    color: Color = "gray" if shape[-1] == 1 else "separate"
+    alpha: tuple[int, ...] = ()
+    if "S" in axes and shape[-1] <= 4:
+        color = "rgb" if shape[-1] > 2 else "gray"
+        alpha = () if shape[-1] % 2 else (shape[-1] - 1,)
+
+    def load_raster() -> Any:
+        array = load().transpose(raster_order(axes))
+        return array[..., None] if _samples_axis(axes) is None else array
+
+    return Raster(shape, dtype, load_raster, color, alpha)
+
+
+def from_raster(pixels: Any, axes: str) -> Any:
+    """The inverse of `to_raster`."""
+    array = pixels[..., 0] if _samples_axis(axes) is None else pixels
+    return array.transpose(np.argsort(raster_order(axes)).tolist())

@@ -1,0 +1,1 @@
+"""One module for each format, with `read(…) -> Document` and `write(path, document)`."""

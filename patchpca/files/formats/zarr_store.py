@@ -1,0 +1,144 @@
+"""Zarr arrays and OME-Zarr images, streamed through Dask a few chunks at a time."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from patchpca.files import axes as axis_letters
+from patchpca.files import convert
+from patchpca.files.document import Document, Raster, Reading
+from patchpca.files.finding import is_zarr
+from patchpca.files.limits import check_size
+from patchpca.files.threads import worker_pool
+
+try:
+    import dask.array as da
+    import zarr
+    from dask.base import get_scheduler
+except ImportError as error:
+    raise ImportError("Zarr needs the dask extra: pip install 'patchpca[dask]'") from error
+
+_TASK_SAMPLES = 2**22
+_SHORTEST_SIDE = 512  # or the halo would be much of the work
+_NEW_CHUNK_SIDE = 1024
+_ARRAY_METADATA = ("zarr.json", ".zarray", ".zattrs")
+
+
+class Member(NamedTuple):
+    """An array of the store that is an image."""
+
+    path: str
+    axes: str
+    chunks: tuple[int, ...]
+
+
+class Original(NamedTuple):
+    root: Path
+    members: list[Member]
+
+
+def read(path: Path, reading: Reading) -> Document:
+    if not is_zarr(path):
+        raise ValueError("it is not a Zarr store: it has no zarr.json, .zarray or .zgroup")
+    path = path.resolve()  # a cluster's workers have another working folder
+    members, shapes = [], []
+    rasters: list[Raster] = []
+    for name, array, names, level in _images(zarr.open(path, mode="r")):
+        axes = axis_letters.resolve(reading.axes or axis_letters.from_names(names), array.shape)
+        chunks = _task_chunks(array.shards or array.chunks, array.shape, axes)
+        check_size((*chunks, 1), reading.max_megapixels)
+        lazy = da.from_array(array, chunks, name=False, inline_array=True)
+        raster = axis_letters.to_raster(axes, array.shape, array.dtype, lazy.copy)
+        if level:
+            scale = raster.shape[-2] / rasters[-level].shape[-2]
+            raster = replace(raster, scale=min(scale, math.nextafter(1, 0)))
+        members.append(Member(name, axes, chunks))
+        rasters.append(raster)
+        shapes.append(array.shape)
+
+    def layout() -> tuple[str, tuple[int, ...]]:
+        if sum(raster.scale == 1 for raster in rasters) > 1:
+            raise ValueError("it holds several images, which only another .zarr can hold")
+        return members[0].axes, shapes[0]
+
+    return Document("Zarr", rasters, layout, original=Original(path, members))
+
+
+def _images(root: Any) -> list[tuple[str, Any, Any, int]]:
+    """Each image array's path, itself, its dimension names and its level in a pyramid."""
+    if isinstance(root, zarr.Array):
+        names = getattr(root.metadata, "dimension_names", None)
+        return [("", root, names or root.attrs.get("_ARRAY_DIMENSIONS"), 0)]
+    nodes = dict(sorted(root.members(max_depth=None), key=lambda member: member[0]))
+    groups = {"": root} | {name: n for name, n in nodes.items() if isinstance(n, zarr.Group)}
+    found = {}
+    for name, group in groups.items():
+        if "labels" not in PurePosixPath(name).parts:  # these number objects, and have no noise
+            for path, names, level in _pyramid(name, group.attrs.get("ome", group.attrs)):
+                if not isinstance(nodes.get(path), zarr.Array):
+                    raise ValueError(f"its metadata names an array '{path}' that is not in it")
+                found[path] = (path, nodes[path], names, level)
+    if not found:
+        arrays = ", ".join([name for name in nodes if name not in groups][:5]) or "it has none"
+        raise ValueError(f"it is a group and not OME-Zarr: give the path of one array ({arrays})")
+    return list(found.values())
+
+
+def _pyramid(group: str, attributes: Any) -> Iterator[tuple[str, list[str], int]]:
+    for pyramid in attributes.get("multiscales", ()):
+        axes = pyramid.get("axes", "tczyx")
+        names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]
+        for level, dataset in enumerate(pyramid["datasets"]):
+            yield str(PurePosixPath(group, dataset["path"])), names, level
+
+
+def _task_chunks(stored: tuple[int, ...], shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
+    """Whole stored chunks, so that no two tasks write to one, grown to a worthwhile size."""
+    y, x = axes.index("Y"), axes.index("X")
+    chunks = [
+        size if axis == "S" else unit for axis, unit, size in zip(axes, stored, shape, strict=True)
+    ]
+    pixels = _TASK_SAMPLES * chunks[y] * chunks[x] // math.prod(chunks)
+
+    def grown(axis: int, wanted: int) -> int:
+        return stored[axis] * math.ceil(max(wanted, _SHORTEST_SIDE) / stored[axis])
+
+    chunks[x] = min(grown(x, math.isqrt(pixels)), shape[x])
+    chunks[y] = grown(y, pixels // chunks[x])
+    return tuple(map(min, chunks, shape))
+
+
+def write(path: Path, document: Document) -> None:
+    if document.format != "Zarr":
+        array, axes = convert.as_array(document)
+        sides = {"Y": _NEW_CHUNK_SIDE, "X": _NEW_CHUNK_SIDE, "S": max(array.shape)}
+        chunks = tuple(min(sides.get(a, 1), n) for a, n in zip(axes, array.shape, strict=True))
+        zarr.create_array(str(path), data=array, chunks=chunks, dimension_names=list(axes.lower()))
+        return
+    root, members = document.original
+    _copy_all_but_pixels(root, path, {root / member.path for member in members})
+    for member, raster in zip(members, document.rasters, strict=True):
+        source = axis_letters.from_raster(raster.load(), member.axes).rechunk(member.chunks)
+        target: Any = zarr.open_array(path / member.path, mode="r+")
+        # With a pool of its own, an interrupt can wait for the tasks that are still writing.
+        with worker_pool(source.npartitions) as pool:
+            da.store(source, target, lock=False, scheduler=get_scheduler() or pool)
+
+
+def _copy_all_but_pixels(root: Path, destination: Path, images: set[Path]) -> None:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for name, folders, files in os.walk(root, onerror=fail, followlinks=True):
+        folder = Path(name)
+        if folder in images:
+            folders.clear()
+            files = [file for file in files if file in _ARRAY_METADATA]
+        copy = destination / folder.relative_to(root)
+        copy.mkdir()
+        for file in files:
+            shutil.copyfile(folder / file, copy / file)

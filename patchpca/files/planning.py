@@ -1,0 +1,93 @@
+"""Pairing each input with its output, before anything is written."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from patchpca.files.access import output_format
+from patchpca.files.finding import EXTENSIONS, FORMATS, format_of, is_folder, is_zarr, walk
+
+
+class Job(NamedTuple):
+    source: Path
+    target: Path
+    format: str  # of the target
+
+
+class Plan(NamedTuple):
+    jobs: list[Job]
+    passed_over: list[Path]
+
+
+def plan(inputs: Sequence[Path], output: Path) -> Plan:
+    """One image goes to a file that `output` names. Otherwise `output` is a folder."""
+    for path in inputs:
+        if not path.exists():
+            raise FileNotFoundError(f"there is no file or folder named '{path}'")
+    single = len(inputs) == 1 and not is_folder(inputs[0])
+    if single and format_of(inputs[0]) is None:
+        raise ValueError(f"'{inputs[0]}' does not end in {EXTENSIONS}")
+    names_image = output.suffix.lower() in FORMATS or is_zarr(output)
+    if single and (names_image or (output.suffix and not output.is_dir())):
+        format = "Zarr" if is_zarr(output) and not output.suffix else output_format(output)
+        result = Plan([Job(inputs[0], output, format)], [])
+    elif output.is_file() or (names_image and not is_folder(output)):
+        raise ValueError(f"'{output}' names one file, where a folder is needed")
+    else:
+        result = _into_folder(inputs, output)
+    _check_apart(result.jobs, output)
+    return result
+
+
+def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
+    targets: dict[Path, Path] = {}
+    for path in inputs:
+        if is_folder(path):
+            # What an earlier run left in a folder inside this one is not input.
+            found = walk(path, outside=frozenset([output.resolve()]))
+            targets |= {one: output / one.relative_to(path) for one in found if one not in targets}
+        else:
+            targets.setdefault(path, output / Path(os.path.abspath(path)).name)  # noqa: PTH100
+    jobs, passed_over = [], []
+    for source, target in targets.items():
+        # A folder is listed only if it cannot be read, and is to be reported as a failure.
+        if format := format_of(source) or ("folder" if source.is_dir() else None):
+            jobs.append(Job(source, target, format))
+        else:
+            passed_over.append(source)
+    if not jobs:
+        places = ", ".join(f"'{path}'" for path in inputs)
+        raise FileNotFoundError(f"there are no images ({EXTENSIONS}) in {places}")
+    return Plan(jobs, passed_over)
+
+
+def _check_apart(jobs: list[Job], output: Path) -> None:
+    """No output may be another output, another input, or inside or around a Zarr input."""
+    real = {path: Path(os.path.realpath(path)) for job in jobs for path in job[:2]}
+    sources = {real[job.source]: job.source for job in jobs}
+    around_sources = {parent for source in sources for parent in source.parents}
+    taken: dict[str, list[Job]] = {}
+    for job in jobs:
+        target = real[job.target]
+        if target in sources and target != real[job.source]:
+            raise ValueError(f"'{job.source}' would be written over the input '{sources[target]}'")
+        if target in around_sources or any(
+            parent in sources and is_zarr(parent) for parent in target.parents
+        ):
+            raise ValueError(f"the output '{job.target}' is inside an input, or has one inside it")
+        alike = taken.setdefault(unicodedata.normalize("NFC", str(target)).casefold(), [])
+        for other in alike:
+            if real[other.target] == target or _ignores_case(output):
+                raise ValueError(
+                    f"'{other.source}' and '{job.source}' would both be written to '{job.target}'"
+                )
+        alike.append(job)
+
+
+def _ignores_case(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
+    with TemporaryDirectory(dir=nearest, prefix=".patchpca-") as probe:
+        return Path(probe).with_name(Path(probe).name.upper()).exists()

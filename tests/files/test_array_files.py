@@ -1,0 +1,247 @@
+""".npy and Zarr, on this machine and on a cluster."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from file_samples import noisy
+
+import patchpca
+from patchpca.atomic import atomic_path
+from patchpca.files import cluster
+
+zarr = pytest.importorskip("zarr")
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture(autouse=True)
+def small_tasks(monkeypatch):
+    """Many tasks for a small image."""
+    from patchpca.files.formats import zarr_store
+
+    monkeypatch.setattr(zarr_store, "_TASK_SAMPLES", 1)
+    monkeypatch.setattr(zarr_store, "_SHORTEST_SIDE", 128)
+
+
+def store(name, data, **options):
+    return zarr.create_array(name, data=data, **options)
+
+
+def stored(name):
+    return zarr.open_array(name, mode="r")[...]
+
+
+def assert_same_to_rounding(actual, expected):
+    assert actual.dtype == expected.dtype
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=1e-5 if actual.dtype.kind == "f" else 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "options"),
+    [
+        (None, (30, 40), {}),
+        (None, (30, 40, 2), {}),
+        (None, (30, 40, 3), {}),
+        (None, (30, 40, 4), {}),
+        ("zyx", (3, 30, 40), {"channel_axis": None}),
+        ("SYX", (3, 30, 40), {"channel_axis": 0}),
+        ("YXC", (30, 40, 3), {"color": False}),
+        ("YXT", (30, 40, 5), {"channel_axis": -1}),
+        ("YZX", (30, 5, 40), {"channel_axis": 1}),
+        ("TYXS", (2, 30, 40, 3), {"channel_axis": -1}),
+        ("TCZYX", (2, 3, 1, 30, 40), {"channel_axis": None}),
+    ],
+)
+def test_axes(denoise, axes, shape, options):
+    array = noisy(*shape, dtype=np.float32)
+    flags = ["--axes", axes] if axes else []
+    np.save("a.npy", array)
+    store("a.zarr", array)
+    expected = patchpca.denoise(array, **options)
+    for source in ("npy", "zarr"):
+        for target, load in (("npy", np.load), ("zarr", stored)):
+            denoise(f"a.{source}", f"{source}.{target}", *flags)
+            assert_same_to_rounding(load(f"{source}.{target}"), expected)
+    denoise("a.npy", "b.tif", *flags)
+    order = {"YXT": (2, 0, 1), "YZX": (1, 0, 2)}.get(axes, range(len(shape)))
+    np.testing.assert_array_equal(tifffile.imread("b.tif"), expected.transpose(order))
+
+
+def test_big_endian_fortran_array(denoise):
+    array = np.asfortranarray(noisy(30, 40, 4, dtype=np.uint16).astype(">u2"))
+    np.save("a.npy", array)
+    for name in ("b.npy", "b.png", "b.tif"):
+        denoise("a.npy", name)
+    denoise("b.png", "c.npy", "--sigma", 0)
+    assert np.load("b.npy").dtype == array.dtype
+    for result in (np.load("b.npy"), np.load("c.npy"), tifffile.imread("b.tif")):
+        np.testing.assert_array_equal(result, patchpca.denoise(array))
+
+
+@pytest.mark.parametrize(
+    ("array", "options", "cause"),
+    [
+        (noisy(5, 20, 20), [], "pass --axes"),
+        (noisy(5, 20, 20), ["--axes", "YX"], "do not fit"),
+        (noisy(20), [], "not an image"),
+        (noisy(0, 20), [], "not an image"),
+        (np.zeros((8, 8), complex), [], "complex128"),
+        (np.zeros((8, 8), bool), [], "bool"),
+        (np.full((8, 8), None), [], "not an array of numbers"),
+    ],
+)
+def test_arrays_that_are_refused(refuse, array, options, cause):
+    np.save("a.npy", array)
+    assert cause in refuse("a.npy", "b.npy", *options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunks": (1, 100, 70), "dimension_names": ["time", "y", "x"], "fill_value": 7},
+        {"chunks": (1, 50, 50), "shards": (2, 150, 100), "dimension_names": ["c", "y", "x"]},
+        {"chunks": (2, 7, 600), "zarr_format": 2, "attributes": {"_ARRAY_DIMENSIONS": [*"zyx"]}},
+    ],
+    ids=["plain", "sharded", "version 2"],
+)
+def test_zarr_keeps_its_layout_and_has_no_seams(denoise, options):
+    array = noisy(2, 530, 600, dtype=np.uint16)
+    source = store("a.zarr", array, **options)
+    source.attrs["pixel size"] = 0.1
+    denoise("a.zarr", "b.zarr", "--quality", "fast")
+    assert zarr.open_array("b.zarr").metadata == source.metadata
+    assert_same_to_rounding(
+        stored("b.zarr"), patchpca.denoise(array, channel_axis=None, quality="fast")
+    )
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_ome_zarr_pyramid_and_labels(denoise, refuse, version):
+    def pyramid(*paths):
+        axes, datasets = [{"name": name} for name in "cyx"], [{"path": path} for path in paths]
+        multiscales = {"multiscales": [{"axes": axes, "datasets": datasets}]}
+        return {"ome": multiscales} if version == 3 else multiscales
+
+    array, labels = noisy(3, 64, 64, dtype=np.uint16), noisy(1, 64, 64, seed=1)
+    root = zarr.create_group("a.ome.zarr", zarr_format=version, attributes=pyramid("0", "1"))
+    root.create_array("0", data=array)
+    root.create_array("1", data=array[:, ::2, ::2])
+    root.create_group("labels/cells", attributes=pyramid("0")).create_array("0", data=labels)
+    denoise("a.ome.zarr", "b.ome.zarr", "--sigma", 2000)
+    assert dict(zarr.open_group("b.ome.zarr").attrs) == pyramid("0", "1")
+    for level in (0, 1):
+        source = array[:, :: level + 1, :: level + 1]
+        expected = patchpca.denoise(source, 2000 / (level + 1), channel_axis=None)
+        assert_same_to_rounding(stored(f"b.ome.zarr/{level}"), expected)
+    np.testing.assert_array_equal(stored("b.ome.zarr/labels/cells/0"), labels)
+    assert "has one inside it" in refuse("a.ome.zarr/0", "a.ome.zarr", "--overwrite")
+    assert "inside an input" in refuse("a.ome.zarr", "a.ome.zarr/new.zarr")
+
+
+def test_plain_group_names_its_arrays(denoise, refuse):
+    zarr.create_group("a.zarr").create_array("raw", data=noisy(20, 20))
+    assert "one array (raw)" in refuse("a.zarr", "b.zarr")
+    denoise("a.zarr/raw", "b.zarr")
+    assert_same_to_rounding(stored("b.zarr"), patchpca.denoise(noisy(20, 20)))
+
+
+def test_only_a_store_is_replaced_and_only_when_asked(denoise, refuse):
+    store("a.zarr", noisy(20, 20))
+    store("b.zarr", noisy(40, 40), chunks=(10, 10))
+    Path("c.zarr").mkdir()
+    Path("c.zarr/thesis.txt").write_text("precious")
+    assert "--overwrite" in refuse("a.zarr", "b.zarr")
+    assert "never replaced" in refuse("a.zarr", "c.zarr", "--overwrite")
+    Path("file.zarr").write_text("text")
+    assert "not a Zarr store" in refuse("file.zarr", "d.zarr")
+    for target in ("b.zarr", "a.zarr"):
+        denoise("a.zarr", target, "--overwrite")
+        assert_same_to_rounding(stored(target), patchpca.denoise(noisy(20, 20)))
+    assert not Path("b.zarr/c/3").exists()
+
+
+def test_damaged_chunk_is_an_error(refuse):
+    store("a.zarr", noisy(300, 300), chunks=(100, 100))
+    chunk = Path("a.zarr/c/2/1")
+    chunk.write_bytes(chunk.read_bytes()[:100])
+    assert "a.zarr" in refuse("a.zarr", "b.zarr", "--sigma", 5)
+
+
+def test_interrupt_leaves_the_old_store(run, monkeypatch):
+    store("a.zarr", noisy(600, 600), chunks=(128, 128))
+    store("b.zarr", noisy(8, 8))
+    write, written = zarr.Array.__setitem__, []
+
+    def interrupted(array, place, values):
+        write(array, place, values)
+        written.append(place)
+        if len(written) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr(zarr.Array, "__setitem__", interrupted)
+    assert run("denoise", "a.zarr", "-o", "b.zarr", "--overwrite").code == 130
+    assert sorted(path.name for path in Path().iterdir()) == ["a.zarr", "b.zarr"]
+    np.testing.assert_array_equal(stored("b.zarr"), noisy(8, 8))
+
+
+def test_old_folder_returns_if_the_swap_fails(tmp_path, monkeypatch):
+    target, rename = tmp_path / "a.zarr", Path.rename
+    (target / "old").mkdir(parents=True)
+    with pytest.raises(KeyboardInterrupt), atomic_path(target) as partial:
+        partial.mkdir()
+
+        def interrupted(path, to):
+            if path == partial:
+                raise KeyboardInterrupt
+            return rename(path, to)
+
+        monkeypatch.setattr(Path, "rename", interrupted)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.zarr", "old"]
+
+
+def test_cluster_does_the_work(denoise, tmp_path):
+    array = noisy(600, 600, 3)
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        local_directory=tmp_path,
+    ) as running:
+        Path("elsewhere").mkdir()
+        os.chdir("elsewhere")  # the workers stay where they started
+        store("a.zarr", array, chunks=(300, 300, 3))
+        denoise("a.zarr", "b.zarr", "--cluster", running.scheduler_address, "--quality", "fast")
+        with distributed.Client(running, set_as_default=False) as client:
+            counts = client.run(lambda dask_worker: dask_worker.state.executed_count)
+    assert len(counts) == 2 and all(counts.values())
+    assert_same_to_rounding(stored("b.zarr"), patchpca.denoise(array, quality="fast"))
+
+
+def test_cluster_that_cannot_serve(refuse, monkeypatch, tmp_path):
+    store("a.zarr", noisy(20, 20))
+    monkeypatch.setattr(cluster, "WAIT_SECONDS", 1)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        assert "no Dask scheduler" in refuse("a.zarr", "b.zarr", "--cluster", address)
+    with distributed.LocalCluster(
+        n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as idle:
+        assert "no workers" in refuse("a.zarr", "b.zarr", "--cluster", idle.scheduler_address)
+
+
+def test_workers_must_see_the_files(tmp_path):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with (
+        distributed.LocalCluster(n_workers=1, processes=False, **options) as running,
+        cluster.connected(running.scheduler_address, [tmp_path]) as check_shared,
+        pytest.raises(FileNotFoundError, match="not every worker"),
+    ):
+        check_shared(tmp_path / "on another disk")
