@@ -44,11 +44,11 @@ def _ring_sum(x: Tensor, step: int) -> Tensor:
 
 
 def constant_regions(x: Tensor) -> Tensor | None:
-    """Where all channels of `x` (N, c, H, W) are constant, as (N, 1, H, W); None if nowhere."""
+    """Where each channel of `x` (N, c, H, W) is constant; None if nowhere."""
     if min(x.shape[2:]) <= CONSTANT_REACH:
         return None
     # Every such square holds 3 × 3 points of this lattice, which is quick to search.
-    lattice = x[:, :1, ::3, ::3].contiguous()
+    lattice = x[..., ::3, ::3].contiguous()
     if not _constant_squares(lattice, (1,)).any():
         return None
     inside = _constant_squares(x, _DOUBLINGS)
@@ -64,10 +64,7 @@ def constant_regions(x: Tensor) -> Tensor | None:
 def _constant_squares(x: Tensor, steps: tuple[int, ...]) -> Tensor:
     """At each top-left corner, whether the square of side 2 + sum(steps) is constant."""
     across = x[..., 1:] == x[..., :-1]
-    by_channel = across[..., 1:, :] & across[..., :-1, :] & (x[..., 1:, 1:] == x[..., :-1, 1:])
-    same = by_channel[:, :1]
-    for channel in by_channel.split(1, 1)[1:]:
-        same = same & channel
+    same = across[..., 1:, :] & across[..., :-1, :] & (x[..., 1:, 1:] == x[..., :-1, 1:])
     for step in steps:
         same = same[..., step:] & same[..., :-step]
         same = same[..., step:, :] & same[..., :-step, :]
