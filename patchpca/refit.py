@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.diffusion.latents import fit_latent_prior
+from patchpca.diffusion.networks import load_vae
 from patchpca.models import storage
 from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
-from patchpca.models.fixed import PatchPCA
+from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
 
@@ -52,9 +54,18 @@ def at_other_scales(photos: list[Tensor]) -> Iterator[Tensor]:
             yield image
 
 
+def fit_sd_vae(photos: list[Tensor], device: str) -> PatchPCA:
+    """Each photo's central square at 384 pixels. bfloat16 halves the time on a recent CPU."""
+    vae = load_vae("stabilityai/sd-vae-ft-mse").to(device)
+    with torch.autocast(vae.device.type, torch.bfloat16):
+        return fit_latent_prior((photo * 2 - 1 for photo in photos), vae, 384)
+
+
 def fit_shipped(
     name: str, photos: list[Tensor], steps: int, device: str
 ) -> PatchPCA | AdaptivePatchPCA:
+    if name == "sd-vae":
+        return fit_sd_vae(photos, device)
     kind, _, quality = name.partition("-")
     photos = [to_gray(photo) for photo in photos] if kind == "gray" else photos
     if quality:
@@ -63,7 +74,7 @@ def fit_shipped(
 
 
 def main() -> None:
-    names = [*SHIPPED_MODELS, *(f"{kind}-{q}" for kind in SHIPPED_MODELS for q in QUALITIES)]
+    names = [*SHIPPED_PRIORS, *(f"{kind}-{q}" for kind in SHIPPED_MODELS for q in QUALITIES)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=names, help=f"any of {', '.join(names)}")

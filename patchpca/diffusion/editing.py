@@ -1,0 +1,194 @@
+"""Edits of a noise that change its layout and leave it white."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.diffusion.latents import fitted_reference
+from patchpca.diffusion.pictures import as_batch, check_fraction, check_prior, cover
+from patchpca.diffusion.spectrum import (
+    Cosines,
+    Response,
+    layout_variance,
+    mean_colour,
+    mix,
+    power_spectrum,
+)
+from patchpca.models.fixed import PatchPCA
+from patchpca.ops import checks
+from patchpca.precision import no_autocast
+
+# Frequencies with less than this share of σ² get next to no weight. Whitening them in full would
+# let a sketch's sharp lines leak into the layout at the edge of a mask.
+_WHITENING_FLOOR = 0.01
+# In deviations. A white page lies far beyond any mean colour that a network has met in noise.
+_MEAN_LIMIT = 2.5
+# A flat reference stays flat: its rounding errors are no layout.
+_LARGEST_GAIN = 100.0
+# The first term left out of a rotation by at most π/2 is below 1e-8.
+_TAYLOR_TERMS = 14
+
+
+def align(
+    noise: Tensor,
+    reference: Tensor,
+    prior: PatchPCA,
+    strength: float = 0.7,
+    mask: Tensor | None = None,
+    *,
+    sigma: float | None = None,
+) -> Tensor:
+    """Edit `noise` so that a diffusion model makes the layout of `reference` from it.
+
+    The reference is whitened by the prior into the noise e that would have made it. A frequency of
+    power λ becomes √(1 − m²)·noise + m·e, with m = strength · λ/(λ + σ²), so the noise stays white.
+
+    Args:
+        noise: unit noise, (N, C, H, W) or (C, H, W).
+        reference: 1 or N pictures in the prior's units, cropped and resized to the noise, or the
+            result of `encode`.
+        strength: from 0, which changes nothing, to 1.
+        mask: (H, W), (1, H, W) or (N or 1, 1, H, W) from 0 to 1, cropped and resized likewise.
+            Where it is 0 the noise keeps its bits.
+        sigma: as for `preview`. Smaller follows finer detail.
+
+    Returns:
+        Unit noise for `latents=`, with the shape, dtype and device of `noise`.
+    """
+    z = as_batch("noise", noise)
+    check_prior(prior, "noise", z.shape[1])
+    check_fraction("strength", strength)
+    size = z.shape[2], z.shape[3]
+    target = fitted_reference(reference, prior, size).to(z)
+    weights = z.new_ones(1, 1, *size) if mask is None else _fitted_mask(mask, size).to(z)
+    for name, part in (("references", target), ("masks", weights)):
+        if len(part) not in (1, len(z)):
+            raise ValueError(f"there are {len(z)} noises and {len(part)} {name}")
+
+    variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, z)
+    whiten = spectrum.matrices(lambda power: (power + _WHITENING_FLOOR * variance).rsqrt())
+    shares = spectrum.matrices(lambda power: power / (power + variance))
+    angles = spectrum.matrices(lambda power: (strength * power / (power + variance)).asin())
+    with no_autocast(z):
+        cosines = Cosines(z)
+        whitened = cosines.filter(whiten, target - mean_colour(prior, spectrum))
+        plausible = _scaled_like_noise(whitened, weights, shares, cosines)
+        edited = _rotate(z, plausible, weights.sqrt(), angles, cosines)
+    return edited.to(noise.dtype).view(noise.shape)
+
+
+def perturb(
+    noise: Tensor,
+    prior: PatchPCA,
+    components: int | slice,
+    amount: float,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Redraw some of the principal components of every patch of `noise`.
+
+    After overlap averaging the components are a soft filter P, not a projection, so the result is
+    √(I − amount²·P) noise + amount·√P fresh, which is exactly white.
+
+    Args:
+        noise: unit noise, (N, C, H, W) or (C, H, W).
+        components: k for the leading k, which hold the layout, or a slice.
+        amount: from 0, which changes nothing, to 1, which keeps nothing of those components.
+
+    Returns:
+        Unit noise for `latents=`, with the shape, dtype and device of `noise`.
+    """
+    z = as_batch("noise", noise)
+    check_prior(prior, "noise", z.shape[1])
+    check_fraction("amount", amount)
+    if not isinstance(components, slice):
+        checks.whole_number("components", components, 0, len(prior.mean))
+        components = slice(components)
+    chosen = torch.zeros(len(prior.mean), dtype=torch.float64, device="cpu")
+    chosen[components] = amount**2
+    redrawn = Response(prior, chosen, z)
+
+    # Drawn as coefficients, so it is new even if the generator repeats the noise's own seed.
+    device = z.device if generator is None else generator.device
+    fresh = torch.randn(z.shape, generator=generator, device=device).to(z)
+    with no_autocast(z):
+        cosines = Cosines(z)
+        removed = redrawn.matrices(lambda share: 1 - (1 - share.clamp(0, 1)).sqrt())
+        added = redrawn.matrices(lambda share: share.clamp(0, 1).sqrt())
+        edited = z + cosines.inverse(mix(added, fresh) - mix(removed, cosines.forward(z)))
+    return edited.to(noise.dtype).view(noise.shape)
+
+
+def _fitted_mask(mask: Tensor, size: tuple[int, int]) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"the mask must be a tensor, not {type(mask).__name__}")
+    weights = as_batch("mask", (mask[None] if mask.ndim == 2 else mask).float())
+    if weights.shape[1] != 1:
+        raise ValueError(f"the mask must have 1 channel, not {weights.shape[1]}")
+    if ((weights < -1e-4) | (weights > 1 + 1e-4)).any():
+        raise ValueError(
+            f"the mask must be from 0 to 1, not from {weights.min():.4g} to {weights.max():.4g}"
+        )
+    return cover(weights, size).clamp(0, 1)
+
+
+def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, cosines: Cosines) -> Tensor:
+    """Give what will be mixed in of `whitened` the power of white noise, octave by octave.
+
+    A sketch is far from the prior: with one scale its white page would take all the power, or
+    failing that its thin lines, and neither is a layout. The mean is only limited.
+    """
+    tiny = torch.finfo(mask.dtype).tiny
+    area, root = mask.sum((2, 3), keepdim=True).clamp_min(tiny), mask.sqrt()
+
+    def mean(x: Tensor) -> Tensor:
+        return (x * mask).sum((2, 3), keepdim=True) / area
+
+    def mixed_power(x: Tensor) -> Tensor:
+        return mix(shares, cosines.forward(x * root)).square().sum(1, keepdim=True)
+
+    # The mixed power at each frequency, had `whitened` been white noise less its mean.
+    by_mean = cosines.forward(root) / area
+    white = cosines.rows.square() @ mask @ cosines.cols.T.square()
+    white = white - 2 * by_mean * cosines.forward(mask * root)
+    white = white + by_mean.square() * mask.square().sum((2, 3), keepdim=True)
+    white = white * shares.square().sum((0, 1))
+
+    def gains(x: Tensor, bands: Tensor, largest: float) -> Tensor:
+        """(N, 1, H, W), constant on each of `bands` (B, H, W)."""
+        wanted = torch.tensordot(white, bands.permute(1, 2, 0)).clamp_min(tiny)
+        found = torch.tensordot(mixed_power(x), bands.permute(1, 2, 0))
+        return torch.tensordot((wanted / found).clamp_max(largest**2).sqrt(), bands, 1)
+
+    layout = (whitened - mean(whitened)) * (mask > 0)
+    layout = cosines.inverse(cosines.forward(layout) * gains(layout, _octaves(mask), _LARGEST_GAIN))
+    layout = layout - mean(layout)
+    # A mask smears the octaves into each other, so the sum can still come out too large.
+    layout = layout * gains(layout, torch.ones_like(mask[0]), 1)
+    limit = _MEAN_LIMIT * area.rsqrt()
+    return layout + mean(whitened).clamp(-limit, limit)
+
+
+def _octaves(like: Tensor) -> Tensor:
+    """(B, H, W), 1 in each band. The first reaches two cycles across the image."""
+    sizes = like.shape[-2:]
+    down, across = (
+        torch.arange(size).to(like) * (math.sqrt(sizes.numel()) / size) for size in sizes
+    )
+    octave = (down[:, None].hypot(across) / 2).clamp_min(1).log2().long()
+    return F.one_hot(octave).permute(2, 0, 1).to(like)
+
+
+def _rotate(z: Tensor, e: Tensor, root_mask: Tensor, angles: Tensor, cosines: Cosines) -> Tensor:
+    """cos(T) z + sin(T) e, for the symmetric operator T = √mask · angles · √mask.
+
+    cos² + sin² = I, so white z and e give white noise under any mask. Blending edited and original
+    noise by the mask would lose power wherever the mask is soft.
+    """
+    derivatives = (z, e, -z, -e)
+    out = derivatives[_TAYLOR_TERMS % 4]
+    for order in range(_TAYLOR_TERMS, 0, -1):
+        turned = root_mask * cosines.filter(angles, root_mask * out)
+        out = derivatives[(order - 1) % 4] + turned / order
+    return out
