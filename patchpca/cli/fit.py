@@ -1,0 +1,103 @@
+"""`patchpca fit`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from patchpca.cli.console import complain
+from patchpca.cli.parsing import check_output, height_and_width
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ADAPTIVE_SIDE = 40  # of the crops that an adaptive model is fitted on
+
+
+def fit(
+    inputs: Annotated[list[Path], typer.Argument(help="Clean pictures, or folders of them.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model file.")] = Path(
+        "prior.safetensors"
+    ),
+    patch_size: Annotated[
+        int | None, typer.Option(min=1, max=31, help="A patch's side. [default: 15]")
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(
+            help="Crop and resize each picture to this side or WIDTHxHEIGHT first: a diffusion "
+            "model's own size suits its prior. [default: as it is; 512 with --vae]"
+        ),
+    ] = None,
+    gray: Annotated[bool, typer.Option("--gray", help="Fit one channel, not RGB.")] = False,
+    vae: Annotated[
+        str | None,
+        typer.Option(
+            help="Fit the latents of this VAE: a folder or Hugging Face name, or NAME#vae for a "
+            "subfolder."
+        ),
+    ] = None,
+    adaptive: Annotated[
+        bool, typer.Option("--adaptive", help="Fit an adaptive denoiser, not a prior.")
+    ] = False,
+    quality: Annotated[
+        str | None,
+        typer.Option(help="With --adaptive: fast, balanced or best. [default: balanced]"),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="With --adaptive: steps of Adam. [default: 3000]")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
+) -> None:
+    """Fit a patch prior, or an adaptive denoiser, to your own pictures."""
+    if adaptive and (vae or patch_size):
+        raise ValueError("--adaptive fits 8×8 patches of pixels, so takes no --vae or --patch-size")
+    if not adaptive and (quality or steps):
+        raise ValueError("--quality and --steps go with --adaptive")
+    pixels = height_and_width(size) if size else None
+    check_output(output, (".safetensors",), overwrite)
+
+    from patchpca import AdaptivePatchPCA, PatchPCA, diffusion, files
+    from patchpca.cli.bars import counting
+    from patchpca.cli.canvas import best_device
+    from patchpca.diffusion.networks import load_vae
+
+    paths, channels = files.find_images(inputs), 1 if gray else 3
+    patch_size, steps = patch_size or 15, steps or 3000
+    output.parent.mkdir(parents=True, exist_ok=True)
+    model: PatchPCA | AdaptivePatchPCA
+    if adaptive:
+        pictures = list(_pictures(paths, channels, pixels, _ADAPTIVE_SIDE))
+        with counting("Fitting", steps) as advance:
+            model = AdaptivePatchPCA.fit(
+                pictures, quality or "balanced", steps=steps, device=best_device(), progress=advance
+            )
+    elif vae:
+        # A local VAE is recorded by its full path, so that the prior works from any folder.
+        name = str(Path(vae).resolve()) if Path(vae.partition("#")[0]).is_dir() else vae
+        autoencoder = load_vae(name).to(best_device())
+        stream = _pictures(paths, min(channels, autoencoder.config.in_channels), None, 1)
+        model = diffusion.fit_latent_prior(stream, autoencoder, pixels or 512, patch_size)
+    else:
+        stream = _pictures(paths, channels, pixels, patch_size)
+        model = PatchPCA.fit(stream, patch_size, value_range=(-1, 1))
+    model.save(output)
+    complain(f"wrote {output}")
+
+
+def _pictures(
+    paths: list[Path], channels: int, size: tuple[int, int] | None, smallest: int
+) -> Iterator["Tensor"]:
+    """Each picture from −1 to 1."""
+    from patchpca import files
+    from patchpca.cli.bars import tracked
+    from patchpca.diffusion.pictures import cover
+
+    for path in tracked(paths, "Pictures"):
+        picture = files.read_picture(path, channels)[None]
+        picture = cover(picture, size) if size else picture
+        height, width = picture.shape[2:]
+        if min(height, width) < smallest:
+            raise ValueError(f"'{path}' is {width}×{height}, and the fit needs {smallest} a side")
+        yield picture * 2 - 1

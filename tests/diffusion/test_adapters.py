@@ -1,0 +1,125 @@
+import pytest
+import torch
+
+from patchpca import PatchPCA, diffusion
+
+SHAPE = (3, 16, 16)
+
+
+def relative_error(found, expected):
+    return (found - expected).norm() / expected.norm()
+
+
+@pytest.fixture(scope="module")
+def noise():
+    return diffusion.noise(range(2), SHAPE)
+
+
+@pytest.fixture(scope="module")
+def solution(small_rgb, noise):
+    return diffusion.sample(small_rgb, noise, 64)
+
+
+def test_k_diffusions_convention_needs_no_adapter(small_rgb, noise):
+    together = small_rgb(noise, torch.tensor([0.5, 3.0]), cond=None)
+    torch.testing.assert_close(together[1:], small_rgb(noise[1:], 3.0))
+
+
+def test_edms_convention(small_rgb, noise):
+    net = diffusion.as_edm(small_rgb, 16)
+    assert (net.img_channels, net.img_resolution, net.label_dim) == (3, 16, 0)
+    assert (max(0.002, net.sigma_min), min(80, net.sigma_max)) == (0.002, 80)
+    sigma = net.round_sigma(torch.tensor([2.0, 1.0], dtype=torch.float64))[0]
+    torch.testing.assert_close(net(noise.double(), sigma, None), small_rgb(noise, 2.0).double())
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
+def test_inside_a_ddim_pipeline(diffusers, small_rgb, solution, prediction):
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, prediction_type=prediction)
+    pipeline = diffusers.DDIMPipeline(diffusion.as_unet(small_rgb, scheduler, 16), scheduler)
+    generators = [torch.Generator().manual_seed(seed) for seed in range(2)]
+    images = pipeline.to("cpu")(2, generators, num_inference_steps=200, output_type="np").images
+    found = torch.from_numpy(images).permute(0, 3, 1, 2) * 2 - 1
+    assert relative_error(found, solution.clamp(-1, 1)) < 0.05
+
+
+def test_inside_a_latent_pipeline_with_euler(diffusers, small_rgb, noise, solution):
+    class Unchanged(diffusers.VQModel):
+        def decode(self, latents):
+            return diffusers.models.autoencoders.vae.DecoderOutput(latents)
+
+    scheduler = diffusers.EulerDiscreteScheduler()
+    unet = diffusion.as_unet(small_rgb, scheduler, 16)
+    pipeline = diffusers.LDMPipeline(Unchanged(scaling_factor=1.0), unet, scheduler)
+    generators = [torch.Generator().manual_seed(seed) for seed in range(2)]
+    images = pipeline(2, generators, num_inference_steps=200, output_type="np").images
+    assert (scheduler.timesteps % 1).any()
+    found = torch.from_numpy(images).permute(0, 3, 1, 2) * 2 - 1
+    assert relative_error(found, solution.clamp(-1, 1)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("FlowMatchEulerDiscreteScheduler", {"shift": 3.0}),
+        ("EulerDiscreteScheduler", {"use_karras_sigmas": True}),
+        ("DPMSolverMultistepScheduler", {}),
+        (
+            "DDIMScheduler",
+            {
+                "rescale_betas_zero_snr": True,
+                "prediction_type": "v_prediction",
+                "timestep_spacing": "trailing",
+                "clip_sample": False,
+            },
+        ),
+    ],
+)
+def test_other_schedulers_reach_the_same_image(diffusers, small_rgb, noise, solution, name, config):
+    scheduler = getattr(diffusers, name)(**config)
+    unet = diffusion.as_unet(small_rgb, scheduler)
+    scheduler.set_timesteps(200)
+    scale = getattr(scheduler, "scale_model_input", lambda x, _: x)
+    x = noise * getattr(scheduler, "init_noise_sigma", 1)
+    for timestep in scheduler.timesteps:
+        prediction = unet(scale(x, timestep), timestep, None, return_dict=False)[0]
+        x = scheduler.step(prediction, timestep, x).prev_sample
+    assert relative_error(x, solution) < 0.06
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample", "flow"])
+def test_from_unet_undoes_as_unet(diffusers, small_rgb, noise, prediction):
+    scheduler = (
+        diffusers.FlowMatchEulerDiscreteScheduler()
+        if prediction == "flow"
+        else diffusers.DDPMScheduler(prediction_type=prediction)
+    )
+    denoiser = diffusion.from_unet(diffusion.as_unet(small_rgb, scheduler), scheduler)
+    for sigma in (0.0, 0.05, torch.tensor(20.0), torch.tensor([0.3, 4.0])):
+        x = noise * (1 + torch.as_tensor(sigma).view(-1, 1, 1, 1))
+        torch.testing.assert_close(denoiser(x, sigma), small_rgb(x, sigma), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("out_channels", [3, 6])
+@torch.no_grad()
+def test_from_unet_gives_the_schedulers_own_estimate(diffusers, make_unet, noise, out_channels):
+    unet, scheduler = make_unet(3, out_channels), diffusers.DDIMScheduler(clip_sample=False)
+    scheduler.set_timesteps(10)
+    signal = scheduler.alphas_cumprod[300]
+    expected = scheduler.step(unet(noise, 300).sample[:, :3], 300, noise).pred_original_sample
+    found = diffusion.from_unet(unet, scheduler)(noise / signal.sqrt(), (1 / signal - 1).sqrt())
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_generate_is_the_ddim_pipeline(diffusers, make_unet):
+    pipeline = diffusers.DDIMPipeline(make_unet(), diffusers.DDPMScheduler())
+    expected = pipeline(1, torch.manual_seed(5), num_inference_steps=4, output_type="np").images
+    found = diffusion.generate(pipeline.unet, pipeline.scheduler, diffusion.noise(5, SHAPE), 4)
+    torch.testing.assert_close(found.permute(0, 2, 3, 1) / 2 + 0.5, torch.from_numpy(expected))
+
+
+def test_other_conventions_are_refused(diffusers, small_rgb):
+    with pytest.raises(ValueError, match="EDMEulerScheduler"):
+        diffusion.as_unet(small_rgb, diffusers.EDMEulerScheduler())
+    with pytest.raises(ValueError, match="from −1 to 1"):
+        diffusion.as_unet(PatchPCA.load("gray", 3, (0, 1)), diffusers.DDIMScheduler())

@@ -1,0 +1,179 @@
+import pytest
+import torch
+
+from patchpca import diffusion
+
+SIDE, COUNT = 32, 1024
+
+
+def soft_disc(side=SIDE):
+    axis = torch.linspace(-1, 1, side)
+    return (1.4 - 1.5 * axis.hypot(axis[:, None])).clamp(0, 1)
+
+
+def left_half(side=SIDE):
+    return (torch.arange(side) < side // 2).repeat(side, 1)
+
+
+def assert_white(noise):
+    """Unit power in each octave, in each channel's mean and over the image, within 4 errors."""
+    count, channels, side, _ = noise.shape
+    power = torch.fft.fft2(noise, norm="ortho").abs().square().mean((0, 1))
+    cycles = torch.fft.fftfreq(side, 1 / side)
+    radius = cycles.hypot(cycles[:, None])
+    for low, high in ((0.5, 1.5), (1.5, 3), (3, 6), (6, 12), (12, side)):
+        band = power[(radius > low) & (radius <= high)]
+        assert band.mean() == pytest.approx(1, abs=4 * (2 / (count * channels * len(band))) ** 0.5)
+    means = noise.mean((2, 3)) * side
+    assert means.mean(0).abs().max() < 4 / count**0.5
+    assert (means.T.cov() - torch.eye(channels)).abs().max() < 4 * (2 / count) ** 0.5
+    local = torch.nn.functional.avg_pool2d(noise, 4).mul(4).square().mean((0, 1))
+    assert (local - 1).abs().max() < 4 * (2 / (count * channels)) ** 0.5
+
+
+@pytest.fixture(scope="module")
+def noise():
+    return diffusion.noise(range(COUNT), (3, SIDE, SIDE))
+
+
+@pytest.fixture(scope="module")
+def drawn_from_prior(rgb):
+    return diffusion.sample(rgb, diffusion.noise(range(COUNT, 2 * COUNT), (3, SIDE, SIDE)))
+
+
+@pytest.mark.parametrize("mask", [None, soft_disc(), left_half(), torch.full((SIDE, SIDE), 0.5)])
+def test_align_stays_white_over_references_from_the_prior(noise, drawn_from_prior, rgb, mask):
+    assert_white(diffusion.align(noise, drawn_from_prior, rgb, 0.9, mask))
+
+
+@pytest.mark.parametrize("components", [2, 32, slice(20, 200), slice(-100, None)])
+@pytest.mark.parametrize("amount", [0.6, 1])
+def test_perturb_stays_white(noise, rgb, components, amount):
+    assert_white(diffusion.perturb(noise, rgb, components, amount, torch.manual_seed(0)))
+
+
+def test_the_whiteness_check_catches_a_plain_swap(noise, small_rgb):
+    swapped = noise - small_rgb.project(noise, 4) + small_rgb.project(noise.roll(1, 0), 4)
+    with pytest.raises(AssertionError):
+        assert_white(swapped)
+
+
+def test_zero_changes_no_bit(noise, drawn_from_prior, rgb):
+    z, reference = noise[:2], drawn_from_prior[:2]
+    assert torch.equal(diffusion.align(z, reference, rgb, 0), z)
+    assert torch.equal(diffusion.align(z, reference, rgb, 1, torch.zeros(SIDE, SIDE)), z)
+    assert torch.equal(diffusion.perturb(z, rgb, 8, 0), z)
+    assert torch.equal(diffusion.perturb(z, rgb, 0, 1), z)
+
+
+def test_a_mask_confines_the_edit(noise, drawn_from_prior, rgb, correlation):
+    z, reference = noise[:16], drawn_from_prior[:16]
+    edited = diffusion.align(z, reference, rgb, 0.9, left_half(4 * SIDE))
+    assert torch.equal(edited[..., 17:], z[..., 17:])
+    made = diffusion.sample(rgb, edited)
+    assert correlation(made[..., :16], reference[..., :16]).mean() > 0.7
+
+
+def test_a_masked_flat_colour_tints_its_region(noise, rgb):
+    red = torch.tensor([1.0, -1, -1]).view(3, 1, 1)
+    layout = diffusion.preview(diffusion.align(noise[:16], red, rgb, 0.9, left_half()), rgb)
+    redness = layout[:, 0] - layout[:, 1]
+    assert redness[..., :16].mean() > redness[..., 16:].mean() + 0.2
+
+
+def test_steering_rises_with_strength(noise, drawn_from_prior, rgb, correlation):
+    z, reference = noise[:16], drawn_from_prior[:16]
+    made = [diffusion.sample(rgb, diffusion.align(z, reference, rgb, s)) for s in (0, 0.3, 0.7, 1)]
+    scores = torch.stack([correlation(x, reference).mean() for x in made])
+    assert (scores.diff() > 0.1).all()
+    # The prior's sampler is linear, so a layout's correlation is m: a little under the strength.
+    assert scores.tolist() == pytest.approx([0, 0.3, 0.7, 1], abs=0.15)
+
+
+def line_art(side):
+    ink = torch.zeros(side, side)
+    near, far = side // 8, side // 2
+    ink[near:far, [near, far]] = ink[[near, far], near:far] = 1
+    ink[far:, far:] = torch.eye(side - far)
+    return ink
+
+
+def block(side):
+    ink = torch.zeros(side, side)
+    ink[side // 2 :, : side // 3] = 1
+    return ink
+
+
+@pytest.mark.parametrize("draw", [line_art, block])
+@pytest.mark.parametrize("shape", [(3, 32, 32), (4, 64, 64), (4, 128, 128)])
+def test_sketches_steer_layout_not_just_brightness(rgb, sd_prior, correlation, draw, shape):
+    prior = rgb if shape[0] == 3 else sd_prior
+    # White paper and black ink, in pixels and roughly in Stable Diffusion's latents.
+    colours = [[1, 1, 1], [-1, -1, -1]] if prior is rgb else [[2, 1.3, 0, -1], [-0.9, -2.6, 1, 1.2]]
+    paper, ink = torch.tensor(colours).float()[:, None, :, None, None]
+    reference = paper + draw(shape[1]) * (ink - paper)
+    edited = diffusion.align(diffusion.noise(range(4), shape), reference, prior, 0.9)
+    assert correlation(diffusion.sample(prior, edited, 8), reference).mean() > 0.5
+    assert edited.std() == pytest.approx(1, abs=0.02)
+
+
+def test_leading_components_hold_the_layout(noise, rgb, correlation):
+    def kept(components):
+        edited = diffusion.perturb(noise[:16], rgb, components, 1, torch.manual_seed(0))
+        return correlation(
+            diffusion.preview(edited, rgb), diffusion.preview(noise[:16], rgb)
+        ).mean()
+
+    assert kept(32) < 0.3
+    assert kept(slice(-32, None)) > 0.99
+
+
+def test_perturb_is_repeatable_and_fresh_under_the_noises_own_seed(noise, rgb):
+    first, second = (
+        diffusion.perturb(noise[0], rgb, slice(None), 1, torch.manual_seed(0)) for _ in range(2)
+    )
+    assert torch.equal(first, second)
+    assert (first * noise[0]).mean().abs() < 0.08
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (3, 2, 9), (2, 3, 40, 7)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_any_size_and_dtype_comes_back(small_rgb, shape, dtype):
+    torch.manual_seed(0)
+    z = torch.randn(shape).to(dtype)
+    for out in (
+        diffusion.align(z, torch.rand(3, 50, 21), small_rgb, 1, soft_disc()),
+        diffusion.align(z, torch.zeros(3, 1, 1), small_rgb, 1),
+        diffusion.perturb(z, small_rgb, 4, 1),
+        diffusion.preview(z, small_rgb),
+    ):
+        assert (out.shape, out.dtype) == (z.shape, dtype)
+        assert out.abs().max() < 6
+
+
+def test_batches_and_autocast_change_nothing(noise, drawn_from_prior, rgb):
+    masks = torch.stack([soft_disc(), left_half()])[:, None]
+    with torch.autocast("cpu"):
+        together = diffusion.align(noise[:2], drawn_from_prior[:2], rgb, 0.9, masks)
+    alone = diffusion.align(noise[1], drawn_from_prior[1], rgb, 0.9, masks[1])
+    torch.testing.assert_close(together[1], alone)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"noise": torch.zeros(1, 4, 8, 8)}, "prior has 3 channels and the noise has 4"),
+        ({"reference": torch.zeros(1, 8, 8)}, "prior has 3 channels and the reference has 1"),
+        ({"reference": torch.zeros(3, 3, 8, 8)}, "2 noises and 3 references"),
+        ({"reference": torch.full((3, 8, 8), 255.0)}, "black is -1 and white is 1"),
+        ({"reference": torch.full((3, 8, 8), torch.nan)}, "NaN"),
+        ({"strength": 1.5}, "strength must be from 0 to 1"),
+        ({"mask": torch.full((8, 8), 255)}, "mask must be from 0 to 1"),
+        ({"mask": torch.ones(3, 8, 8)}, "mask must have 1 channel"),
+        ({"sigma": 0}, "sigma must be above 0"),
+    ],
+)
+def test_bad_input_is_named(small_rgb, change, message):
+    arguments = {"noise": torch.zeros(2, 3, 8, 8), "reference": torch.zeros(3, 8, 8)}
+    with pytest.raises(ValueError, match=message):
+        diffusion.align(prior=small_rgb, **arguments | change)

@@ -1,0 +1,46 @@
+"""Small checks on real models. Without a connection or a cached copy they skip."""
+
+import pytest
+import skimage.data
+import torch
+from skimage.metrics import structural_similarity
+
+from patchpca import diffusion
+from patchpca.diffusion.networks import load_pipeline, load_vae
+from patchpca.diffusion.pictures import cover
+
+
+def downloaded(load, name):
+    try:
+        return load(name)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {str(error).splitlines()[0]}")
+
+
+@pytest.fixture(scope="module")
+def photo():
+    return torch.from_numpy(skimage.data.coffee()).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+def test_cifar_network_follows_the_prior_and_the_edit(diffusers, rgb, photo, correlation):
+    pipeline = downloaded(load_pipeline, "google/ddpm-cifar10-32")
+    noise = diffusion.noise(range(2), (3, 32, 32))
+    both = torch.cat([noise, diffusion.align(noise[:1], photo, rgb, 0.9)])
+    made = diffusion.generate(pipeline.unet, pipeline.scheduler, both, 20)
+
+    def ssim(first, second):
+        pair = (x.clamp(-1, 1).numpy() / 2 + 0.5 for x in (first, second))
+        return structural_similarity(*pair, data_range=1, channel_axis=0)
+
+    ours = diffusion.sample(rgb, noise)
+    assert (ssim(ours[0], made[0]) + ssim(ours[1], made[1])) / 2 > 0.6
+    assert ssim(ours[0], made[1]) < 0.2
+    assert correlation(made[2:], cover(photo, (32, 32))) > 0.75
+
+
+def test_stable_diffusions_vae_is_the_shipped_priors(diffusers, sd_prior, photo, correlation):
+    vae = downloaded(load_vae, sd_prior.metadata["vae"])
+    reference = diffusion.encode(photo, vae, 128)
+    edited = diffusion.align(diffusion.noise(0, (4, 16, 16)), reference, sd_prior, 0.9)
+    layout = diffusion.decode(diffusion.preview(edited, sd_prior), vae, sd_prior)
+    assert correlation(layout, cover(photo, (128, 128))) > 0.6
