@@ -44,7 +44,9 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
             continue
         small = reduced(x, scale)
         change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
-        enlarged = F.interpolate(change, scale_factor=scale, mode="bilinear")
+        # Channel by channel: for three channels on one thread, torch rounds differently.
+        enlarged = F.interpolate(change.flatten(0, 1)[:, None], scale_factor=scale, mode="bilinear")
+        enlarged = enlarged.view(*x.shape[:2], *enlarged.shape[2:])
         x = enlarged[..., : x.shape[2], : x.shape[3]].add_(x)
     return x
 
