@@ -120,3 +120,13 @@ def spans(size: int, step: int, halo: int = 0, period: int = 1) -> Iterator[Span
         stop = min(start + step, size)
         first = max(start - halo, 0) // period * period
         yield Span(slice(start, stop), slice(first, min(stop + halo, size)))
+
+
+def tile_numbers(x: Tensor) -> int:
+    """About how many numbers a tile's intermediate may hold: cache-sized, or GPU-filling."""
+    return 1 << 20 if x.is_cpu else 1 << 25
+
+
+def of_batch(tensor: Tensor, batch: slice) -> Tensor:
+    """The part of an (N or 1, ...) operand that belongs to these images."""
+    return tensor if len(tensor) == 1 else tensor[batch]

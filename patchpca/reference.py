@@ -51,6 +51,8 @@ def denoise(
     """
     height, width = x.shape[2:]
     p = rule.patch_size(x.shape[1])
+    # The last "valid" patch may be off the grid: take every patch, and weigh the others with 0.
+    step = 1 if border == "valid" else stride
     extend, on_grid, crop = [], [], []
     for dim, size in ((2, height), (3, width)):
         if border == "valid":
@@ -59,16 +61,16 @@ def denoise(
             axis = covering_axis(size, p, stride)
             lead, extent = axis.lead, axis.extent(p, stride)
         extend.append(source_indices(x, dim, -lead, extent - lead, border))
-        start = torch.arange(extent - p + 1, device=x.device)
+        start = torch.arange(0, extent - p + 1, step, device=x.device)
         on_grid.append((start % stride == 0) | (start == extent - p))
         crop.append(slice(lead, lead + size))
 
     extended = gather(x, *extend)
-    q = F.unfold(extended, p).mT  # (N, patches, d), at stride 1: the weights below thin them out
+    q = F.unfold(extended, p, stride=step).mT  # (N, patches, d)
     if sigma.shape[2:] == (1, 1):
         sigma = sigma.abs().view(-1, 1, 1).expand(*q.shape[:2], 1)
     else:
-        sigmas = F.unfold(gather(sigma, *extend), p).mT
+        sigmas = F.unfold(gather(sigma, *extend), p, stride=step).mT
         infinite = sigmas.isinf().any(2, keepdim=True)
         rms = torch.linalg.vector_norm(sigmas.masked_fill(infinite, 0), dim=2, keepdim=True) / p
         sigma = rms.masked_fill(infinite, torch.inf).expand(*q.shape[:2], 1)
@@ -79,6 +81,6 @@ def denoise(
     weight = weight * (on_grid[0][:, None] & on_grid[1]).view(-1, 1)
 
     def fold(patches: Tensor) -> Tensor:
-        return F.fold(patches.mT, extended.shape[2:], p)[:, :, crop[0], crop[1]]
+        return F.fold(patches.mT, extended.shape[2:], p, stride=step)[:, :, crop[0], crop[1]]
 
     return fold(denoised * weight) / fold(weight.expand(-1, -1, p * p))

@@ -102,8 +102,8 @@ class AdaptivePatchPCA(Denoiser):
     ) -> Self:
         """Fit a model to clean `images`: a (C, H, W) or (N, C, H, W) tensor, or any iterable.
 
-        Images may have any range and at least 40×40 pixels. For `options` (`steps`, `seed`,
-        `device`, `progress`) see `patchpca.models.training.train`.
+        Images may have any range and at least 40×40 pixels. For `options` (`steps`, `batch_size`,
+        `seed`, `device`, `progress`) see `patchpca.models.training.train`.
         """
         from patchpca.models.training import train
 

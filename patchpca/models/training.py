@@ -11,7 +11,7 @@ from patchpca.geometry import Crop, covering_axis
 from patchpca.models.cascade import Layout, Pass, run_passes
 from patchpca.models.crops import SMALLEST_SIDE, Crops
 from patchpca.ops import checks
-from patchpca.ops.backends.plain import shrink_whole
+from patchpca.ops.backends.unfolded import shrink_whole
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule
 
 # A coarse pass comes first: patch means pass unchanged, so only it removes blotches. One channel
@@ -104,6 +104,7 @@ def train(
     quality: str,
     *,
     steps: int = 3000,
+    batch_size: int = 8,
     seed: int = 0,
     device: torch.device | str = "cpu",
     progress: Callable[[], object] = lambda: None,
@@ -113,6 +114,7 @@ def train(
     The images are held in memory. `progress` is called after every step.
     """
     checks.whole_number("steps", steps, 1, 10**9)
+    checks.whole_number("batch_size", batch_size, 1, 10**6)
     generator = torch.Generator().manual_seed(seed)
     crops = Crops(images, generator)
     mix = crops.colour_axes().to(device)
@@ -131,7 +133,7 @@ def train(
     )
     low, high = _NOISE_RANGE
     for _ in range(steps):
-        clean = crops.draw(8, side)
+        clean = crops.draw(batch_size, side)
         sigma = low * (high / low) ** torch.rand(len(clean), 1, 1, 1, generator=generator)
         noisy = clean + sigma * torch.randn(clean.shape, generator=generator)
         clean, sigma, noisy = clean.to(device), sigma.to(device), noisy.to(device)

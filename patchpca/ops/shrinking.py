@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patchpca.geometry import BORDERS, Crop, covering_axis, gather, scatter_add, source_indices
 from patchpca.ops import checks, dispatch
-from patchpca.ops.backends import plain
+from patchpca.ops.backends import unfolded
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule, FixedRule, Rule
 
 _ARGUMENTS = (
@@ -202,10 +202,10 @@ def _recompute(
     grad_x, grad_sigma, *grad_rule = grads
     typed_rule = _as_rule(rule)
     p = typed_rule.patch_size(x.shape[1])
-    for tile in plain.shrink_tiles(x, rows, cols, p, stride, Crop(*crop)):
+    for tile in unfolded.shrink_tiles(x, rows, cols, p, stride, Crop(*crop)):
         sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
         _, pull_back = torch.func.vjp(
-            lambda *inputs, crop=tile.crop: plain.shrink_whole(*inputs, stride, crop),
+            lambda *inputs, crop=tile.crop: unfolded.shrink_whole(*inputs, stride, crop),
             gather(x[tile.batch], *sources),
             tile.sigma(sigma),
             tile.rule(typed_rule),

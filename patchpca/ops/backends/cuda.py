@@ -1,2 +1,59 @@
-def unavailable() -> str:
-    return "it is not built"
+"""The "cuda" backend: the CUDA C++ kernels of csrc/cuda, on torch's current stream."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from patchpca.geometry import Crop
+from patchpca.ops.backends import gpu, native
+from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
+from patchpca.rules import Rule
+
+
+@cache
+def module() -> ModuleType:
+    return import_module("patchpca._cuda")
+
+
+@cache
+def unavailable() -> str | None:
+    try:
+        module()
+    except ModuleNotFoundError:
+        return "patchpca was installed without nvcc on the PATH"
+    except ImportError as error:
+        return f"its module does not load: {error}"
+    return gpu.unavailable() or module().probe()
+
+
+def refuses_stencil(x: Tensor, side: int) -> str | None:
+    return gpu.refuses_device(x) or gpu.refuses_stencil(x, side)
+
+
+def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
+    return gpu.refuses_device(x) or gpu.refuses_shrink(x, rule)
+
+
+def _launch(x: Tensor, kernel: str, args: bytes) -> None:
+    index = x.get_device()
+    getattr(module(), kernel)(args, index, torch._C._cuda_getCurrentRawStream(index))
+
+
+def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor) -> None:
+    _launch(x, "stencil", native.stencil_args(out, x, rows, cols, taps, bias))
+
+
+def shrink(
+    out: Tensor,
+    x: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    sigma: Tensor,
+    rule: Rule,
+    stride: int,
+    crop: Crop,
+) -> None:
+    _launch(x, *native.shrink_args(out, x, rows, cols, sigma, rule, stride, crop))

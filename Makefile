@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Extra arguments for pip, such as a particular torch, and for the benchmarks.
+PIP_ARGS ?=
+ARGS ?=
+NATIVE := setup.py pyproject.toml $(shell find csrc -type f)
+
+.PHONY: demo test lint bench gpu-report docs
+
+demo: .venv/installed
+	$(BIN)/patchpca demo
+
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	$(BIN)/python -m pytest benchmarks -q --benchmark-quiet $(ARGS)
+
+docs: .venv/installed-dev
+	$(BIN)/python -m benchmarks.publish
+
+# Offline: uses $(PYTHON) as it is, which must have torch, triton, pytest and pytest-benchmark.
+REPORT ?= benchmarks/results/gpu.json
+gpu-report:
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
+	$(PYTHON) -m patchpca validate
+	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --seconds 0.3 --save $(REPORT) $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install $(PIP_ARGS) -e .
+	touch $@
+
+.venv/installed-dev: $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install $(PIP_ARGS) -e '.[dev]'
+	touch .venv/installed $@

@@ -1,0 +1,106 @@
+"""What people use now, each at its best honest settings."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from patchpca import PatchPCA
+
+Filter = Callable[[Tensor, float], Tensor]
+
+
+def unfold_fold(prior: PatchPCA) -> Filter:
+    """The paper's denoiser as a user would write it."""
+    p, mean, basis = prior.patch_size, prior.mean[:, None], prior.eigenvectors
+    pad = 0 if prior.border == "valid" else p - 1
+
+    def run(x: Tensor, sigma: float) -> Tensor:
+        extended = F.pad(x, (pad,) * 4, mode="reflect")
+        gain = (prior.eigenvalues / (prior.eigenvalues + sigma**2))[:, None]
+        patches = basis @ (gain * (basis.T @ (F.unfold(extended, p) - mean))) + mean
+        total = F.fold(patches, extended.shape[2:], p)
+        if pad:
+            return total[..., pad:-pad, pad:-pad] / p**2
+        return total / F.fold(x.new_ones(1, p * p, patches.shape[2]), x.shape[2:], p)
+
+    return run
+
+
+# The filters below get their taps, and their spectra, ready-made and for nothing.
+
+
+def conv2d(taps: Tensor, bias: Tensor, x: Tensor) -> Callable[[], Tensor]:
+    pad = (taps.shape[-1] // 2,) * 4
+    return lambda: F.conv2d(F.pad(x, pad, mode="reflect"), taps, bias)
+
+
+def strided_conv2d(taps: Tensor, bias: Tensor, x: Tensor) -> Callable[[], Tensor]:
+    """4×4 results at once as 16 times the channels, which fills the vector units."""
+    shifted = [F.pad(taps, (dx, 3 - dx, dy, 3 - dy)) for dy in range(4) for dx in range(4)]
+    weight, wide_bias = torch.stack(shifted, 1).flatten(0, 1), bias.repeat_interleave(16)
+    pad = (taps.shape[-1] // 2,) * 4
+    return lambda: F.pixel_shuffle(F.conv2d(F.pad(x, pad, mode="reflect"), weight, wide_bias, 4), 4)
+
+
+def fft(taps: Tensor, bias: Tensor, x: Tensor) -> Callable[[], Tensor]:
+    from scipy.fft import next_fast_len
+
+    reach, (height, width) = taps.shape[-1] // 2, x.shape[2:]
+    size = [next_fast_len(side + 2 * reach, real=True) for side in (height, width)]
+    response = torch.fft.rfft2(taps, s=size).conj_physical()
+
+    def run() -> Tensor:
+        spectrum = torch.fft.rfft2(F.pad(x, (reach,) * 4, mode="reflect"), s=size)
+        mixed = response[:, 0] * spectrum[:, :1]
+        for c in range(1, x.shape[1]):
+            mixed.addcmul_(response[:, c], spectrum[:, c : c + 1])
+        return torch.fft.irfft2(mixed, s=size)[..., :height, :width] + bias[:, None, None]
+
+    return run
+
+
+def ffdnet_shaped(x: Tensor) -> Callable[[], Tensor]:
+    """FFDNet's 12 layers of 96 channels, untrained: its time, not its pictures."""
+    widths = [13, *[96] * 11, 12]
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+        layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1), nn.ReLU(inplace=True)]
+    dtype = torch.float16 if x.is_cuda else torch.float32
+    network = nn.Sequential(*layers[:-1]).to(x.device, dtype, memory_format=torch.channels_last)
+
+    def run() -> Tensor:
+        inputs = F.pad(F.pixel_unshuffle(x.to(dtype), 2), (0, 0, 0, 0, 0, 1), value=0.1)
+        return F.pixel_shuffle(network(inputs.contiguous(memory_format=torch.channels_last)), 2)
+
+    return run
+
+
+def skimage_denoiser(method: str, image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
+    from skimage import restoration
+
+    settings = {
+        "nl_means": {"patch_size": 5, "patch_distance": 6, "h": 0.6 * sigma, "sigma": sigma},
+        "wavelet": {"sigma": sigma, "convert2ycbcr": True},
+        "tv_chambolle": {"weight": 0.8 * sigma},
+    }[method]
+    return partial(getattr(restoration, f"denoise_{method}"), image, channel_axis=-1, **settings)
+
+
+def opencv_nl_means(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
+    """With scikit-image's windows, which is faster than OpenCV's default ones."""
+    import cv2
+
+    cv2.setNumThreads(torch.get_num_threads())
+    bgr = (image[..., ::-1] * 255).round().clip(0, 255).astype(np.uint8)
+    h = 0.45 * 255 * sigma
+    return lambda: cv2.fastNlMeansDenoisingColored(bgr, None, h, h, 5, 13)[..., ::-1]
+
+
+def bm3d(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
+    from bm3d import bm3d_rgb  # non-commercial, so never a dependency
+
+    return partial(bm3d_rgb, image, sigma)

@@ -1,0 +1,189 @@
+// What both shrink kernels share: a block marches one row of patches at a time down a tile, with
+// the pixels under that row and their overlap sums in two rings in shared memory.
+//
+// Positions are counted in cells of stride × stride extended pixels; patch (i, j) starts at cell
+// (i, j). A warp takes 16 neighbouring patches, the rows of a tensor-core product.
+#pragma once
+#include <algorithm>
+
+#include "../args.h"
+
+namespace patchpca {
+
+constexpr int kWarpPatches = 16, kShrinkWarps = 4;
+// What every card from sm_80 on gives a block.
+constexpr int kSharedLimit = 99 * 1024;
+
+struct BandPlan {
+  int warps, reach;  // reach: cells that a patch covers beyond its first
+  int width, pitch;  // of a ring's rows, in pixels
+  int first_row, first_col, end_row;  // the result's cells
+  int tile_rows, down, across;
+  int bytes;
+
+  template <class Rule>
+  BandPlan(const ShrinkArgs<Rule>& a, int rule_bytes, int multiprocessors) {
+    const int p = int(a.patch), s = int(a.stride);
+    reach = (p - 1) / s;
+    for (warps = kShrinkWarps;; warps /= 2) {
+      width = (warps * kWarpPatches - 1) * s + p;
+      pitch = ceil_div(width - 4, 16) * 16 + (s % 2 ? 4 : 5);  // spreads a fragment over the banks
+      const int rings = 2 * int(a.in.channels) * p * pitch, weights = (reach + 1) * warps * kWarpPatches;
+      bytes = rule_bytes + (rings + weights) * int(sizeof(float));
+      if (bytes <= kSharedLimit || warps == 1) break;
+    }
+    first_row = int(a.top / s);
+    first_col = int(a.left / s);
+    end_row = int(ceil_div<int64_t>(a.top + a.out.height, s));
+    const int rows = end_row - first_row;
+    across = ceil_div(int(ceil_div<int64_t>(a.left + a.out.width, s)) - first_col, warps * kWarpPatches - reach);
+    // Whole waves of tiles, each tall enough that its first `reach` rows cost little.
+    const int64_t columns = a.in.batch * across, slots = 2 * multiprocessors;
+    const int64_t waves = ceil_div(columns * rows, slots * 32 * (reach + 1));
+    tile_rows = ceil_div(rows, int(std::clamp<int64_t>(slots * waves / columns, 1, rows)));
+    down = ceil_div(rows, tile_rows);
+  }
+};
+
+// `Channels` is 0 for the fixed rule, which takes any count and stores its result. The adaptive
+// rule works on rotated colours, and its result is subtracted from the image.
+template <class Rule, int Channels>
+class Band {
+ public:
+  const int lane_row = threadIdx.x % 32 / 4, lane_col = threadIdx.x % 4;  // g and t of a fragment
+  float *pixels, *sums;  // [channel][extended row % p][pitch]
+
+  __device__ Band(const ShrinkArgs<Rule>& a, const BandPlan& plan, char* memory) : a_(a), plan_(plan) {
+    const int ring = channels() * p() * plan.pitch;
+    pixels = reinterpret_cast<float*>(memory);
+    sums = pixels + ring;
+    weights_ = sums + ring;
+    for (int i = threadIdx.x; i < ring; i += blockDim.x) sums[i] = 0;
+    image_ = blockIdx.x / (plan.across * plan.down);
+    top_ = plan.first_row + blockIdx.x / plan.across % plan.down * plan.tile_rows;
+    origin_ = plan.first_col + blockIdx.x % plan.across * (patches() - plan.reach) - plan.reach;
+  }
+
+  __device__ int64_t image() const { return image_; }
+  __device__ int p() const { return Channels ? kAdaptivePatch : int(a_.patch); }
+  __device__ int stride() const { return int(a_.stride); }
+  __device__ int channels() const { return Channels ? Channels : int(a_.in.channels); }
+
+  // Where row y of channel c of this lane's first patch starts. The second is 8 patches on.
+  __device__ int at(int c, int y) const {
+    return (c * p() + unsigned(row_ * stride() + y) % p()) * plan_.pitch + patch(0) * stride();
+  }
+  __device__ int second_patch() const { return 8 * stride(); }
+
+  __device__ bool exists(int half) const {
+    const int col = origin_ + patch(half);
+    return row_ < patch_rows_ && col >= 0 && col < patch_cols_;
+  }
+  __device__ float sigma(int half) const {
+    return exists(half) ? fabsf(a_.sigma_at(image_, row_, origin_ + patch(half))) : 1.0f;
+  }
+  __device__ void set_weight(int half, float weight) const {
+    if (lane_col == 0) weights_[row_ % (plan_.reach + 1) * patches() + patch(half)] = weight;
+  }
+
+  // Call after adding patch column x to `sums`. Columns less than a stride apart never meet, so
+  // one barrier per stride gives every pixel its terms in the same order, without atomics.
+  __device__ void finish_column(int x) const {
+    if ((x + 1) % stride() == 0 || x + 1 == p()) __syncthreads();
+  }
+
+  // Runs `add_patches()` for each row of patches that reaches the tile.
+  template <class AddPatches>
+  __device__ void march(AddPatches add_patches) {
+    const int first = max(top_ - plan_.reach, 0), end = min(top_ + plan_.tile_rows, plan_.end_row);
+    for (row_ = first; row_ < end; ++row_) {
+      read_rows(row_ == first ? 0 : p() - stride());
+      __syncthreads();
+      add_patches();
+      write_rows();
+    }
+  }
+
+ private:
+  __device__ int patches() const { return plan_.warps * kWarpPatches; }
+  __device__ int patch(int half) const { return threadIdx.x / 32 * kWarpPatches + 8 * half + lane_row; }
+
+  __device__ float source(int c, int64_t row, int64_t col) const {
+    return (row | col) < 0 ? 0.0f : a_.in.data[image_ * a_.in.batch_stride + c * a_.in.channel_stride + row + col];
+  }
+
+  __device__ void read_rows(int from) const {
+    for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
+      const int64_t col = a_.in.col_offset(origin_ * stride() + x);
+#pragma unroll 2
+      for (int y = row_ * stride() + from; y < row_ * stride() + p(); ++y) {
+        const int64_t row = a_.in.row_offset(y);
+        float* to = pixels + unsigned(y) % p() * plan_.pitch + x;
+        for (int c = 0; c < channels(); ++c) {
+          float value = 0;
+          if constexpr (Channels > 0) {
+            for (int d = 0; d < Channels; ++d) value += __ldg(a_.rule.mix + c * Channels + d) * source(d, row, col);
+          } else {
+            value = source(c, row, col);
+          }
+          to[c * p() * plan_.pitch] = value;
+        }
+      }
+    }
+  }
+
+  __device__ float total_weight(int phase_y, int cell, int phase_x) const {
+    float total = 0;
+    for (int up = 0, slot = row_ % (plan_.reach + 1); up <= row_ && phase_y + up * stride() < p(); ++up) {
+      for (int back = 0; phase_x + back * stride() < p(); ++back) total += weights_[slot * patches() + cell - back];
+      slot = slot ? slot - 1 : plan_.reach;
+    }
+    return total;
+  }
+
+  // The rows of cell row `row_` have all their patches now.
+  __device__ void write_rows() const {
+    const int plane = p() * plan_.pitch;
+    const int64_t out_plane = a_.out.height * a_.out.width;
+    for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
+      const int cell = x / stride(), out_x = origin_ * stride() + x - int(a_.left);
+      const bool owned = row_ >= top_ && cell >= plan_.reach && cell < patches() && out_x >= 0 && out_x < a_.out.width;
+      const int64_t col = a_.in.col_offset(origin_ * stride() + x);
+      for (int phase = 0; phase < stride(); ++phase) {
+        const int y = row_ * stride() + phase, out_y = y - int(a_.top);
+        float* from = sums + unsigned(y) % p() * plan_.pitch + x;
+        if (owned && out_y >= 0 && out_y < a_.out.height) {
+          float* out = a_.out.data + image_ * channels() * out_plane + out_y * a_.out.width + out_x;
+          const float total = total_weight(phase, cell, x - cell * stride());
+          if constexpr (Channels > 0) {
+            const int64_t row = a_.in.row_offset(y);
+            float result[Channels];
+            for (int c = 0; c < Channels; ++c) {
+              float removed = 0;
+              for (int d = 0; d < Channels; ++d) removed += __ldg(a_.rule.mix + d * Channels + c) * from[d * plane];
+              result[c] = source(c, row, col) - removed * fast_reciprocal(total);
+            }
+            for (int c = 0; c < Channels; ++c) out[c * out_plane] = result[c];
+          } else {
+            for (int c = 0; c < channels(); ++c) out[c * out_plane] = from[c * plane] / total;
+          }
+        }
+        for (int c = 0; c < channels(); ++c) from[c * plane] = 0;
+      }
+    }
+  }
+
+  const ShrinkArgs<Rule>& a_;
+  const BandPlan& plan_;
+  const int patch_rows_ = a_.patch_rows(), patch_cols_ = a_.patch_cols();
+  float* weights_;  // [patch row % (reach + 1)][patch]
+  int64_t image_;
+  int top_, origin_, row_ = 0;  // the tile's first cell row, the band's first cell, the patch row
+};
+
+// The nearest value with tf32's 10 bits of mantissa.
+__device__ __forceinline__ uint32_t round_to_tf32(float x) {
+  return (__float_as_uint(x) + 0x1000u) & 0xffffe000u;
+}
+
+}  // namespace patchpca

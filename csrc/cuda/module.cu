@@ -1,0 +1,83 @@
+// patchpca._cuda: launches the CUDA kernels for Python. It takes raw pointers and checks nothing.
+#include "../binding.h"
+#include "ptx.h"
+// The kernels use whichever ptx.h came before them.
+#include "shrink_adaptive.h"
+#include "shrink_fixed.h"
+#include "stencil.h"
+
+namespace patchpca {
+namespace {
+
+// Makes a card current for one launch on one stream, and keeps the first error.
+class Device {
+ public:
+  int multiprocessors = 1;
+  cudaError_t error = cudaSuccess;
+
+  Device(int index, cudaStream_t stream) : index_(index), previous_(index), stream_(stream) {
+    ok(cudaGetDevice(&previous_)) && (previous_ == index || ok(cudaSetDevice(index))) &&
+        ok(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
+  }
+  ~Device() {
+    if (previous_ != index_) cudaSetDevice(previous_);
+  }
+
+  template <class... Args>
+  void launch(void (*kernel)(Args...), int64_t blocks, int threads, int bytes, Args... args) {
+    if (blocks > INT32_MAX) ok(cudaErrorInvalidConfiguration);
+    // Always the same limit, so that threads launching at once cannot lower each other's.
+    if (bytes > 48 * 1024) ok(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit));
+    if (error == cudaSuccess) kernel<<<unsigned(blocks), threads, bytes, stream_>>>(args...);
+    ok(cudaGetLastError());
+  }
+
+ private:
+  bool ok(cudaError_t status) {
+    if (error == cudaSuccess) error = status;
+    return error == cudaSuccess;
+  }
+
+  int index_, previous_;
+  cudaStream_t stream_;
+};
+
+// (packed arguments, device index, stream)
+template <class Args>
+PyObject* call(PyObject*, PyObject* arguments) {
+  const char* bytes;
+  Py_ssize_t size;
+  int index;
+  unsigned long long stream;
+  Args args;
+  if (!PyArg_ParseTuple(arguments, "y#iK", &bytes, &size, &index, &stream) || !unpack(args, bytes, size)) return nullptr;
+  PyThreadState* python = PyEval_SaveThread();  // a launch waits when the card's queue is full
+  Device device(index, reinterpret_cast<cudaStream_t>(stream));
+  launch(args, device);
+  PyEval_RestoreThread(python);
+  if (device.error != cudaSuccess) return PyErr_Format(PyExc_RuntimeError, "CUDA error: %s", cudaGetErrorString(device.error));
+  Py_RETURN_NONE;
+}
+
+// Why this build cannot run under the installed driver, or None.
+PyObject* probe(PyObject*, PyObject*) {
+  int count;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) Py_RETURN_NONE;
+  return PyUnicode_FromString(cudaGetErrorString(error));
+}
+
+PyMethodDef methods[] = {
+    {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
+    {"shrink_fixed", call<ShrinkArgs<FixedRule>>, METH_VARARGS, nullptr},
+    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>>, METH_VARARGS, nullptr},
+    {"probe", probe, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace patchpca
+
+PyMODINIT_FUNC PyInit__cuda() { return PyModule_Create(&patchpca::module); }

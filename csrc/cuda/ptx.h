@@ -1,0 +1,60 @@
+// Everything that the kernels need of the hardware beyond plain C++ and barriers.
+// tests/emulator/ptx.h is its twin for the CPU.
+//
+// In the fragments of the products, lane = 4g + t (PTX manual, "Matrix Fragments for mma"):
+//   sum      {(g, 2t), (g, 2t+1), (g+8, 2t), (g+8, 2t+1)}
+//   tf32 a   {(g, t), (g+8, t), (g, t+4), (g+8, t+4)}        b {(t, g), (t+4, g)}
+//   16-bit a {(g, 2t..), (g+8, 2t..), (g, 2t+8..), (g+8, 2t+8..)}   b {(2t.., g), (2t+8.., g)}
+#pragma once
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+namespace patchpca {
+
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(16) char bytes[];
+  return bytes;
+}
+
+#define PATCHPCA_MMA(name, shape_and_types)                                                      \
+  __device__ __forceinline__ void name(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,     \
+                                       uint32_t b1) {                                            \
+    asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                 \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                         \
+  }
+PATCHPCA_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+PATCHPCA_MMA(mma_f16, "m16n8k16.row.col.f32.f16.f16.f32")
+PATCHPCA_MMA(mma_bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+#undef PATCHPCA_MMA
+
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float unpack_f16(uint32_t pair, int half) {
+  return __half2float(__ushort_as_half(uint16_t(pair >> 16 * half)));
+}
+
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ __forceinline__ float fast_log(float x) { return __logf(x); }
+
+__device__ __forceinline__ float from_lane(float value, int lane) {
+  return __shfl_sync(0xffffffffu, value, lane);
+}
+
+}  // namespace patchpca

@@ -1,0 +1,89 @@
+"""`patchpca validate`: every kernel, or one of yours, against the float64 reference."""
+
+import json
+import math
+import os
+import pkgutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from patchpca.atomic import atomic_path
+
+_COLUMNS = "{:<14} {:<11} {:<15} {:<8} {:>5} {:>8} {:>8}  {} {}"
+
+
+def validate(
+    backend: Annotated[
+        list[str] | None, typer.Option(help="Only this backend. May be repeated.")
+    ] = None,
+    kernel: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Check function(x, sigma, model) instead."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda: where --kernel runs. A GPU if there is one.")
+    ] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", help="Also write the rows here.")
+    ] = None,
+) -> None:
+    """Check the kernels against the float64 reference, and exit with 1 if one fails."""
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    if not has_gpu:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    from patchpca.ops import checks, dispatch
+    from patchpca.validation import report
+
+    for name in backend or ():
+        checks.choice("--backend", name, dispatch.BACKENDS)
+    if kernel:
+        device = device or ("cuda" if has_gpu else "cpu")
+        checks.choice("--device", device, ("cpu", "cuda") if has_gpu else ("cpu",))
+        sys.path.insert(0, str(Path.cwd()))
+        try:
+            function = pkgutil.resolve_name(kernel)
+        except AttributeError as error:
+            raise ValueError(f"--kernel {kernel}: {error}") from error
+        subjects = [report.Subject(kernel, function, device, tensor_cores=device == "cuda")]
+    else:
+        subjects = [
+            s for s in report.backend_subjects() if not backend or s.name.split()[0] in backend
+        ]
+
+    environment = report.environment()
+    for name, value in environment.items():
+        print(f"{name:<9} {value}")
+    print(
+        "\n"
+        + _COLUMNS.format(
+            "backend", "ran on", "operator", "dtype", "cases", "error", "bound", "", ""
+        )
+    )
+    rows = []
+    for row in report.rows(subjects):
+        rows.append(row)
+        figures = ("" if value is None else f"{value:.1e}" for value in (row.error, row.bound))
+        labels = row.backend, row.ran_on, row.operator, row.dtype, row.cases
+        print(_COLUMNS.format(*labels, *figures, row.status, row.detail).rstrip(), flush=True)
+
+    statuses = [row.status for row in rows]
+    print(
+        f"\n{statuses.count('pass')} pass, {statuses.count('FAIL')} fail, {statuses.count('not run')} not run"
+    )
+    if json_path:
+        # JSON has no NaN or infinity.
+        records = [
+            asdict(r) | ({} if math.isfinite(r.error or 0) else {"error": None}) for r in rows
+        ]
+        with atomic_path(json_path) as partial:
+            partial.write_text(
+                json.dumps({"environment": environment, "rows": records}, indent=1) + "\n"
+            )
+    if "FAIL" in statuses or "pass" not in statuses:
+        raise typer.Exit(1)

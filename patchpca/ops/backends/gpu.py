@@ -1,0 +1,50 @@
+"""The limits that the two GPU backends share."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from patchpca.ops.backends import native
+from patchpca.rules import FixedRule, Rule
+
+
+@cache
+def unavailable() -> str | None:
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "torch finds no NVIDIA GPU"
+    return None
+
+
+@cache
+def _refuses_card(index: int) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    return None
+
+
+def refuses_device(x: Tensor) -> str | None:
+    return (
+        _refuses_card(x.get_device()) if x.is_cuda else f"it runs on a GPU and x is on {x.device}"
+    )
+
+
+def refuses_stencil(x: Tensor, side: int) -> str | None:
+    if side > 61 or x.shape[1] > 512:
+        return "it takes at most 61×61 taps and 512 channels"
+    return native.refuses_dtype(x)
+
+
+def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
+    if not isinstance(rule, FixedRule):
+        if x.shape[1] not in (1, 3):
+            return "it takes the adaptive rule on 1 or 3 channels"
+    elif rule.patch_size(x.shape[1]) > 16 or max(rule.basis.shape) > 768:
+        return "it takes patches of at most 16×16 pixels and 768 numbers"
+    return native.refuses_dtype(x)
+
+
+def loses_to_fft(x: Tensor, side: int) -> bool:
+    """The kernels cost channels × side² a number. An FFT costs more launches, and little else."""
+    work = x.shape[1] * side**2
+    return work > 2600 and x.numel() * work > 10**10

@@ -1,0 +1,134 @@
+"""The table that `patchpca validate` prints: one row per backend, operator and dtype."""
+
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from patchpca.models.base import Sigma
+from patchpca.ops.backends import simd, triton_launch
+from patchpca.ops.dispatch import BackendError, available_backends
+from patchpca.validation.cases import OPERATORS, Model, cases
+from patchpca.validation.measure import Kernel, Result, backend_kernel, measure
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+@dataclass
+class Subject:
+    """A kernel, and where it runs."""
+
+    name: str
+    kernel: Kernel
+    device: str = "cpu"
+    interpreted: bool = False
+    tensor_cores: bool = False
+    unavailable: str | None = None
+
+
+@dataclass
+class Row:
+    backend: str
+    ran_on: str
+    operator: str
+    dtype: str
+    status: str = "not run"  # or "pass" or "FAIL"
+    cases: int = 0
+    error: float | None = None  # of the check that came closest to its bound
+    bound: float | None = None
+    detail: str = ""
+
+
+def environment() -> dict[str, str]:
+    versions = {
+        name: next((found.version for found in metadata.distributions(name=name)), "not installed")
+        for name in ("patchpca", "torch", "triton", "numpy")
+    }
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = named[1] if named else platform.machine()
+    return versions | {
+        "python": platform.python_version(),
+        "cpu": f"{cpu} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)",
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+    }
+
+
+def simd_kernel(instruction_set: str) -> Kernel:
+    def run(x: Tensor, sigma: Sigma, model: Model) -> Tensor:
+        simd.instruction_set = instruction_set
+        try:
+            return backend_kernel("simd")(x, sigma, model)
+        finally:
+            simd.instruction_set = None
+
+    return run
+
+
+def backend_subjects() -> list[Subject]:
+    reasons = available_backends()
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    subjects = [Subject("torch", backend_kernel("torch"), device) for device in devices]
+    if reasons["simd"]:
+        subjects.append(Subject("simd", backend_kernel("simd"), unavailable=reasons["simd"]))
+    else:
+        subjects += [Subject(f"simd {name}", simd_kernel(name)) for name in simd.instruction_sets()]
+    for name in ("triton", "cuda"):
+        interpreted = name == "triton" and triton_launch.interpreted()
+        device = "cpu" if interpreted else "cuda"
+        subjects.append(
+            Subject(name, backend_kernel(name), device, interpreted, True, reasons[name])
+        )
+    return subjects
+
+
+def _row(subject: Subject, operator: str, dtype: torch.dtype) -> Row:
+    ran_on = "interpreter" if subject.interpreted else {"cpu": "CPU", "cuda": "GPU"}[subject.device]
+    row = Row(subject.name, ran_on, operator, str(dtype).removeprefix("torch."))
+    chosen = [case for case in cases(operator) if not (case.slow and subject.interpreted)]
+    if dtype != torch.float32:  # the other dtypes only add a conversion, or use the torch backend
+        chosen = chosen[: 1 if subject.interpreted else 2]
+
+    worst: Result | None = None
+    for index, case in enumerate(chosen):
+        repeat = not subject.interpreted or (index == 0 and dtype == torch.float32)
+        try:
+            results = measure(
+                subject.kernel,
+                case,
+                dtype,
+                torch.device(subject.device),
+                subject.tensor_cores,
+                repeat,
+            )
+        except (BackendError, NotImplementedError) as refusal:
+            row.detail = (
+                row.detail or str(refusal).rpartition("this call: ")[2] or "not implemented"
+            )
+            continue
+        except Exception as error:  # a kernel that crashes has failed; the others still get a turn
+            row.status, row.detail = "FAIL", f"{type(error).__name__}: {error} [{case}]"
+            return row
+        row.cases += 1
+        result = max(results, key=lambda one: (one.share, one.bound))
+        if worst is None or result.share > worst.share:
+            worst, row.error, row.bound = result, result.error, result.bound
+            row.status = "pass" if result.share <= 1 else "FAIL"
+            if row.status == "FAIL":
+                row.detail = f"{result.what} [{case}]"
+    return row
+
+
+def rows(subjects: list[Subject]) -> Iterator[Row]:
+    for subject in subjects:
+        if subject.unavailable:
+            yield Row(subject.name, "", "all", "all", detail=subject.unavailable)
+            continue
+        for operator in OPERATORS:
+            for dtype in DTYPES:
+                yield _row(subject, operator, dtype)

@@ -1,0 +1,60 @@
+// The twin of csrc/cuda/ptx.h, with the fragment layouts of the PTX manual.
+#pragma once
+#include "threads.h"
+
+namespace patchpca {
+
+inline char* shared_memory() { return emulator::shared; }
+
+inline uint32_t pack_f16(float low, float high) {
+  auto bits = [](float x) { return uint32_t(__builtin_bit_cast(uint16_t, _Float16(x))); };
+  return bits(low) | bits(high) << 16;
+}
+
+inline uint32_t pack_bf16(float low, float high) {
+  auto bits = [](float x) {
+    const uint32_t all = __float_as_uint(x);
+    return x != x ? 0x7fffu : (all + 0x7fffu + (all >> 16 & 1)) >> 16;
+  };
+  return bits(low) | bits(high) << 16;
+}
+
+inline float unpack_f16(uint32_t pair, int half) {
+  return __builtin_bit_cast(_Float16, uint16_t(pair >> 16 * half));
+}
+
+inline float unpack_bf16(uint32_t pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+inline float unpack_tf32(uint32_t bits, int) { return __uint_as_float(bits & 0xffffe000u); }
+
+// A register holds `Packed` neighbours along the inner dimension. Lane 4g + t has those from
+// Packed · t on, and again half the dimension further, of rows g and g + 8 of A and column g of B.
+template <int Packed>
+void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float (*unpack)(uint32_t, int)) {
+  struct Fragments {
+    float a[4][Packed], b[2][Packed];
+  } mine;
+  for (int i = 0; i < Packed; ++i) {
+    for (int r = 0; r < 4; ++r) mine.a[r][i] = unpack(a[r], i);
+    mine.b[0][i] = unpack(b0, i);
+    mine.b[1][i] = unpack(b1, i);
+  }
+  const Fragments* lanes = emulator::exchange(mine);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int element = 0; element < 4; ++element) {
+    const int lower = element / 2, col = 2 * t + element % 2;
+    for (int k = 0; k < 8 * Packed; ++k) {
+      const int half = k / (4 * Packed), holder = k / Packed % 4, i = k % Packed;
+      sum[element] += lanes[4 * g + holder].a[2 * half + lower][i] * lanes[4 * col + holder].b[half][i];
+    }
+  }
+}
+
+inline void mma_tf32(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<1>(sum, a, b0, b1, unpack_tf32); }
+inline void mma_f16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<2>(sum, a, b0, b1, unpack_f16); }
+inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<2>(sum, a, b0, b1, unpack_bf16); }
+
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_log(float x) { return std::log(x); }
+inline float from_lane(float value, int lane) { return emulator::exchange(value)[lane]; }
+
+}  // namespace patchpca

@@ -1,0 +1,62 @@
+"""Builds the CUDA source for the CPU, and puts it in the place of the "cuda" backend's GPU."""
+
+import ctypes
+import itertools
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from patchpca.ops.backends import cuda, gpu
+from patchpca.validation.cases import OPERATORS, cases
+from patchpca.validation.measure import backend_kernel, measure
+
+ROOT = Path(__file__).parents[2]
+SHARED_LIMIT = 99 * 1024  # sm_86 and sm_89 have the least
+CASES = [case for operator in OPERATORS for case in cases(operator) if not case.slow]
+
+
+def build(folder, source=ROOT / "csrc", flags=("-O2",)):
+    library = folder / "emulator.so"
+    command = [
+        "g++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-fno-strict-aliasing",
+        "-fno-gnu-unique",
+        "-U_FORTIFY_SOURCE",
+    ]
+    subprocess.run(
+        [*command, *flags, f"-I{source}", ROOT / "tests/emulator/library.cpp", "-o", library],
+        check=True,
+    )
+    return library
+
+
+@contextmanager
+def emulated(library, multiprocessors=1):
+    """Launches alternate between the two orders of warps, so a repeat tries the other one."""
+    module, backwards = ctypes.CDLL(str(library)), itertools.cycle((0, 1))
+
+    def launch(x, kernel, args):
+        shared_bytes = getattr(module, kernel)(args, multiprocessors, next(backwards))
+        assert shared_bytes >= 0, "threads diverged at a barrier"
+        assert shared_bytes <= SHARED_LIMIT
+
+    with (
+        patch.multiple(cuda, _launch=launch, unavailable=lambda: None),
+        patch.object(gpu, "refuses_device", lambda x: None),
+    ):
+        yield
+
+
+def failures(case, repeat=True):
+    results = measure(backend_kernel("cuda"), case, tensor_cores=True, repeat=repeat)
+    return [result for result in results if result.share > 1]
+
+
+if __name__ == "__main__":  # ASan has to be loaded before Python starts
+    with emulated(sys.argv[1]):
+        sys.exit(any(failures(case, repeat=False) for case in CASES))

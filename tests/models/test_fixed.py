@@ -1,0 +1,163 @@
+"""`PatchPCA` as a module."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from patchpca import PatchPCA
+from patchpca.validation.cases import random_prior
+
+
+def as_reference(prior):
+    twin = copy.deepcopy(prior)
+    twin.backend = "reference"
+    return twin
+
+
+@pytest.fixture
+def prior():
+    return random_prior(3, 3)
+
+
+@pytest.fixture
+def x():
+    return torch.rand(2, 3, 23, 25)
+
+
+@pytest.mark.parametrize("p", [*range(1, 18), 24, 31])
+def test_every_patch_size(p):
+    prior, x = random_prior(1, p), torch.rand(1, 1, 5, 7)
+    torch.testing.assert_close(prior(x, 0.2), as_reference(prior)(x.double(), 0.2).float())
+
+
+def test_many_channels_need_no_table():
+    prior, x = random_prior(40, 3), torch.rand(2, 40, 9, 8)
+    sigma = torch.tensor([0.1, 0.4])
+    torch.testing.assert_close(prior(x, sigma), as_reference(prior)(x.double(), sigma).float())
+
+
+def test_the_ends_of_sigma(prior, x):
+    assert prior.eigenvalues[-1] == 0
+    torch.testing.assert_close(prior(x, 0), x)
+    torch.testing.assert_close(
+        prior(x, math.inf), prior.mean.view(1, 3, 9, 1).mean(2, True).expand_as(x)
+    )
+
+
+def test_every_form_of_sigma_means_the_same(prior, x):
+    forms = [
+        np.float32(0.25),
+        *(torch.full(s, 0.25) for s in [(), (1,), (2,), (2, 1, 1, 1), (2, 1, 23, 25)]),
+    ]
+    for sigma in [*forms, torch.tensor(0.25, dtype=torch.float64)]:
+        torch.testing.assert_close(prior(x, sigma), prior(x, 0.25))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"stride": 2}, {"border": "valid"}, {"border": "circular"}]
+)
+@pytest.mark.parametrize(
+    "components", [0, 1, 5, 27, slice(2, 9), slice(-3, None), slice(1, None, 2)]
+)
+def test_project(prior, x, settings, components):
+    vars(prior).update(settings)
+    kept = prior.eigenvectors[:, components if isinstance(components, slice) else slice(components)]
+    # A prior whose kept components have enormous eigenvalues, and the others none, is the projection.
+    eigenvalues = (torch.arange(27) < kept.shape[1]) * 1e12
+    basis = torch.cat([kept, torch.zeros(27, 27 - kept.shape[1])], 1)
+    twin = PatchPCA(prior.mean, eigenvalues, basis, 3, backend="reference", **settings)
+    torch.testing.assert_close(prior.project(x, components), twin(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{}, {"stride": 2, "backend": "torch"}, {"border": "valid"}])
+def test_half_precision_and_autocast_leave_the_state_alone(prior, x, dtype, settings):
+    vars(prior).update(settings)
+    expected, rounded = prior(x, 0.002), prior(x.to(dtype), 0.002)
+    cast = torch.nn.Sequential(copy.deepcopy(prior)).to(dtype)[0]
+    assert torch.equal(cast.eigenvectors, prior.eigenvectors)
+    assert rounded.dtype == dtype and torch.equal(cast(x.to(dtype), 0.002), rounded)
+    with torch.autocast("cpu", dtype):
+        assert torch.equal(cast(x, 0.002), expected)
+
+
+def test_changed_state_is_never_served_from_an_old_stencil(prior, x):
+    other = random_prior(3, 3, seed=1)
+    prior(x, 0.1)
+    prior.load_state_dict(other.state_dict())
+    assert torch.equal(prior(x, 0.1), other(x, 0.1))
+    prior.eigenvalues.mul_(4)
+    torch.testing.assert_close(prior(x, 0.1), other(x, 0.05))
+    prior.mean = prior.mean + 1
+    torch.testing.assert_close(prior(x + 1, 0.1), other(x, 0.05) + 1)
+
+
+def test_a_call_under_inference_mode_does_not_spoil_later_gradients():
+    with torch.inference_mode():
+        prior = random_prior(1, 2).float()
+        expected = prior(torch.ones(1, 1, 43, 47), 0.1)
+    x = torch.ones(1, 1, 43, 47, requires_grad=True)
+    out = prior(x, 0.1)
+    out.sum().backward()
+    assert torch.equal(out, expected) and x.grad.abs().sum() > 0
+
+
+def test_pickles(prior, x):
+    assert torch.equal(prior(x, 0.1), pickle.loads(pickle.dumps(prior))(x, 0.1))
+
+
+def test_negative_eigenvalues_count_as_zero():
+    prior = PatchPCA(torch.zeros(2), torch.tensor([1, -0.01]), torch.eye(2), 1)
+    torch.testing.assert_close(
+        prior(torch.ones(1, 2, 1, 1), 0.1).flatten(), torch.tensor([1 / 1.01, 0])
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "sigma", "message"),
+    [
+        (torch.zeros(1, 4, 8, 8), 0.1, "3 channels and x has 4"),
+        (torch.zeros(3, 8, 8), 0.1, r"\(N, C, H, W\)"),
+        (torch.zeros(1, 3, 8, 8, dtype=torch.uint8), 0.1, "floating-point tensor, not torch.uint8"),
+        (np.zeros((1, 3, 8, 8)), 0.1, "not ndarray"),
+        (torch.zeros(1, 3, 8, 8, device="meta"), 0.1, "model is on cpu"),
+        (torch.zeros(1, 3, 8, 8), -0.1, "zero or more"),
+        (torch.zeros(1, 3, 8, 8), math.nan, "zero or more"),
+        (torch.zeros(1, 3, 8, 8), None, "real number or tensor"),
+        (torch.zeros(1, 3, 8, 8), torch.ones(3), "sigma must be a number"),
+        (torch.zeros(1, 3, 8, 8), torch.ones(1, 3, 8, 8), "sigma must be a number"),
+        (torch.zeros(1, 3, 2, 8), 0.1, "2×8 image is smaller than the 3×3 patch"),
+    ],
+)
+def test_bad_calls(prior, image, sigma, message):
+    prior.border = "valid"
+    with pytest.raises((TypeError, ValueError), match=message):
+        prior(image, sigma)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"patch_size": 32}, "from 1 to 31"),
+        ({"patch_size": 3}, "multiple of 3²"),
+        ({"stride": 3}, "stride must be"),
+        ({"border": "same"}, "border must be"),
+        ({"backend": "gpu"}, "backend must be"),
+        ({"eigenvalues": torch.arange(4.0)}, "descending"),
+        ({"mean": torch.full((4,), math.nan)}, "finite"),
+        ({"value_range": (1, 0)}, "low < high"),
+    ],
+)
+def test_bad_construction(changes, message):
+    good = {
+        "mean": torch.zeros(4),
+        "eigenvalues": torch.ones(4),
+        "eigenvectors": torch.eye(4),
+        "patch_size": 2,
+    }
+    with pytest.raises(ValueError, match=message):
+        PatchPCA(**good | changes)
