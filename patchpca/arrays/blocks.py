@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.regions import LARGEST_VALUE
 from patchpca.arrays.sampling import BLOCK
 from patchpca.precision import no_autocast
 
@@ -46,7 +45,7 @@ def usable_blocks(samples: np.ndarray) -> Blocks:
     pixels = samples.reshape(channels, height * width, -1)
     low, high = pixels.min(1), pixels.max(1)
     present = np.ones(pixels.shape[2])
-    if not np.abs([low, high]).max() < LARGEST_VALUE:
+    if not _is_number(np.stack([low, high])).all():
         pixels, present = _patched(pixels)
         low, high = pixels.min(1), pixels.max(1)
 
@@ -64,7 +63,8 @@ def usable_blocks(samples: np.ndarray) -> Blocks:
     unit = float(np.median((high - low).max(0)[usable]))
     means = pixels.mean(1, keepdims=True)
     pixels -= means
-    pixels /= unit * np.sqrt(present, dtype=pixels.dtype)
+    with np.errstate(over="ignore"):
+        pixels /= unit * np.sqrt(present, dtype=pixels.dtype)
     centred = pixels.clip(-_FURTHEST, _FURTHEST, out=pixels).astype(np.float32, copy=False)
     if not usable.all():
         centred = centred.compress(usable, 2)
@@ -72,9 +72,14 @@ def usable_blocks(samples: np.ndarray) -> Blocks:
     return Blocks(energy, means.mean((0, 1), np.float64)[usable], unit, partly_constant)
 
 
+def _is_number(values: np.ndarray) -> np.ndarray:
+    """Finite, and small enough to sum over a block."""
+    return np.abs(values) < np.finfo(values.dtype).max / 256
+
+
 def _patched(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The most complete blocks, with their mean in their holes, and the share that was present."""
-    known = np.abs(pixels) < LARGEST_VALUE
+    known = _is_number(pixels)
     present = known.mean((0, 1))
     means = np.where(known, pixels, 0).sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1)
     patched = np.where(known, pixels, means.astype(pixels.dtype))

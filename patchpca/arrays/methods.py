@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.arrays import regions
 from patchpca.arrays.noise import Curve, PlaneNoise
+from patchpca.arrays.rim import RIM_REACH, calm_rim
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import reduced
 from patchpca.models.fixed import PatchPCA
@@ -64,7 +66,7 @@ class Reach(NamedTuple):
 def reach_of(model: Model) -> Reach | None:
     """None if opposite edges of the image affect each other, so that it cannot be tiled."""
     if isinstance(model, AdaptivePatchPCA):
-        halo, period = model.halo, model.period
+        halo, period = model.halo + RIM_REACH, model.period
     elif model.border == "circular":
         return None
     else:
@@ -114,8 +116,8 @@ def _prior_units(prior: PatchPCA, dtype: torch.dtype) -> Units:
 
 def to_model(tile: Tensor, units: Units) -> Tensor:
     if units.rescales:
-        tile = tile.to(torch.float64, copy=True).sub_(units.offset).div_(units.scale)
-    return tile.to(units.dtype)
+        tile = (tile.double() - units.offset).div_(units.scale)
+    return tile.to(units.dtype, memory_format=torch.contiguous_format)
 
 
 def denoised(model: Model, x: Tensor, noise: PlaneNoise, units: Units) -> Tensor:
@@ -127,8 +129,8 @@ def denoised(model: Model, x: Tensor, noise: PlaneNoise, units: Units) -> Tensor
         return model(x, sigma)
     shape = None if noise.autocovariance is None else torch.tensor(noise.autocovariance[None])
     result = model(x, sigma, autocovariance=shape)
-    constant = regions.constant_regions(x)
-    return result if constant is None else torch.where(constant, x, result, out=result)
+    calm_rim(result, sigma)
+    return result
 
 
 def _sigma_map(x: Tensor, sigma: float, curve: Curve, units: Units) -> Tensor:
@@ -137,14 +139,17 @@ def _sigma_map(x: Tensor, sigma: float, curve: Curve, units: Units) -> Tensor:
         brightness, (curve.brightness - units.offset) / units.scale, curve.variance
     )
     cells = torch.from_numpy(sigma * np.sqrt(variance)).to(x)
-    pixels = cells.repeat_interleave(_CELL, 3).repeat_interleave(_CELL, 2)
+    pixels = F.interpolate(cells, scale_factor=_CELL)
     return pixels[..., : x.shape[2], : x.shape[3]]
 
 
 def from_model(result: Tensor, x: Tensor, tile: Tensor, units: Units) -> Tensor:
     """`result` in the tile's units, as floats that its type can hold. Overwrites `result`."""
     if units.rescales:
-        result = result.sub_(x).double().mul_(units.scale).add_(tile.double())
+        change = result.sub_(x).double()
+        result = torch.add(tile.double(), change, alpha=units.scale, out=change)
+    if tile.dtype == torch.float16:  # an overshoot must not become infinite
+        return result.clamp_(torch.finfo(tile.dtype).min, torch.finfo(tile.dtype).max)
     if tile.is_floating_point():
         return result
     limits = torch.iinfo(tile.dtype)

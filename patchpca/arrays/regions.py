@@ -10,7 +10,7 @@ from patchpca.geometry import spans
 # Beyond this a sum over a patch could overflow float32. Such values mark missing data.
 LARGEST_VALUE = 1e30
 # A constant region is a union of constant squares, one pixel wider than a JPEG block.
-CONSTANT_REACH = 8
+_SQUARE = 9
 _DOUBLINGS = (1, 2, 4)
 
 
@@ -43,32 +43,42 @@ def _ring_sum(x: Tensor, step: int) -> Tensor:
     return (x[..., : -2 * step, :] + x[..., step:-step, :]).add_(x[..., 2 * step :, :])
 
 
-def constant_regions(x: Tensor) -> Tensor | None:
-    """Where each channel of `x` (N, c, H, W) is constant; None if nowhere."""
-    if min(x.shape[2:]) <= CONSTANT_REACH:
-        return None
-    # Every such square holds 3 × 3 points of this lattice, which is quick to search.
-    lattice = x[..., ::3, ::3].contiguous()
-    if not _constant_squares(lattice, (1,)).any():
-        return None
-    inside = _constant_squares(x, _DOUBLINGS)
-    if not inside.any():
-        return None
-    inside = F.pad(inside, (CONSTANT_REACH,) * 4)
+def keep_constant_regions(x: Tensor, result: Tensor) -> None:
+    """Put back into `result` each constant region of each channel of `x` (N, c, H, W)."""
+    if min(x.shape[2:]) < _SQUARE:
+        return
+    # Every constant square lies across one of these rows, which are quick to search.
+    crossed = _constant_runs(x[..., ::_SQUARE, :]).amax((0, 1))
+    if not crossed.max():
+        return
+    rows, cols = (crossed.amax(axis).nonzero()[[0, -1], 0].tolist() for axis in (1, 0))
+    top, bottom = max((rows[0] - 1) * _SQUARE, 0), (rows[1] + 1) * _SQUARE
+    box = (..., slice(top, bottom), slice(cols[0], cols[1] + _SQUARE))
+    x, result = x[box], result[box]
+
+    runs = _constant_runs(x)
+    starts = x[..., : runs.shape[3]]
+    inside = runs[..., 1:, :] & runs[..., :-1, :] & _equal(starts[..., 1:, :], starts[..., :-1, :])
+    for step in _DOUBLINGS:
+        inside = inside[..., step:, :] & inside[..., :-step, :]
+    inside = F.pad(inside, (_SQUARE - 1,) * 4)
     for step in (1, *_DOUBLINGS):
         inside = inside[..., step:] | inside[..., :-step]
         inside = inside[..., step:, :] | inside[..., :-step, :]
-    return inside
+    torch.where(inside.view(torch.bool), x, result, out=result)
 
 
-def _constant_squares(x: Tensor, steps: tuple[int, ...]) -> Tensor:
-    """At each top-left corner, whether the square of side 2 + sum(steps) is constant."""
-    across = x[..., 1:] == x[..., :-1]
-    same = across[..., 1:, :] & across[..., :-1, :] & (x[..., 1:, 1:] == x[..., :-1, 1:])
-    for step in steps:
+def _constant_runs(x: Tensor) -> Tensor:
+    """1 at each pixel that starts a row of a square's width of equal ones."""
+    same = _equal(x[..., 1:], x[..., :-1])
+    for step in _DOUBLINGS:
         same = same[..., step:] & same[..., :-step]
-        same = same[..., step:, :] & same[..., :-step, :]
     return same
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    """As contiguous bytes, on which torch's logic is vectorised."""
+    return torch.eq(a, b, out=a.new_empty(a.shape, dtype=torch.bool)).view(torch.uint8)
 
 
 def is_grey(plane: Array) -> bool:

@@ -14,10 +14,11 @@ from patchpca.arrays.kinds import Array, as_tensor
 from patchpca.arrays.methods import Model, Reach, Settings
 from patchpca.arrays.noise import PlaneNoise
 from patchpca.geometry import Span, spans
+from patchpca.models.adaptive import AdaptivePatchPCA
 
-# Numbers in a tile. A tile's work takes about six times as many floats.
-CPU_TILE = 3 * 2**21
-GPU_TILE = 3 * 2**24
+# Pixels in a tile, without its halo. Its work holds about five copies of it.
+CPU_TILE = 2**21
+GPU_TILE = 2**24
 
 
 def may_be_grey(planes: Array, settings: Settings) -> bool:
@@ -41,12 +42,12 @@ def denoised_tiles(
     """
     channels, height, width = planes.shape[-3:]
     budget = CPU_TILE if settings.device.type == "cpu" else GPU_TILE
-    together = max(budget // (channels * height * width), 1)
+    together = max(budget // (height * width), 1)
     for (noise, is_grey), run in groupby(np.ndindex(grey.shape), lambda i: (noises[i], grey[i])):
         alike = list(run)
         noise = noise.of_channel(0) if is_grey else noise
         if noise.sigma == 0 or settings.strength == 0:
-            for index, rows in product(alike, spans(height, budget // (channels * width) + 1)):
+            for index, rows in product(alike, spans(height, budget // width + 1)):
                 place = (*index, slice(None), rows.write)
                 yield place, as_tensor(planes[place]).clone()
             continue
@@ -54,7 +55,7 @@ def denoised_tiles(
         model = settings.model_for(1 if is_grey else channels)
         for batch in (alike[span.write] for span in spans(len(alike), together)):
             sources = [planes[index][: model.channels] for index in batch]
-            for down, across in _tiles(height, width, budget // channels, methods.reach_of(model)):
+            for down, across in _tiles(height, width, budget, methods.reach_of(model)):
                 tiles = _denoise_tile(sources, down, across, model, noise, settings.device)
                 for index, values in zip(batch, tiles, strict=True):
                     yield (*index, slice(None), down.write, across.write), values
@@ -92,9 +93,11 @@ def _denoise_tile(
         return torch.cat(alone)
     x = methods.to_model(tile, units)
     holes = regions.holes_in(x) if tile.is_floating_point() and regions.may_have_holes(x) else None
-    if holes is not None:
-        x = _filled(sources, down, across, model, units, device)
-    result = methods.from_model(methods.denoised(model, x, noise, units), x, tile, units)
+    finite = x if holes is None else _filled(sources, down, across, model, units, device)
+    result = methods.denoised(model, finite, noise, units)
+    if isinstance(model, AdaptivePatchPCA):  # a prior gives the paper's formula and no more
+        regions.keep_constant_regions(x, result)
+    result = methods.from_model(result, x, tile, units)
     if holes is not None:
         result = torch.where(holes, tile, result)
     return result[..., down.keep, across.keep]

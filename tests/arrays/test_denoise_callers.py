@@ -1,0 +1,66 @@
+"""`denoise` inside other programs: threads, data loaders and solvers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from array_cases import blotchy, noisy_photo, photo, psnr, white
+from skimage.restoration import calibrate_denoiser
+
+from patchpca import denoise
+
+
+def test_the_thread_count_changes_no_bit():
+    clean = photo(3, 380)
+    image = clean + np.sqrt(clean) * blotchy(clean.shape)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(denoise(image))
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(results[1], results[0])
+    np.testing.assert_array_equal(results[2], results[0])
+
+
+def test_calls_from_threads():
+    images = [noisy_photo(3, 64, sigma) for sigma in range(5, 45, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(denoise, images)), list(map(denoise, images)))
+
+
+def test_calls_from_data_loader_workers():
+    images = list(torch.from_numpy(white((4, 3, 64, 64))))
+    wanted = [denoise(image) for image in images]
+    loader = torch.utils.data.DataLoader(
+        images, None, num_workers=2, collate_fn=denoise, timeout=60
+    )
+    assert torch.equal(torch.stack(list(loader)), torch.stack(wanted))
+
+
+def test_calibrate_denoiser_finds_the_noise_level():
+    clean, noisy = photo(1) / 255, noisy_photo(1, sigma=25.5) / 255
+    calibrated, (tried, losses) = calibrate_denoiser(
+        noisy, denoise, {"sigma": [0.01, 0.1, 1.0]}, extra_output=True
+    )
+    assert tried[np.argmin(losses)] == {"sigma": 0.1}
+    assert psnr(255 * calibrated(noisy), 255 * clean) > psnr(255 * noisy, 255 * clean) + 4
+
+
+def test_a_deepinv_plug_and_play_solver_fills_in_missing_pixels():
+    deepinv = pytest.importorskip("deepinv")
+    clean = torch.from_numpy(photo(3, 64) / 255).permute(2, 0, 1)[None]
+    mask = torch.from_numpy(white((1, 1, 64, 64)) > 0).float().expand_as(clean)
+    physics = deepinv.physics.Inpainting(clean.shape[1:], mask)
+    steps = 20
+    solver = deepinv.optim.optim_builder(
+        "HQS",
+        prior=deepinv.optim.PnP(denoise),
+        data_fidelity=deepinv.optim.L2(),
+        max_iter=steps,
+        params_algo={"stepsize": 100.0, "g_param": np.geomspace(0.4, 0.02, steps).tolist()},
+    )
+    restored = solver(physics(clean), physics)
+    assert psnr(255 * restored.numpy(), 255 * clean.numpy()) > 28

@@ -1,0 +1,69 @@
+"""Small images, rims, constant regions and pixels that are not finite."""
+
+import numpy as np
+import pytest
+from array_cases import noisy_photo, photo, psnr, white
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from patchpca import denoise
+
+QUALITIES = ["fast", "balanced", "best"]
+SIDES = st.sampled_from([1, 2, 3, 7, 8, 9, 13, 41, 67])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(SIDES, SIDES, st.sampled_from([1, 3]), st.sampled_from([None, 1]))
+def test_any_size_gets_no_noisier(height, width, channels, sigma):
+    image = white((height, width, channels))
+    result = denoise(image, sigma)
+    assert result.shape == image.shape
+    assert result.std() <= image.std() * (0.6 if min(height, width) > 6 else 1 + 1e-6)
+
+
+@pytest.mark.parametrize("sigma", [None, 3])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 40), (60, 50, 3)])
+@pytest.mark.parametrize("value", [np.uint8(255), np.float32(-0.3), np.float64(1e9 + 0.1)])
+def test_a_constant_image_is_unchanged(value, shape, sigma):
+    image = np.full(shape, value)
+    np.testing.assert_array_equal(denoise(image, sigma), image)
+
+
+@pytest.mark.parametrize("sigma", [None, 15])
+def test_constant_regions_stay_constant_to_their_edge(sigma):
+    image = noisy_photo()
+    image[:20], image[50:59, 70:79], image[90:, 40:80, 0] = 0, 100, 255
+    result = denoise(image, sigma)
+    constant = np.isin(image, (0, 100, 255))
+    np.testing.assert_array_equal(result[constant], image[constant])
+    assert np.mean(result[~constant] == image[~constant]) < 1e-3
+
+
+@pytest.mark.parametrize("quality", QUALITIES)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_rim_is_as_clean_as_the_middle(channels, quality):
+    error = denoise(white((24, 61, 59, channels)), 1, channel_axis=-1, quality=quality) ** 2
+    middle = error[:, 20:-20, 20:-20].mean()
+    for edge in (error[:, 0], error[:, -1], error[:, :, 0], error[:, :, -1]):
+        assert 10 * np.log10(edge.mean() / middle) < 3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("sigma", [None, 15])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_holes_stay_and_spoil_no_neighbour(channels, sigma, dtype):
+    clean, whole = photo(channels), noisy_photo(channels).astype(dtype)
+    image = whole + 5000
+    image[white(image.shape, 1) > 2] = np.nan
+    image[40:100, 70:], image[5, 5], image[20, :] = np.nan, np.inf, -np.inf
+    image[9, 30] = np.finfo(dtype).min
+    known = np.abs(image) < 1e4
+    result = denoise(image, sigma)
+    np.testing.assert_array_equal(result[~known], image[~known])
+    wanted = psnr(denoise(whole, sigma)[known], clean[known])
+    assert psnr(result[known] - 5000, clean[known]) > wanted - 0.5
+
+
+@pytest.mark.parametrize("sigma", [None, 1])
+def test_an_image_of_holes_is_unchanged(sigma):
+    assert np.isnan(denoise(np.full((50, 50, 3), np.nan), sigma)).all()

@@ -1,0 +1,130 @@
+"""`estimate_noise` on noises whose truth is known."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+from array_cases import blotchy, noisy_photo, photo, psnr, white
+from PIL import Image, ImageDraw
+from skimage import data
+
+from patchpca import denoise, estimate_noise
+
+SIDE = 256
+
+
+@pytest.mark.parametrize("sigma", [8, 25, 50])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_white_noise_is_denoised_as_if_it_were_known(channels, sigma):
+    clean, noisy = photo(channels, SIDE), noisy_photo(channels, SIDE, sigma)
+    noise = estimate_noise(noisy)
+    assert noise.sigma == pytest.approx(sigma, rel=0.07) and "white" in repr(noise)
+    assert psnr(denoise(noisy), clean) > psnr(denoise(noisy, sigma), clean) - 0.3
+
+
+def _as_jpeg(image):
+    file = io.BytesIO()
+    Image.fromarray(image.round().clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=85)
+    return np.asarray(Image.open(file), np.float32)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda clean: clean + 12 * blotchy(clean.shape), id="blurred"),
+        pytest.param(lambda clean: _as_jpeg(clean + 15 * white(clean.shape)), id="jpeg"),
+    ],
+)
+def test_correlated_noise_beats_its_true_sigma_taken_as_white(spoil):
+    clean = photo(3, SIDE)
+    noisy = spoil(clean)
+    noise = estimate_noise(noisy)
+    assert "correlated" in repr(noise)
+    as_white = psnr(denoise(noisy, np.std(noisy - clean)), clean)
+    assert psnr(denoise(noisy, noise), clean) > as_white + 1
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_photon_noise_beats_its_true_sigma_taken_as_even(channels):
+    clean = photo(channels, SIDE) ** 2 / 255
+    noisy = 3 * np.random.default_rng(0).poisson(clean / 3).astype(np.float32)
+    noise = estimate_noise(noisy)
+    assert "brightness" in repr(noise)
+    as_even = psnr(denoise(noisy, np.std(noisy - clean)), clean)
+    assert psnr(denoise(noisy, noise), clean) > as_even + 0.5
+
+
+@pytest.mark.parametrize("background", [0.05, 0.5, 5])
+def test_bright_cells_on_a_dark_ground_are_both_cleaned(background):
+    y, x = np.indices((SIDE, SIDE)) % 64 - 32
+    clean = background + 300 * np.exp(-(((x**2 + y**2) / 200) ** 2))
+    counts = np.random.default_rng(0).poisson(clean).astype(np.float32)
+    result = denoise(counts)
+    for part in (clean > 150, clean < background * 1.01):
+        assert np.std((result - clean)[part]) < 0.6 * np.std((counts - clean)[part])
+
+
+def _mostly_constant(image):
+    image[:, 50:] = 70
+    return image
+
+
+def _mostly_clipped(image):
+    return (image + np.linspace(-100, 500, SIDE)[:, None, None]).round().clip(0, 255)
+
+
+def _one_channel_clipped(image):
+    image[80:, :, 0] += 150
+    return image.clip(0, 255)
+
+
+def _speckled_with_holes(image):
+    image[white(image.shape, 1) > 1.3] = np.nan
+    return image
+
+
+def _hot_pixels(image):
+    image[::37, ::41] = 1e25
+    return image
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "mislead",
+    [_mostly_constant, _mostly_clipped, _one_channel_clipped, _speckled_with_holes, _hot_pixels],
+)
+def test_the_estimate_is_not_fooled(mislead, channels):
+    image = mislead(100 + 10 * white((SIDE, SIDE, channels)))
+    assert estimate_noise(image).sigma == pytest.approx(10, rel=0.07)
+
+
+@pytest.mark.parametrize("shape", [(1, 3000), (3000, 3), (24, 24), (40, 40, 3)])
+def test_thin_and_small_images_give_a_level(shape):
+    assert estimate_noise(5 * white(shape)).sigma == pytest.approx(5, rel=0.15)
+
+
+@pytest.mark.parametrize("picture", [data.astronaut, data.camera, data.coffee, data.checkerboard])
+def test_clean_pictures_come_back_nearly_unchanged(picture):
+    image = picture()
+    assert np.mean((denoise(image).astype(float) - image) ** 2) < 255**2 / 10**3.8
+
+
+def test_drawn_text_is_not_noise():
+    page = Image.new("L", (SIDE, SIDE), 255)
+    ImageDraw.Draw(page).multiline_text(
+        (2, 2), "Sphinx of black quartz, judge my vow. 0123456789\n" * 18
+    )
+    np.testing.assert_array_equal(denoise(np.asarray(page)), page)
+
+
+@pytest.mark.parametrize("options", [{}, {"color": False}, {"channel_axis": None}])
+def test_passing_the_estimate_changes_nothing(options):
+    image = photo(3, 64) + 10 * blotchy((64, 64, 3))
+    noise = pickle.loads(pickle.dumps(estimate_noise(image, **options)))
+    np.testing.assert_array_equal(denoise(image, noise, **options), denoise(image, **options))
+
+
+def test_sigma_is_the_rms_over_channels():
+    image = white((128, 128, 2)) * np.float32([1, 7])
+    assert estimate_noise(image).sigma == pytest.approx(5, rel=0.05)
