@@ -30,7 +30,8 @@ Shrink = Callable[[Tensor, Tensor, AdaptiveRule, int], Tensor]
 
 
 def reduced(x: Tensor, scale: int) -> Tensor:
-    return F.avg_pool2d(x, scale, ceil_mode=True)
+    """The means of whole blocks. A partial one would be noisier than the pass expects."""
+    return F.avg_pool2d(x, (min(scale, x.shape[2]), min(scale, x.shape[3])))
 
 
 def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
@@ -45,6 +46,8 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
         small = reduced(x, scale)
         change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
         # Channel by channel: for three channels on one thread, torch rounds differently.
+        if x.shape[2] % scale or x.shape[3] % scale:
+            change = F.pad(change, (0, 1, 0, 1), mode="replicate")
         enlarged = F.interpolate(change.flatten(0, 1)[:, None], scale_factor=scale, mode="bilinear")
         enlarged = enlarged.view(*x.shape[:2], *enlarged.shape[2:])
         x = enlarged[..., : x.shape[2], : x.shape[3]].add_(x)
@@ -67,7 +70,9 @@ def noise_profile(autocovariance: Tensor, mix: Tensor, basis: Tensor, scale: int
     # [a, a', δ]: the share of pixel pairs from blocks a and a' that lie δ apart.
     pairs = (scale - (lags - scale * (a - a[:, None])[..., None]).abs()).clamp_min(0)
     pairs = (pairs.to(basis.dtype) / scale**2).flatten(0, 1)
-    rotated = (mix[:, :, None] * mix[:, None]).flatten(1) @ autocovariance.flatten(1, 2).flatten(2)
+    # Not as a matrix product, whose rounding at this shape follows the thread count.
+    outer = (mix[:, :, None] * mix[:, None]).flatten(1)[..., None]
+    rotated = (outer * autocovariance.flatten(1, 2).flatten(2)[:, None]).sum(2)
     between = pairs @ rotated.unflatten(2, autocovariance.shape[-2:]) @ pairs.T
     covariance = (
         between.reshape(*rotated.shape[:2], p, p, p, p).transpose(3, 4).reshape(-1, p * p, p * p)
