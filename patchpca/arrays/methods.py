@@ -15,7 +15,6 @@ from patchpca.arrays import regions
 from patchpca.arrays.noise import Curve, PlaneNoise
 from patchpca.arrays.rim import RIM_REACH, calm_rim
 from patchpca.models.adaptive import AdaptivePatchPCA
-from patchpca.models.cascade import reduced
 from patchpca.models.fixed import PatchPCA
 from patchpca.precision import working_dtype
 
@@ -134,7 +133,8 @@ def denoised(model: Model, x: Tensor, noise: PlaneNoise, units: Units) -> Tensor
 
 
 def _sigma_map(x: Tensor, sigma: float, curve: Curve, units: Units) -> Tensor:
-    brightness = reduced(sum(x.split(1, 1)[1:], x[:, :1]), _CELL).cpu().numpy() / x.shape[1]
+    total = sum(x.split(1, 1)[1:], x[:, :1])
+    brightness = F.avg_pool2d(total, _CELL, ceil_mode=True).cpu().numpy() / x.shape[1]
     variance = np.interp(
         brightness, (curve.brightness - units.offset) / units.scale, curve.variance
     )

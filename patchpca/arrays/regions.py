@@ -90,4 +90,5 @@ def is_grey(plane: Array) -> bool:
 
 
 def _repeats(x: Tensor) -> bool:
+    x = x if x.is_floating_point() else x.long()  # few operators take the wider unsigned types
     return bool(((x[1:] == x[:1]) | (x[1:].isnan() & x[:1].isnan())).all())

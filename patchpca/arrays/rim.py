@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The share drawn in, by distance from the edge.
-_SHARES = (0.55, 0.55, 0.5, 0.45, 0.3, 0.15)
+_SHARES = (0.65, 0.65, 0.6, 0.5, 0.35, 0.15)
 # The wider area: this deep, and this far to either side.
 _DEPTH, _ASIDE = 12, 8
 # Flat means a mean square departure from that area below about this many σ².
-_FLAT = 0.015
+_FLAT = 0.025
 # Along an edge, the area and then the test for flatness each look aside.
 RIM_REACH = 2 * _ASIDE
 

@@ -42,8 +42,8 @@ def test_constant_regions_stay_constant_to_their_edge(sigma):
 @pytest.mark.parametrize("quality", QUALITIES)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_rim_is_as_clean_as_the_middle(channels, quality):
-    error = denoise(white((24, 61, 59, channels)), 1, channel_axis=-1, quality=quality) ** 2
-    middle = error[:, 20:-20, 20:-20].mean()
+    error = denoise(white((24, 97, 96, channels)), 1, channel_axis=-1, quality=quality) ** 2
+    middle = error[:, 24:-24, 24:-24].mean()
     for edge in (error[:, 0], error[:, -1], error[:, :, 0], error[:, :, -1]):
         assert 10 * np.log10(edge.mean() / middle) < 3
 
