@@ -64,22 +64,19 @@ class Denoised:
         if len(parts) == 1:
             return parts[0]
         result = np.concatenate(parts, axis=-1).astype(raster.dtype, copy=False)
-        if raster.premultiplied and isinstance(result, np.ndarray) and raster.dtype.kind == "u":
-            light, alpha = slice(raster.alpha[0]), pixels[..., raster.alpha[0], None]
+        if raster.premultiplied and raster.dtype.kind == "u":
             # No brighter than its coverage allows, unless it was so already.
-            np.minimum(
-                result[..., light], np.maximum(alpha, pixels[..., light]), out=result[..., light]
-            )
+            first = raster.alpha[0]
+            ceiling = np.maximum(pixels[..., first, None], pixels[..., :first])
+            result[..., :first] = np.minimum(result[..., :first], ceiling)
         return result
 
     def _clean(self, pixels: Any, raster: Raster, color: bool) -> Any:
         if raster.nodata is None or not (missing := pixels == raster.nodata).any():
             result = self._denoise(pixels, raster, color)
         else:
-            holed = np.where(missing, np.float32(np.nan), pixels)
-            result = _with_nodata(
-                self._denoise(holed, raster, color), pixels, missing, raster.nodata
-            )
+            result = self._denoise(np.where(missing, np.float32(np.nan), pixels), raster, color)
+            result = _with_nodata(result, pixels, raster.nodata)
         return np.minimum(result, raster.largest) if raster.largest else result
 
     def _denoise(self, pixels: Any, raster: Raster, color: bool) -> Any:
@@ -114,11 +111,9 @@ def _groups(raster: Raster) -> Iterator[tuple[str, slice]]:
         yield name, slice(samples[0], samples[-1] + 1)
 
 
-def _with_nodata(
-    result: np.ndarray, pixels: np.ndarray, missing: np.ndarray, nodata: float
-) -> np.ndarray:
+def _with_nodata(result: np.ndarray, pixels: np.ndarray, nodata: float) -> np.ndarray:
     """`result` in the type of `pixels`, with the mark on the missing pixels and on no others."""
     if pixels.dtype.kind != "f":
         limits = np.iinfo(pixels.dtype)
         result = np.rint(result).clip(limits.min, limits.max)
-    return np.where(missing | (result == nodata), pixels, result).astype(pixels.dtype)
+    return np.where((pixels == nodata) | (result == nodata), pixels, result).astype(pixels.dtype)

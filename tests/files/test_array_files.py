@@ -23,7 +23,7 @@ def small_tasks(monkeypatch):
     """Many tasks for a small image."""
     from patchpca.files.formats import zarr_store
 
-    monkeypatch.setattr(zarr_store, "_TASK_SAMPLES", 1)
+    monkeypatch.setattr(zarr_store, "_TASK_PIXELS", 1)
     monkeypatch.setattr(zarr_store, "_SHORTEST_SIDE", 128)
 
 

@@ -19,9 +19,9 @@ from patchpca.files.planning import plan
 pytest.importorskip("pyvips")
 imagecodecs = pytest.importorskip("imagecodecs")
 
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 sides = st.integers(1, 40)
-DTYPES = ["u1", "u2", "u4", "i1", "i2", "i4", "f2", "f4", "f8"]
+DTYPES = ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "f2", "f4", "f8"]
 LOADERS = {
     "png": lambda path: imagecodecs.png_decode(path.read_bytes()),
     "webp": lambda path: np.asarray(Image.open(path)),

@@ -194,7 +194,7 @@ def _raster(sheet: Sheet) -> Raster:
         color=color,
         alpha=(0,) if page.photometric == PHOTOMETRIC.MASK else alpha,
         premultiplied=EXTRASAMPLE.ASSOCALPHA in extras,
-        inverted=page.photometric == PHOTOMETRIC.MINISWHITE and not sheet.expanded,
+        inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
         largest=2**page.bitspersample - 1 if packed else None,
         nodata=page.nodata if GDAL_NODATA in page.tags and not sheet.expanded else None,
     )
@@ -208,7 +208,8 @@ def _load(sheet: Sheet, plane: int) -> np.ndarray:
     else:
         stored = page.asarray(squeeze=False)
     separate, depth, *_ = page.shaped
-    stored = stored.reshape(page.shaped)
+    # NumPy has two 64-bit integer types of each sign, and torch knows only the usual one.
+    stored = stored.view(stored.dtype.str).reshape(page.shaped)
     pixels = np.moveaxis(stored[..., 0], 0, -1) if separate > 1 else stored[0]
     pixels = pixels if depth > 1 else pixels[0]
     if page.photometric == PHOTOMETRIC.CIELAB:
@@ -231,8 +232,6 @@ def _expand(pixels: np.ndarray, page: Any) -> np.ndarray:
     widened = np.linspace(0, 255, 2**page.bitspersample).round().astype(np.uint8)[pixels]
     if page.photometric == PHOTOMETRIC.PALETTE:
         return np.concatenate([_palette(page)[pixels[..., 0]], widened[..., 1:]], axis=-1)
-    if page.photometric == PHOTOMETRIC.MINISWHITE:
-        widened[..., 0] ^= 255
     return widened
 
 

@@ -129,8 +129,6 @@ def _pixel_options(sheet: Sheet, raster: Raster) -> dict[str, Any]:
     options = {"photometric": page.photometric, "volumetric": page.imagedepth > 1}
     if raster.color == "rgb":
         options["photometric"] = "rgb"
-    elif sheet.expanded and page.photometric == PHOTOMETRIC.MINISWHITE:
-        options["photometric"] = "minisblack"
     elif page.colormap is not None and not sheet.expanded:
         options["colormap"] = page.colormap
     if page.extrasamples:

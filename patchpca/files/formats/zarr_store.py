@@ -22,7 +22,7 @@ try:
 except ImportError as error:
     raise ImportError("Zarr needs the dask extra: pip install 'patchpca[dask]'") from error
 
-_TASK_SAMPLES = 2**22
+_TASK_PIXELS = 2**20  # a few rows of tasks wait in memory for their neighbours
 _SHORTEST_SIDE = 512  # or the halo would be much of the work
 _NEW_CHUNK_SIDE = 1024
 _ARRAY_METADATA = ("zarr.json", ".zarray", ".zattrs")
@@ -102,7 +102,8 @@ def _task_chunks(stored: tuple[int, ...], shape: tuple[int, ...], axes: str) -> 
     chunks = [
         size if axis == "S" else unit for axis, unit, size in zip(axes, stored, shape, strict=True)
     ]
-    pixels = _TASK_SAMPLES * chunks[y] * chunks[x] // math.prod(chunks)
+    planes = math.prod(unit for axis, unit in zip(axes, stored, strict=True) if axis not in "YXS")
+    pixels = _TASK_PIXELS // planes
 
     def grown(axis: int, wanted: int) -> int:
         return stored[axis] * math.ceil(max(wanted, _SHORTEST_SIDE) / stored[axis])
