@@ -23,7 +23,7 @@ def preview(noise: Tensor, prior: PatchPCA, *, sigma: float | None = None) -> Te
 
     Args:
         noise: unit noise, (N, C, H, W) or (C, H, W).
-        sigma: in the prior's units; larger is smoother. By default 1.5 pixel deviations.
+        sigma: in the prior's units; larger is smoother. By default 1.25 pixel deviations.
 
     Returns:
         Unclipped images or latents in the prior's units, with the noise's shape and dtype.

@@ -15,7 +15,7 @@ from patchpca.models.fixed import PatchPCA
 from patchpca.ops.taps import lag_matrix
 
 # A layout is what survives noise of this many times the prior's deviation of one pixel.
-LAYOUT_NOISE = 1.5
+LAYOUT_NOISE = 1.25
 
 
 def _angles(size: int) -> Tensor:
