@@ -25,7 +25,7 @@ def demo(
         bool, Option("--overwrite", help="Replace a file that an earlier demo did not write.")
     ] = False,
 ) -> None:
-    """Add noise to a sample photo, remove it, and save both side by side."""
+    """Denoise a sample photo, and save before and after side by side."""
     if output.suffix.lower() != ".png":
         raise ValueError(f"the demo writes a .png file, not '{output}'")
     output.parent.mkdir(parents=True, exist_ok=True)
