@@ -75,7 +75,10 @@ setup(
     packages=[*find_packages(include=["patchpca*"]), "patchpca.kernels", "patchpca.models.weights"],
     package_dir={"patchpca.kernels": "kernels"},
     ext_modules=[
-        native("_cpu", "cpu/*.cpp", ["-g0", "-ffp-contract=fast", "-fvisibility=hidden"]),
+        # Python's own -fwrapv keeps the index loops from vectorising, which costs 15%.
+        native(
+            "_cpu", "cpu/*.cpp", ["-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden"]
+        ),
         native("_cuda", "cuda/*.cu", ["--threads=0", *CUDA_TARGETS]),
     ],
     cmdclass={"build_ext": BuildNative},

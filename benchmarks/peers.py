@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ def ffdnet_shaped(x: Tensor) -> Callable[[], Tensor]:
     """FFDNet's 12 layers of 96 channels, untrained: its time, not its pictures."""
     widths = [13, *[96] * 11, 12]
     layers: list[nn.Module] = []
-    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+    for fan_in, fan_out in pairwise(widths):
         layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1), nn.ReLU(inplace=True)]
     dtype = torch.float16 if x.is_cuda else torch.float32
     network = nn.Sequential(*layers[:-1]).to(x.device, dtype, memory_format=torch.channels_last)

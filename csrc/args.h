@@ -13,7 +13,7 @@ namespace patchpca {
 
 // The extended image: pixel (y, x) is data[rows[y], cols[x]], or zero if that is outside.
 struct Source {
-  const float* data;
+  const float *data;
   int64_t batch, channels, height, width;
   int64_t batch_stride, channel_stride, row_stride, col_stride;
   const int32_t *rows, *cols;
@@ -30,14 +30,14 @@ struct Source {
 
 // A contiguous (batch, channels, height, width) result.
 struct Target {
-  float* data;
+  float *data;
   int64_t height, width;
 };
 
 struct StencilArgs {
   Source in;
   Target out;
-  const float *taps, *bias;  // (C, C, side, side) and (C) for each image
+  const float *taps, *bias;          // (C, C, side, side) and (C) for each image
   int64_t taps_stride, bias_stride;  // between images; 0 if they share
   int64_t side;
 };
@@ -67,7 +67,7 @@ struct ShrinkArgs {
   Target out;
   int64_t top, left;  // of the result in the extended image
   int64_t patch, stride;
-  const float* sigma;  // one per patch
+  const float *sigma;  // one per patch
   int64_t sigma_batch_stride, sigma_row_stride, sigma_col_stride;
   Rule rule;
 

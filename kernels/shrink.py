@@ -20,7 +20,14 @@ SMALLEST_NOISE = tl.constexpr(rules.SMALLEST_NOISE)
 
 
 @triton.jit
-def _tile(program, tiling, crop, PATCH: tl.constexpr, STRIDE: tl.constexpr, PATCHES: tl.constexpr):
+def _tile(
+    program: tl.tensor,
+    tiling: tl.tuple,
+    crop: tl.tuple,
+    PATCH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PATCHES: tl.constexpr,
+) -> tl.tuple:
     """This program's image, first patch row, first and last cell rows, and first patch column."""
     REACH: tl.constexpr = (PATCH - 1) // STRIDE
     down, across, tile_rows = tiling
@@ -38,7 +45,7 @@ def _tile(program, tiling, crop, PATCH: tl.constexpr, STRIDE: tl.constexpr, PATC
 
 
 @triton.jit
-def _pixels(source, y, x):
+def _pixels(source: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Offsets of extended pixels within a channel, and whether they show the image."""
     rows, cols, row_count, col_count, height, width, row_stride, col_stride = source
     row = source_offset(rows, y, row_count, height, row_stride)
@@ -47,7 +54,15 @@ def _pixels(source, y, x):
 
 
 @triton.jit
-def _patch_sigma(noise, source, image, row, col, PATCH: tl.constexpr, STRIDE: tl.constexpr):
+def _patch_sigma(
+    noise: tl.tuple,
+    source: tl.tuple,
+    image: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    PATCH: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tuple:
     """Each patch's σ, and whether the patch exists."""
     sigma, batch_stride, row_stride, col_stride = noise
     exists = (row * STRIDE + PATCH <= source[2]) & (col >= 0) & (col * STRIDE + PATCH <= source[3])
@@ -62,7 +77,7 @@ def _cover(
     PATCHES: tl.constexpr,
     SPAN: tl.constexpr,
     OVERLAPS: tl.constexpr,
-):
+) -> tl.tuple:
     """The patches over each column of the ring, as (OVERLAPS, SPAN): which, where, and if any."""
     back, x = tl.arange(0, OVERLAPS)[:, None], tl.arange(0, SPAN)[None, :]
     patch, dx = x // STRIDE - back, x % STRIDE + back * STRIDE
@@ -71,7 +86,7 @@ def _cover(
 
 
 @triton.jit
-def _overlap_add(values, dy, cover):
+def _overlap_add(values: tl.tensor, dy: tl.tensor, cover: tl.tuple) -> tl.tensor:
     """Sum patches (PATCHES, SLOTS²) along the row. Slot i of the ring takes their row dy[i]."""
     patch, dx, covers = cover
     index = (dy[None, :, None] * dy.shape[0] + dx[:, None, :]) * values.shape[0] + patch[:, None, :]
@@ -81,15 +96,25 @@ def _overlap_add(values, dy, cover):
 
 
 @triton.jit
-def _overlap_weight(weight, dy, cover, PATCH: tl.constexpr):
+def _overlap_weight(
+    weight: tl.tensor, dy: tl.tensor, cover: tl.tuple, PATCH: tl.constexpr
+) -> tl.tensor:
     patch, _, covers = cover
     terms = tl.reshape(tl.gather(weight, tl.reshape(patch, [patch.numel]), 0), patch.shape)
     return tl.where(dy[:, None] < PATCH, tl.sum(tl.where(covers, terms, 0.0), 0)[None, :], 0.0)
 
 
 @triton.jit
-def _finished(crop, y, x, origin, PATCH: tl.constexpr, STRIDE: tl.constexpr, PATCHES: tl.constexpr):
-    """Offsets of extended pixels within a channel of the result, and whether this tile owns them."""
+def _finished(
+    crop: tl.tuple,
+    y: tl.tensor,
+    x: tl.tensor,
+    origin: tl.tensor,
+    PATCH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PATCHES: tl.constexpr,
+) -> tl.tuple:
+    """Offsets of extended pixels in a channel of the result, and whether this tile owns them."""
     top, left, height, width = crop
     cell = x - origin * STRIDE
     owned = (cell >= (PATCH - 1) // STRIDE * STRIDE) & (cell < PATCHES * STRIDE)
@@ -99,11 +124,12 @@ def _finished(crop, y, x, origin, PATCH: tl.constexpr, STRIDE: tl.constexpr, PAT
 
 @triton.jit
 def shrink_fixed_kernel(
-    out, x, batch_stride, channel_stride, source, noise, crop, tiling,
-    mean, eigenvalues, basis, components,
-    CHANNELS: tl.constexpr, PATCH: tl.constexpr, STRIDE: tl.constexpr, PATCHES: tl.constexpr,
-    SLOTS: tl.constexpr, SPAN: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, x: tl.tensor, batch_stride: tl.tensor, channel_stride: tl.tensor,
+    source: tl.tuple, noise: tl.tuple, crop: tl.tuple, tiling: tl.tuple, mean: tl.tensor,
+    eigenvalues: tl.tensor, basis: tl.tensor, components: tl.tensor, CHANNELS: tl.constexpr,
+    PATCH: tl.constexpr, STRIDE: tl.constexpr, PATCHES: tl.constexpr, SLOTS: tl.constexpr,
+    SPAN: tl.constexpr, OVERLAPS: tl.constexpr,
+) -> None:  # fmt: skip
     """The paper's gain for one channel of the result. Three tf32 products make a float32 one."""
     STEP: tl.constexpr = 32 if SLOTS <= 8 else 16
     NUMBERS: tl.constexpr = CHANNELS * PATCH * PATCH
@@ -180,18 +206,18 @@ def shrink_fixed_kernel(
 
 
 @triton.jit
-def _tf32(x):
+def _tf32(x: tl.tensor) -> tl.tensor:
     """Round to tf32. Left alone, the tensor cores would cut the low bits off."""
     return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _dot(a, b):
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.dot(_tf32(a), _tf32(b), input_precision="tf32")
 
 
 @triton.jit
-def _mixed(parts, factors, STEP: tl.constexpr):
+def _mixed(parts: tl.tuple, factors: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     """Σ factors[i · STEP] · parts[i]."""
     total = tl.load(factors) * parts[0]
     for i in tl.static_range(1, len(parts)):
@@ -200,7 +226,7 @@ def _mixed(parts, factors, STEP: tl.constexpr):
 
 
 @triton.jit
-def _energy(coefficients, inverse_sigma, profile):
+def _energy(coefficients: tl.tensor, inverse_sigma: tl.tensor, profile: tl.tensor) -> tl.tensor:
     z = (
         coefficients
         * inverse_sigma[:, None]
@@ -212,11 +238,13 @@ def _energy(coefficients, inverse_sigma, profile):
 
 @triton.jit
 def shrink_adaptive_kernel(
-    out, x, batch_stride, channel_stride, source, noise, crop, tiling,
-    mix, basis, profile, pool, hidden, hidden_bias, head, head_bias, profile_stride,
+    out: tl.tensor, x: tl.tensor, batch_stride: tl.tensor, channel_stride: tl.tensor,
+    source: tl.tuple, noise: tl.tuple, crop: tl.tuple, tiling: tl.tuple, mix: tl.tensor,
+    basis: tl.tensor, profile: tl.tensor, pool: tl.tensor, hidden: tl.tensor,
+    hidden_bias: tl.tensor, head: tl.tensor, head_bias: tl.tensor, profile_stride: tl.tensor,
     CHANNELS: tl.constexpr, PATCH: tl.constexpr, STRIDE: tl.constexpr, PATCHES: tl.constexpr,
     SLOTS: tl.constexpr, SPAN: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The adaptive rule in tf32, on centred patches, with the result as a residual."""
     N: tl.constexpr = PATCH * PATCH
     image, row, start, end, origin = _tile(tl.program_id(0), tiling, crop, PATCH, STRIDE, PATCHES)
@@ -226,7 +254,7 @@ def shrink_adaptive_kernel(
     col = origin + tl.arange(0, PATCHES)
     n, f = tl.arange(0, N), tl.arange(0, FEATURES)
 
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(CHANNELS):
         sums += (tl.zeros([SLOTS, SPAN], tl.float32),)
     totals = tl.zeros([SLOTS, SPAN], tl.float32)
@@ -243,12 +271,12 @@ def shrink_adaptive_kernel(
         centre_at, centre_shown = _pixels(
             source, row * STRIDE + PATCH // 2, col * STRIDE + PATCH // 2
         )
-        centred = ()
+        centred: tl.tuple = ()
         for c in tl.static_range(CHANNELS):
             centre = tl.load(x + c * channel_stride + centre_at, centre_shown, other=0.0)
             centred += (tl.load(x + c * channel_stride + at, shown, other=0.0) - centre[:, None],)
         axes = tl.load(basis + n[:, None] * N + n[None, :])
-        coefficients = ()
+        coefficients: tl.tuple = ()
         pooled = tl.full([PATCHES, FEATURES], ENERGY_FLOOR, tl.float32)
         for c in tl.static_range(CHANNELS):
             coefficients += (_dot(_mixed(centred, mix + c * CHANNELS, 1), axes),)
@@ -262,7 +290,7 @@ def shrink_adaptive_kernel(
         dy = (tl.arange(0, SLOTS) - row * STRIDE) & (SLOTS - 1)
         cover = _cover(PATCH, STRIDE, PATCHES, SPAN, OVERLAPS)
         back = tl.load(basis + n[None, :] * N + n[:, None])
-        added = ()
+        added: tl.tuple = ()
         for c in tl.static_range(CHANNELS):
             root = _dot(
                 features, tl.load(head + f[:, None] * (CHANNELS * N) + (c * N + n[None, :]))
@@ -281,7 +309,7 @@ def shrink_adaptive_kernel(
         to, owned = _finished(crop, y, across, origin, PATCH, STRIDE, PATCHES)
         owned = owned & done & (row >= start)
         noisy_at, noisy_shown = _pixels(source, y, across)
-        cleared = ()
+        cleared: tl.tuple = ()
         for c in tl.static_range(CHANNELS):
             noisy = tl.load(x + c * channel_stride + noisy_at, owned & noisy_shown, other=0.0)
             result = noisy - _mixed(added, mix + c, CHANNELS) / tl.where(owned, totals, 1.0)

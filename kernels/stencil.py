@@ -12,12 +12,13 @@ from patchpca.kernels.source import source_offset
 
 @triton.jit
 def stencil_kernel(
-    out, x, rows, cols, taps, bias,
-    height, width, batch_stride, channel_stride, row_stride, col_stride,
-    out_height, out_width, taps_stride, bias_stride, blocks,
-    CHANNELS: tl.constexpr, SIDE: tl.constexpr, CHUNK: tl.constexpr,
-    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, x: tl.tensor, rows: tl.tensor, cols: tl.tensor, taps: tl.tensor,
+    bias: tl.tensor, height: tl.tensor, width: tl.tensor, batch_stride: tl.tensor,
+    channel_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, out_height: tl.tensor,
+    out_width: tl.tensor, taps_stride: tl.tensor, bias_stride: tl.tensor, blocks: tl.tensor,
+    CHANNELS: tl.constexpr, SIDE: tl.constexpr, CHUNK: tl.constexpr, OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     GROUPS: tl.constexpr = CHANNELS // OUTPUTS
     first_channel = tl.program_id(0) % GROUPS * OUTPUTS
     block = tl.program_id(0) // GROUPS % blocks
@@ -28,11 +29,11 @@ def stencil_kernel(
     x += image * batch_stride
     taps += image * taps_stride + first_channel * (CHANNELS * SIDE * SIDE)
 
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(OUTPUTS * ROWS):
         sums += (tl.zeros([LANES], tl.float32),)
     for first_tap in range(0, SIDE, CHUNK):
-        starts = ()
+        starts: tl.tuple = ()
         for r in tl.static_range(ROWS + CHUNK - 1):
             starts += (
                 source_offset(
@@ -43,12 +44,12 @@ def stencil_kernel(
             channel, dx = step // SIDE, step % SIDE
             col = source_offset(cols, left + dx, out_width + SIDE - 1, width, col_stride)
             column = x + (tl.cast(channel, tl.int64) * channel_stride + col)
-            run = ()
+            run: tl.tuple = ()
             for r in tl.static_range(ROWS + CHUNK - 1):
                 run += (tl.load(column + starts[r], (starts[r] >= 0) & (col >= 0), other=0.0),)
             tap_column = taps + ((channel * SIDE + first_tap) * SIDE + dx)
             for dy in tl.static_range(CHUNK):
-                updated = ()
+                updated: tl.tuple = ()
                 for o in tl.static_range(OUTPUTS):
                     tap_at = tap_column + (o * CHANNELS * SIDE + dy) * SIDE
                     if SIDE % CHUNK == 0:

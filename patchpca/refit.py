@@ -61,14 +61,13 @@ def fit_sd_vae(photos: list[Tensor], device: str) -> PatchPCA:
         return fit_latent_prior((photo * 2 - 1 for photo in photos), vae, 384)
 
 
-def fit_shipped(
-    name: str, photos: list[Tensor], steps: int, device: str
-) -> PatchPCA | AdaptivePatchPCA:
+def fit_shipped(name: str, photos: list[Tensor], device: str) -> PatchPCA | AdaptivePatchPCA:
     if name == "sd-vae":
         return fit_sd_vae(photos, device)
     kind, _, quality = name.partition("-")
     photos = [to_gray(photo) for photo in photos] if kind == "gray" else photos
     if quality:
+        steps = {"gray-balanced": 3000, "gray-best": 7000}.get(name, 2500)
         return AdaptivePatchPCA.fit(at_other_scales(photos), quality, steps=steps, device=device)
     return PatchPCA.fit(thumbnails(photos), 15, value_range=(-1, 1))
 
@@ -78,7 +77,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=names, help=f"any of {', '.join(names)}")
-    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=storage.SHIPPED)
     arguments = parser.parse_args()
@@ -87,7 +85,7 @@ def main() -> None:
     photos = read_photos(arguments.folder)
     for name in arguments.names:
         start = time.perf_counter()
-        model = fit_shipped(name, photos, arguments.steps, arguments.device)
+        model = fit_shipped(name, photos, arguments.device)
         model.save(arguments.output / f"{name}.safetensors")
         print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)
 

@@ -3,7 +3,8 @@
 #ifdef PATCHPCA_X86
 // Only what follows is compiled for avx512, so the standard library's code stays portable.
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), \
+                             apply_to = function)
 #else
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma")
 #endif

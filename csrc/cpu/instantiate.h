@@ -11,6 +11,7 @@ namespace {
 
 }  // namespace
 
-extern const Kernels PATCHPCA_KERNELS = {stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>, multiply_add_loop};
+extern const Kernels PATCHPCA_KERNELS = {stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>,
+                                         multiply_add_loop};
 
 }  // namespace patchpca

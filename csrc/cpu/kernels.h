@@ -29,7 +29,9 @@ class Tasks {
  public:
   explicit Tasks(int64_t count) : count_(count) {}
   int64_t count() const { return count_; }
-  bool take(int64_t& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+  bool take(int64_t& task) {
+    return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_;
+  }
 
  private:
   int64_t count_;
@@ -50,7 +52,9 @@ void run_workers(const Pool& pool, int64_t task_count, Worker worker) {
       failed = true;
     }
   };
-  auto body = [](int64_t, int64_t, void* context) { (*static_cast<decltype(guarded)*>(context))(); };
+  auto body = [](int64_t, int64_t, void* context) {
+    (*static_cast<decltype(guarded)*>(context))();
+  };
   if (pool.parallel_for(0, threads, 1, body, &guarded) != 0 || failed) throw std::bad_alloc();
 }
 

@@ -19,8 +19,10 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = [] {
     std::vector<InstructionSet> found;
 #ifdef PATCHPCA_X86
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) found.push_back({"avx512", &kAvx512});
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &kAvx2});
+    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+      found.push_back({"avx512", &kAvx512});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.push_back({"avx2", &kAvx2});
 #endif
     found.push_back({"portable", &kPortable});
     return found;
@@ -40,7 +42,9 @@ void ask_for_huge_pages([[maybe_unused]] const Source& in, [[maybe_unused]] cons
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
   const auto begin = ceil_div(reinterpret_cast<uintptr_t>(out.data), kHuge) * kHuge;
-  const auto end = reinterpret_cast<uintptr_t>(out.data + in.batch * in.channels * out.height * out.width) / kHuge * kHuge;
+  const auto end =
+      reinterpret_cast<uintptr_t>(out.data + in.batch * in.channels * out.height * out.width) /
+      kHuge * kHuge;
   if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
@@ -53,14 +57,17 @@ PyObject* call(PyObject*, PyObject* arguments) {
   unsigned long long parallel_for;
   int threads;
   Args args;
-  if (!PyArg_ParseTuple(arguments, "y#sKi", &bytes, &size, &name, &parallel_for, &threads) || !unpack(args, bytes, size)) return nullptr;
+  if (!PyArg_ParseTuple(arguments, "y#sKi", &bytes, &size, &name, &parallel_for, &threads) ||
+      !unpack(args, bytes, size))
+    return nullptr;
   const Kernels* kernels = find_kernels(name);
   if (!kernels) return nullptr;
   bool out_of_memory = false;
   PyThreadState* python = PyEval_SaveThread();
   try {
     ask_for_huge_pages(args.in, args.out);
-    (kernels->*Kernel)(args, Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
+    (kernels->*Kernel)(args,
+                       Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
   }
@@ -72,7 +79,8 @@ PyObject* call(PyObject*, PyObject* arguments) {
 PyObject* list_instruction_sets(PyObject*, PyObject*) {
   const auto& sets = instruction_sets();
   PyObject* names = PyTuple_New(Py_ssize_t(sets.size()));
-  for (size_t i = 0; names && i < sets.size(); ++i) PyTuple_SetItem(names, Py_ssize_t(i), PyUnicode_FromString(sets[i].name));
+  for (size_t i = 0; names && i < sets.size(); ++i)
+    PyTuple_SetItem(names, Py_ssize_t(i), PyUnicode_FromString(sets[i].name));
   return names;
 }
 
@@ -88,13 +96,15 @@ PyObject* multiply_add_loop(PyObject*, PyObject* rounds_object) {
 PyMethodDef methods[] = {
     {"stencil", call<StencilArgs, &Kernels::stencil>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
-    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS, nullptr},
+    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS,
+     nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace patchpca

@@ -21,8 +21,9 @@ class Columns {
 
   void read(float* __restrict to, int64_t image, int channel, int64_t y) const {
     const int count = int(offsets_.size());
-    const float* row = row_of(image, channel, y);
-    if (!row) return void(std::memset(to, 0, count * sizeof(float)));
+    const int64_t offset = in_.row_offset(y);
+    if (offset < 0) return void(std::memset(to, 0, count * sizeof(float)));
+    const float* row = in_.data + image * in_.batch_stride + channel * in_.channel_stride + offset;
     for (int x = 0; x < run_begin_; ++x) to[x] = offsets_[x] < 0 ? 0 : row[offsets_[x]];
     for (int x = run_end_; x < count; ++x) to[x] = offsets_[x] < 0 ? 0 : row[offsets_[x]];
     if (run_begin_ == run_end_) return;
@@ -38,21 +39,7 @@ class Columns {
     }
   }
 
-  // Tiles touch too little of a row for the hardware to see the next one coming.
-  void prefetch(int64_t image, int channel, int64_t y) const {
-    const float* row = row_of(image, channel, y);
-    if (!row) return;
-    const int step = int(std::max<int64_t>(16 / std::max<int64_t>(in_.col_stride, 1), 1));
-    for (int x = run_begin_; x < run_end_; x += step) __builtin_prefetch(row + offsets_[x], 0, 2);
-  }
-
  private:
-  const float* row_of(int64_t image, int channel, int64_t y) const {
-    const int64_t offset = in_.row_offset(y);
-    if (offset < 0) return nullptr;
-    return in_.data + image * in_.batch_stride + channel * in_.channel_stride + offset;
-  }
-
   const Source& in_;
   std::vector<int64_t> offsets_;
   int run_begin_ = 0, run_end_ = 0;  // the longest run of neighbours in the source

@@ -32,16 +32,20 @@ class FixedStrip {
   template <class Patches>
   void operator()(Patches& patches) {
     float *centred = centred_, *shrunk = shrunk_;
-    for (int i = 0; i < d_; ++i) EACH_VECTOR(lane) store(centred + i * kStrip + lane, patches.pixel(i, lane) - rule_.mean[i]);
-    product(rule_.basis, m_, m_, d_, Strips{centred}, FINISH(j, lane, coefficient) {
-      const Vec sigma = load(patches.sigma + lane), eigenvalue = splat(rule_.eigenvalues[j]);
-      const Vec total = eigenvalue + sigma * sigma;
-      const Vec gain = sigma == 0.0f ? splat(1) : eigenvalue / (total == 0.0f ? splat(1) : total);
-      store(shrunk + j * kStrip + lane, gain * coefficient);
-    });
-    product(back_, d_, d_, m_, Strips{shrunk}, FINISH(i, lane, value) {
-      patches.add(i, lane, (value + rule_.mean[i]) * load(patches.weight + lane));
-    });
+    for (int i = 0; i < d_; ++i)
+      EACH_VECTOR(lane) store(centred + i * kStrip + lane, patches.pixel(i, lane) - rule_.mean[i]);
+    product(
+        rule_.basis, m_, m_, d_, Strips{centred}, FINISH(j, lane, coefficient) {
+          const Vec sigma = load(patches.sigma + lane), eigenvalue = splat(rule_.eigenvalues[j]);
+          const Vec total = eigenvalue + sigma * sigma;
+          const Vec gain =
+              sigma == 0.0f ? splat(1) : eigenvalue / (total == 0.0f ? splat(1) : total);
+          store(shrunk + j * kStrip + lane, gain * coefficient);
+        });
+    product(
+        back_, d_, d_, m_, Strips{shrunk}, FINISH(i, lane, value) {
+          patches.add(i, lane, (value + rule_.mean[i]) * load(patches.weight + lane));
+        });
   }
 
  private:
@@ -67,7 +71,8 @@ class AdaptiveStrip {
 
   void start_image(int64_t image) {
     const float* profile = rule_.profile + image * rule_.profile_stride;
-    for (int j = 0; j < channels_ * n; ++j) inverse_profile_[j] = 1 / std::max(profile[j], kSmallestNoise);
+    for (int j = 0; j < channels_ * n; ++j)
+      inverse_profile_[j] = 1 / std::max(profile[j], kSmallestNoise);
   }
 
   template <class Patches>
@@ -89,37 +94,52 @@ class AdaptiveStrip {
       // The basis ignores a constant. Taking one out first keeps data far from zero accurate.
       EACH_VECTOR(lane) {
         const Vec centre = patches.pixel(c * n, lane);
-        for (int i = 1; i < n; ++i) store(scratch + i * kStrip + lane, patches.pixel(c * n + i, lane) - centre);
+        for (int i = 1; i < n; ++i)
+          store(scratch + i * kStrip + lane, patches.pixel(c * n + i, lane) - centre);
       }
       product(rule_.basis + n, n, n, n - 1, Strips{scratch + kStrip}, StoreStrips{coefficients});
       for (int j = 0; j < n; ++j)
-        EACH_VECTOR(lane) store(scratch + j * kStrip + lane, energy(load(coefficients + j * kStrip + lane), c * n + j, lane));
-      product(rule_.pool + c * n * kFeatures, kFeatures, kFeatures, n, Strips{scratch}, FINISH(f, lane, pooled) {
-        float* at = features + f * kStrip + lane;
-        store(at, pooled + (c ? load(at) : splat(kEnergyFloor)));
-      });
+        EACH_VECTOR(lane)
+          store(scratch + j * kStrip + lane,
+                energy(load(coefficients + j * kStrip + lane), c * n + j, lane));
+      product(
+          rule_.pool + c * n * kFeatures, kFeatures, kFeatures, n, Strips{scratch},
+          FINISH(f, lane, pooled) {
+            float* at = features + f * kStrip + lane;
+            store(at, pooled + (c ? load(at) : splat(kEnergyFloor)));
+          });
     }
-    for (int i = 0; i < kFeatures * kStrip; i += kLanes) store(features + i, logarithm(load(features + i)));
-    product(rule_.hidden, kFeatures, kFeatures, kFeatures, Strips{features}, FINISH(f, lane, sum) {
-      const Vec value = load(features + f * kStrip + lane) + at_least(sum + rule_.hidden_bias[f], 0);
-      store(hidden + f * kStrip + lane, value);
-    });
+    for (int i = 0; i < kFeatures * kStrip; i += kLanes)
+      store(features + i, logarithm(load(features + i)));
+    product(
+        rule_.hidden, kFeatures, kFeatures, kFeatures, Strips{features}, FINISH(f, lane, sum) {
+          const Vec value =
+              load(features + f * kStrip + lane) + at_least(sum + rule_.hidden_bias[f], 0);
+          store(hidden + f * kStrip + lane, value);
+        });
 
     for (int c = 0; c < channels_; ++c) {
       const float* coefficients = coefficients_ + c * n * kStrip;
-      product(rule_.head + c * n, channels_ * n, n, kFeatures, Strips{hidden}, StoreStrips{scratch});
+      product(rule_.head + c * n, channels_ * n, n, kFeatures, Strips{hidden},
+              StoreStrips{scratch});
       auto total = [&](int j, int lane) __attribute__((always_inline)) {
-        const Vec t = (load(scratch + j * kStrip + lane) + rule_.head_bias[c * n + j]) * load(finite + lane);
-        return 1.0f + t * t + kOwnShare * energy(load(coefficients + j * kStrip + lane), c * n + j, lane);
+        const Vec t =
+            (load(scratch + j * kStrip + lane) + rule_.head_bias[c * n + j]) * load(finite + lane);
+        return 1.0f + t * t +
+               kOwnShare * energy(load(coefficients + j * kStrip + lane), c * n + j, lane);
       };
-      if (c == 0) EACH_VECTOR(lane) store(patches.weight + lane, load(patches.weight + lane) / total(0, lane));
+      if (c == 0)
+        EACH_VECTOR(lane)
+          store(patches.weight + lane, load(patches.weight + lane) / total(0, lane));
       for (int j = 0; j < n; ++j) {
         EACH_VECTOR(lane) {
           const Vec weighted = load(coefficients + j * kStrip + lane) * load(patches.weight + lane);
           store(scratch + j * kStrip + lane, weighted / total(j, lane));
         }
       }
-      product(back_, n, n, n, Strips{scratch}, FINISH(i, lane, value) { patches.add(c * n + i, lane, value); });
+      product(
+          back_, n, n, n, Strips{scratch},
+          FINISH(i, lane, value) { patches.add(c * n + i, lane, value); });
     }
   }
 

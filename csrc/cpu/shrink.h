@@ -6,7 +6,7 @@
 
 // The tiles depend on the image's size alone, so the thread count never changes a bit.
 struct ShrinkPlan {
-  int reach;  // cells that a patch covers beyond its first
+  int reach;                                   // cells that a patch covers beyond its first
   int first_row, first_col, end_row, end_col;  // the result's cells
   int tile_rows, tile_cols;
 
@@ -18,21 +18,22 @@ struct ShrinkPlan {
         end_row(int(ceil_div(a.top + a.out.height, a.stride))),
         end_col(int(ceil_div(a.left + a.out.width, a.stride))) {
     auto even_tile = [&](int cells, int longest, int multiple) {
-      return ceil_div(ceil_div(cells, ceil_div(cells, longest)) + reach, multiple) * multiple - reach;
+      return ceil_div(ceil_div(cells, ceil_div(cells, longest)) + reach, multiple) * multiple -
+             reach;
     };
     tile_rows = even_tile(end_row - first_row, 20 * (reach + 1), kVectors);
     tile_cols = even_tile(end_col - first_col, 144 + 8 * reach, kLanes);
   }
 };
 
-// Calls `body` with the stride as a constant where that lets the compiler vectorise.
+// Calls `body` with a small count as a constant, which lets the compiler unroll and vectorise.
 template <class Body>
-INLINE void with_stride(int stride, Body body) {
-  if (stride == 1) return body(std::integral_constant<int, 1>());
-  if (stride == 2) return body(std::integral_constant<int, 2>());
-  if (stride == 3) return body(std::integral_constant<int, 3>());
-  if (stride == 4) return body(std::integral_constant<int, 4>());
-  body(stride);
+INLINE void with_constant(int count, Body body) {
+  if (count == 1) return body(std::integral_constant<int, 1>());
+  if (count == 2) return body(std::integral_constant<int, 2>());
+  if (count == 3) return body(std::integral_constant<int, 3>());
+  if (count == 4) return body(std::integral_constant<int, 4>());
+  body(count);
 }
 
 template <class Strip>
@@ -57,7 +58,8 @@ class ShrinkWorker {
         lines_(int64_t(channels_ + 2) * line_, false) {
     for (int c = 0; c < channels_; ++c)
       for (int y = 0; y < p_; ++y)
-        for (int x = 0; x < p_; ++x) offsets_.push_back(int64_t(y) * row_pitch_ + c * line_ + x % s_ * cells_ + x / s_);
+        for (int x = 0; x < p_; ++x)
+          offsets_.push_back(int64_t(y) * row_pitch_ + c * line_ + x % s_ * cells_ + x / s_);
   }
 
   void run(int64_t image, int top, int left) {
@@ -76,7 +78,8 @@ class ShrinkWorker {
       for (int r = row == first_row ? 0 : kept; r < band_rows_; ++r) read_row(r, y + r);
       for (int col = origin_; col < right; col += kLanes) process(row, col);
       for (int r = 0; r < step; ++r)
-        if (y + r >= int64_t(top) * s_ && y + r < int64_t(bottom) * s_) write_row(r, y + r, left, right);
+        if (y + r >= int64_t(top) * s_ && y + r < int64_t(bottom) * s_)
+          write_row(r, y + r, left, right);
       const int64_t moved = int64_t(kept) * row_pitch_, dropped = int64_t(step) * row_pitch_;
       std::memmove(pixels_, pixels_ + dropped, moved * sizeof(float));
       std::memmove(sums_, sums_ + dropped, moved * sizeof(float));
@@ -92,7 +95,9 @@ class ShrinkWorker {
     int64_t next_row;
     alignas(64) float sigma[kStrip], weight[kStrip];
 
-    INLINE Vec pixel(int i, int lane) const { return load(pixels + offsets[i] + lane / kLanes * next_row); }
+    INLINE Vec pixel(int i, int lane) const {
+      return load(pixels + offsets[i] + lane / kLanes * next_row);
+    }
     INLINE void add(int i, int lane, Vec value) const {
       float* at = sums + offsets[i] + lane / kLanes * next_row;
       store(at, load(at) + value);
@@ -100,44 +105,55 @@ class ShrinkWorker {
   };
 
   void process(int row, int col) {
-    Patches patches{pixels_ + col - origin_, sums_ + col - origin_, offsets_.data(), int64_t(s_) * row_pitch_, {}, {}};
+    Patches patches{pixels_ + col - origin_,
+                    sums_ + col - origin_,
+                    offsets_.data(),
+                    int64_t(s_) * row_pitch_,
+                    {},
+                    {}};
     const int rows = a_.patch_rows(), cols = a_.patch_cols();
     for (int i = 0; i < kStrip; ++i) {
       const int y = row + i / kLanes, x = col + i % kLanes;
-      patches.sigma[i] = std::abs(a_.sigma_at(image_, std::min(y, rows - 1), std::min(x, cols - 1)));
+      patches.sigma[i] =
+          std::abs(a_.sigma_at(image_, std::min(y, rows - 1), std::min(x, cols - 1)));
       patches.weight[i] = y < rows && x < cols;
     }
     strip_(patches);
     // The weights go in at each patch's first column only; write_row spreads them along the row.
     patches.sums += channels_ * line_;
-    for (int y = 0; y < p_; ++y) EACH_VECTOR(lane) patches.add(y * p_, lane, load(patches.weight + lane));
+    for (int y = 0; y < p_; ++y)
+      EACH_VECTOR(lane) patches.add(y * p_, lane, load(patches.weight + lane));
   }
 
   void read_row(int r, int64_t y) {
     const int line = line_, cells = cells_;
-    for (int c = 0; c < channels_; ++c) {
-      columns_.prefetch(image_, c, y + 1);
-      columns_.read(lines_ + c * line, image_, c, y);
-    }
+    for (int c = 0; c < channels_; ++c) columns_.read(lines_ + c * line, image_, c, y);
     for (int c = 0; c < channels_; ++c) {
       const float* __restrict from = lines_ + c * line;
       if constexpr (Strip::kResidual) from = rotate(lines_, a_.rule.mix + c * channels_, 1);
       float* __restrict to = pixels_ + int64_t(r) * row_pitch_ + c * line;
-      with_stride(s_, [&](auto s) __attribute__((always_inline)) {
-        _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell)
-          for (int phase = 0; phase < s; ++phase) to[phase * cells + cell] = from[cell * s + phase];
-      });
+      with_constant(
+          s_, [&](auto s) __attribute__((always_inline)) {
+            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
+                                                                               phase < s; ++phase)
+                to[phase * cells + cell] = from[cell * s + phase];
+          });
     }
   }
 
   // Σ_c factors[c · step] · lines[c], in a spare line.
   float* rotate(const float* lines, const float* factors, int step) {
     float* to = lines_ + channels_ * line_;
-    for (int x = 0; x < line_; x += kLanes) {
-      Vec sum{};
-      for (int c = 0; c < channels_; ++c) sum += factors[c * step] * load(lines + c * line_ + x);
-      store(to + x, sum);
-    }
+    const int line = line_;
+    with_constant(
+        channels_, [&](auto channels) __attribute__((always_inline)) {
+          for (int x = 0; x < line; x += kLanes) {
+            Vec sum{};
+            for (int c = 0; c < channels; ++c)
+              sum += factors[c * step] * load(lines + c * line + x);
+            store(to + x, sum);
+          }
+        });
     return to;
   }
 
@@ -155,7 +171,8 @@ class ShrinkWorker {
     }
     for (int x = 0; x < line; x += kLanes) {
       const Vec total = load(spare + x);
-      for (int c = 0; c < channels_; ++c) store(sums + c * line + x, load(sums + c * line + x) / total);
+      for (int c = 0; c < channels_; ++c)
+        store(sums + c * line + x, load(sums + c * line + x) / total);
     }
 
     const int64_t start = std::max(int64_t(left) * s_, a_.left);
@@ -164,11 +181,15 @@ class ShrinkWorker {
     for (int c = 0; c < channels_; ++c) {
       const float* __restrict from = sums + c * line;
       if constexpr (Strip::kResidual) from = rotate(sums, a_.rule.mix + c, channels_);
-      with_stride(s_, [&](auto s) __attribute__((always_inline)) {
-        _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell)
-          for (int phase = 0; phase < s; ++phase) spare[cell * s + phase] = from[phase * cells + cell];
-      });
-      float* __restrict out = a_.out.data + ((image_ * channels_ + c) * a_.out.height + y - a_.top) * a_.out.width + start - a_.left;
+      with_constant(
+          s_, [&](auto s) __attribute__((always_inline)) {
+            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
+                                                                               phase < s; ++phase)
+                spare[cell * s + phase] = from[phase * cells + cell];
+          });
+      float* __restrict out =
+          a_.out.data + ((image_ * channels_ + c) * a_.out.height + y - a_.top) * a_.out.width +
+          start - a_.left;
       if constexpr (Strip::kResidual) {
         const float* __restrict noisy = lines_;
         columns_.read(lines_, image_, c, y);

@@ -3,11 +3,12 @@
 // A block of `period` extended rows gives period − side + 1 rows of the result. In the frequency
 // domain the side² taps of a channel pair shrink to `side` complex ones, and a real signal needs
 // only half the frequencies. The transform is a small dense product, halved by pairing row t with
-// row period − t, so any even period will do and all three steps run on the same block of registers.
+// row period − t, so any even period will do and all three steps run on the same block of
+// registers.
 
 struct StencilPlan {
-  int period, half, rows;  // half = period / 2; rows of the result per block
-  int width;               // of a tile, in result pixels
+  int period, half, rows;           // half = period / 2; rows of the result per block
+  int width;                        // of a tile, in result pixels
   std::vector<float> cosine, sine;  // [f][t] for both up to half
 
   explicit StencilPlan(const StencilArgs& a) {
@@ -63,19 +64,27 @@ class StencilWorker {
     for (int c = 0; c < channels_; ++c) transform(image, c, top, width);
     for (int x = 0; x < width; x += kStrip) {
       for (int f = 0; f < bins_; ++f) {
+        for (int t : {2 * f, 2 * f + 1}) prefetch_result(image, top, t, left + x);
         int c = 0;
         for (; c + 3 <= channels_; c += 3) filter<3>(f, c, x);
         for (; c < channels_; ++c) filter<1>(f, c, x);
       }
-      for (int c = 0; c < channels_; ++c) invert(image, c, top, left + x, std::min(kStrip, width - x));
+      for (int c = 0; c < channels_; ++c)
+        invert(image, c, top, left + x, std::min(kStrip, width - x));
     }
   }
 
  private:
   // Part 0 sums against cosines and part 1 against sines.
-  float* spectrum(int f, int part, int c) const { return spectrum_ + ((int64_t(f) * 2 + part) * channels_ + c) * pitch_; }
-  float* filtered(int f, int part, int c) const { return filtered_ + ((int64_t(c) * 2 + part) * bins_ + f) * kStrip; }
-  float* response(int f, int part) const { return responses_ + (int64_t(f) * 2 + part) * tap_pitch_; }
+  float* spectrum(int f, int part, int c) const {
+    return spectrum_ + ((int64_t(f) * 2 + part) * channels_ + c) * pitch_;
+  }
+  float* filtered(int f, int part, int c) const {
+    return filtered_ + ((int64_t(c) * 2 + part) * bins_ + f) * kStrip;
+  }
+  float* response(int f, int part) const {
+    return responses_ + (int64_t(f) * 2 + part) * tap_pitch_;
+  }
 
   // response(f, part)[c_in][dx][c_out], scaled for the inverse transform.
   void transform_taps(const float* taps) {
@@ -85,7 +94,8 @@ class StencilWorker {
     for (int out = 0; out < C; ++out)
       for (int in = 0; in < C; ++in)
         for (int dy = 0; dy < k; ++dy)
-          for (int dx = 0; dx < k; ++dx) by_row[int64_t(dy) * tap_pitch_ + (in * k + dx) * C + out] = *taps++;
+          for (int dx = 0; dx < k; ++dx)
+            by_row[int64_t(dy) * tap_pitch_ + (in * k + dx) * C + out] = *taps++;
     Buffer waves(2 * bins_ * k, false);
     for (int dy = 0; dy < k; ++dy) {
       const int t = dy <= half ? dy : plan_.period - dy;
@@ -96,14 +106,14 @@ class StencilWorker {
       }
     }
     for (int x = 0; x < tap_pitch_; x += kStrip)
-      product(waves, 2 * bins_, 2 * bins_, k, Strips{by_row + x, tap_pitch_}, StoreStrips{responses_ + x, tap_pitch_});
+      product(waves, 2 * bins_, 2 * bins_, k, Strips{by_row + x, tap_pitch_},
+              StoreStrips{responses_ + x, tap_pitch_});
   }
 
   void transform(int64_t image, int c, int64_t top, int width) {
     const int half = plan_.half, period = plan_.period;
     const int needed = ceil_div(width, kStrip) * kStrip + side_ - 1;
     for (int t = 0; t < period; ++t) {
-      columns_.prefetch(image, c, top + t + 2);
       columns_.read(folded_ + t * pitch_, image, c, top + t);
     }
     for (int t = 1; t < half; ++t) {  // sums stay in row t, differences go to row period − t
@@ -116,8 +126,11 @@ class StencilWorker {
     }
     const int64_t next_bin = int64_t(2) * channels_ * pitch_;
     for (int x = 0; x < needed; x += kStrip) {
-      product(plan_.cosine.data(), bins_, bins_, bins_, Strips{folded_ + x, pitch_}, StoreStrips{spectrum(0, 0, c) + x, next_bin});
-      product(plan_.sine.data() + bins_, bins_, bins_, half - 1, Strips{folded_ + (period - 1) * pitch_ + x, -pitch_}, StoreStrips{spectrum(0, 1, c) + x, next_bin});
+      product(plan_.cosine.data(), bins_, bins_, bins_, Strips{folded_ + x, pitch_},
+              StoreStrips{spectrum(0, 0, c) + x, next_bin});
+      product(plan_.sine.data() + bins_, bins_, bins_, half - 1,
+              Strips{folded_ + (period - 1) * pitch_ + x, -pitch_},
+              StoreStrips{spectrum(0, 1, c) + x, next_bin});
     }
   }
 
@@ -131,7 +144,8 @@ class StencilWorker {
       const float *even = response(f, 0) + c * side_ * C + first, *odd = even + tap_pitch_;
       for (int dx = 0; dx < side_; ++dx, even += C, odd += C) {
         block.add(cosines + dx, [&](int o) { return o < Count ? even[o] : odd[o - Count]; });
-        block.template add<Count>(sines + dx, [&](int o) { return o < Count ? odd[o] : even[o - Count]; });
+        block.template add<Count>(sines + dx,
+                                  [&](int o) { return o < Count ? odd[o] : even[o - Count]; });
       }
     }
     UNROLL for (int o = 0; o < 2 * Count; ++o) {
@@ -140,24 +154,38 @@ class StencilWorker {
     }
   }
 
+  float* result(int64_t image, int c, int64_t y, int64_t x) const {
+    return a_.out.data + ((image * channels_ + c) * a_.out.height + y) * a_.out.width + x;
+  }
+
+  // Fetched while the filter computes, the result's lines do not stall the stores later.
+  INLINE void prefetch_result(int64_t image, int64_t top, int t, int64_t left) const {
+    if (t >= plan_.rows || top + t >= a_.out.height) return;
+    for (int c = 0; c < channels_; ++c)
+      for (int x = 0; x < kStrip; x += 16)
+        __builtin_prefetch(result(image, c, top + t, left + x), 1, 2);
+  }
+
   void invert(int64_t image, int c, int64_t top, int64_t left, int width) {
     const int rows = int(std::min<int64_t>(plan_.rows, a_.out.height - top));
     const int pairs = std::min(rows, bins_), period = plan_.period;
     const int64_t pitch = a_.out.width;
-    float* out = a_.out.data + ((image * channels_ + c) * a_.out.height + top) * pitch + left;
+    float* out = result(image, c, top, left);
     const float bias = a_.bias[image * a_.bias_stride + c];
     const float* even = even_;
     auto write = [=](int t, int lane, Vec value) __attribute__((always_inline)) {
       if (lane + kLanes <= width) return store(out + t * pitch + lane, value);
       for (int x = lane; x < width; ++x) out[t * pitch + x] = value[x - lane];
     };
-    product(plan_.cosine.data(), bins_, pairs, bins_, Strips{filtered(0, 0, c)}, StoreStrips{even_});
-    product(plan_.sine.data() + bins_, bins_, pairs, plan_.half - 1, Strips{filtered(1, 1, c)},
-            [=](int t, int lane, Vec odd) __attribute__((always_inline)) {
-              const Vec centre = load(even + t * kStrip + lane) + bias;
-              write(t, lane, centre - odd);
-              if (period - t < rows) write(period - t, lane, centre + odd);
-            });
+    product(plan_.cosine.data(), bins_, pairs, bins_, Strips{filtered(0, 0, c)},
+            StoreStrips{even_});
+    product(
+        plan_.sine.data() + bins_, bins_, pairs, plan_.half - 1,
+        Strips{filtered(1, 1, c)}, [=](int t, int lane, Vec odd) __attribute__((always_inline)) {
+          const Vec centre = load(even + t * kStrip + lane) + bias;
+          write(t, lane, centre - odd);
+          if (period - t < rows) write(period - t, lane, centre + odd);
+        });
   }
 
   const StencilArgs& a_;
@@ -177,12 +205,14 @@ void stencil(const StencilArgs& a, const Pool& pool) {
   const int64_t run = std::clamp<int64_t>(a.in.batch * down / (8 * pool.threads), 1, down);
   const int64_t runs = ceil_div(down, run);
   const bool small = a.in.batch * a.out.height * a.out.width * a.side < 1 << 15;
-  run_workers(Pool{pool.parallel_for, small ? 1 : pool.threads}, a.in.batch * runs, [&](Tasks& tasks) {
-    StencilWorker worker(a, plan);
-    for (int64_t task; tasks.take(task);) {
-      const int64_t first = task % runs * run;
-      for (int64_t y = first; y < std::min(first + run, down); ++y)
-        for (int64_t x = 0; x < across; ++x) worker.run(task / runs, y * plan.rows, x * plan.width);
-    }
-  });
+  run_workers(Pool{pool.parallel_for, small ? 1 : pool.threads}, a.in.batch * runs,
+              [&](Tasks& tasks) {
+                StencilWorker worker(a, plan);
+                for (int64_t task; tasks.take(task);) {
+                  const int64_t first = task % runs * run;
+                  for (int64_t y = first; y < std::min(first + run, down); ++y)
+                    for (int64_t x = 0; x < across; ++x)
+                      worker.run(task / runs, y * plan.rows, x * plan.width);
+                }
+              });
 }

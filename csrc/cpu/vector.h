@@ -45,16 +45,19 @@ struct Block {
     UNROLL for (int v = 0; v < kVectors; ++v) in[v] = load(strip + v * kLanes);
     UNROLL for (int o = 0; o < Outputs; ++o) {
       const Vec w = splat(weight(o));
-      UNROLL for (int v = 0; v < kVectors; ++v) sum[o][v] += o < Positive ? w * in[v] : -(w * in[v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) sum[o][v] +=
+          o < Positive ? w * in[v] : -(w * in[v]);
     }
   }
 };
 
 template <int Outputs, class Input, class Finish>
-INLINE void product_block(const float* weights, int64_t pitch, int first, int inputs, Input input, Finish finish) {
+INLINE void product_block(const float* weights, int64_t pitch, int first, int inputs, Input input,
+                          Finish finish) {
   Block<Outputs> block;
   weights += first;
-  for (int i = 0; i < inputs; ++i, weights += pitch) block.add(input(i), [&](int o) { return weights[o]; });
+  for (int i = 0; i < inputs; ++i, weights += pitch)
+    block.add(input(i), [&](int o) { return weights[o]; });
   UNROLL for (int o = 0; o < Outputs; ++o) {
     UNROLL for (int v = 0; v < kVectors; ++v) finish(first + o, v * kLanes, block.sum[o][v]);
   }
@@ -63,11 +66,14 @@ INLINE void product_block(const float* weights, int64_t pitch, int first, int in
 // For each output o, Σ_i weights[i · pitch + o] · input(i)[0 .. kStrip), handed a vector at a time
 // to finish(o, lane, sum).
 template <class Input, class Finish>
-INLINE void product(const float* weights, int64_t pitch, int outputs, int inputs, Input input, Finish finish) {
+INLINE void product(const float* weights, int64_t pitch, int outputs, int inputs, Input input,
+                    Finish finish) {
   int o = 0;
-  for (; outputs - o >= kOutputs && outputs - o != 8; o += kOutputs) product_block<kOutputs>(weights, pitch, o, inputs, input, finish);
+  for (; outputs - o >= kOutputs && outputs - o != 8; o += kOutputs)
+    product_block<kOutputs>(weights, pitch, o, inputs, input, finish);
   for (; outputs - o >= 4; o += 4) product_block<4>(weights, pitch, o, inputs, input, finish);
-  for (; o < outputs; ++o) product_block<1>(weights, pitch, o, inputs, input, finish);
+  for (int left = 0; left < 3 && o < outputs; ++left, ++o)
+    product_block<1>(weights, pitch, o, inputs, input, finish);
 }
 
 // Inputs for `product` that lie a fixed distance apart.

@@ -15,8 +15,8 @@ constexpr int kWarpPatches = 16, kShrinkWarps = 4;
 constexpr int kSharedLimit = 99 * 1024;
 
 struct BandPlan {
-  int warps, reach;  // reach: cells that a patch covers beyond its first
-  int width, pitch;  // of a ring's rows, in pixels
+  int warps, reach;                   // reach: cells that a patch covers beyond its first
+  int width, pitch;                   // of a ring's rows, in pixels
   int first_row, first_col, end_row;  // the result's cells
   int tile_rows, down, across;
   int bytes;
@@ -28,7 +28,8 @@ struct BandPlan {
     for (warps = kShrinkWarps;; warps /= 2) {
       width = (warps * kWarpPatches - 1) * s + p;
       pitch = ceil_div(width - 4, 16) * 16 + (s % 2 ? 4 : 5);  // spreads a fragment over the banks
-      const int rings = 2 * int(a.in.channels) * p * pitch, weights = (reach + 1) * warps * kWarpPatches;
+      const int rings = 2 * int(a.in.channels) * p * pitch,
+                weights = (reach + 1) * warps * kWarpPatches;
       bytes = rule_bytes + (rings + weights) * int(sizeof(float));
       if (bytes <= kSharedLimit || warps == 1) break;
     }
@@ -36,7 +37,8 @@ struct BandPlan {
     first_col = int(a.left / s);
     end_row = int(ceil_div<int64_t>(a.top + a.out.height, s));
     const int rows = end_row - first_row;
-    across = ceil_div(int(ceil_div<int64_t>(a.left + a.out.width, s)) - first_col, warps * kWarpPatches - reach);
+    across = ceil_div(int(ceil_div<int64_t>(a.left + a.out.width, s)) - first_col,
+                      warps * kWarpPatches - reach);
     // Whole waves of tiles, each tall enough that its first `reach` rows cost little.
     const int64_t columns = a.in.batch * across, slots = 2 * multiprocessors;
     const int64_t waves = ceil_div(columns * rows, slots * 32 * (reach + 1));
@@ -53,7 +55,8 @@ class Band {
   const int lane_row = threadIdx.x % 32 / 4, lane_col = threadIdx.x % 4;  // g and t of a fragment
   float *pixels, *sums;  // [channel][extended row % p][pitch]
 
-  __device__ Band(const ShrinkArgs<Rule>& a, const BandPlan& plan, char* memory) : a_(a), plan_(plan) {
+  __device__ Band(const ShrinkArgs<Rule>& a, const BandPlan& plan, char* memory)
+      : a_(a), plan_(plan) {
     const int ring = channels() * p() * plan.pitch;
     pixels = reinterpret_cast<float*>(memory);
     sums = pixels + ring;
@@ -106,10 +109,14 @@ class Band {
 
  private:
   __device__ int patches() const { return plan_.warps * kWarpPatches; }
-  __device__ int patch(int half) const { return threadIdx.x / 32 * kWarpPatches + 8 * half + lane_row; }
+  __device__ int patch(int half) const {
+    return threadIdx.x / 32 * kWarpPatches + 8 * half + lane_row;
+  }
 
   __device__ float source(int c, int64_t row, int64_t col) const {
-    return (row | col) < 0 ? 0.0f : a_.in.data[image_ * a_.in.batch_stride + c * a_.in.channel_stride + row + col];
+    return (row | col) < 0
+               ? 0.0f
+               : a_.in.data[image_ * a_.in.batch_stride + c * a_.in.channel_stride + row + col];
   }
 
   __device__ void read_rows(int from) const {
@@ -122,7 +129,8 @@ class Band {
         for (int c = 0; c < channels(); ++c) {
           float value = 0;
           if constexpr (Channels > 0) {
-            for (int d = 0; d < Channels; ++d) value += __ldg(a_.rule.mix + c * Channels + d) * source(d, row, col);
+            for (int d = 0; d < Channels; ++d)
+              value += __ldg(a_.rule.mix + c * Channels + d) * source(d, row, col);
           } else {
             value = source(c, row, col);
           }
@@ -134,8 +142,10 @@ class Band {
 
   __device__ float total_weight(int phase_y, int cell, int phase_x) const {
     float total = 0;
-    for (int up = 0, slot = row_ % (plan_.reach + 1); up <= row_ && phase_y + up * stride() < p(); ++up) {
-      for (int back = 0; phase_x + back * stride() < p(); ++back) total += weights_[slot * patches() + cell - back];
+    for (int up = 0, slot = row_ % (plan_.reach + 1); up <= row_ && phase_y + up * stride() < p();
+         ++up) {
+      for (int back = 0; phase_x + back * stride() < p(); ++back)
+        total += weights_[slot * patches() + cell - back];
       slot = slot ? slot - 1 : plan_.reach;
     }
     return total;
@@ -147,7 +157,8 @@ class Band {
     const int64_t out_plane = a_.out.height * a_.out.width;
     for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
       const int cell = x / stride(), out_x = origin_ * stride() + x - int(a_.left);
-      const bool owned = row_ >= top_ && cell >= plan_.reach && cell < patches() && out_x >= 0 && out_x < a_.out.width;
+      const bool owned = row_ >= top_ && cell >= plan_.reach && cell < patches() && out_x >= 0 &&
+                         out_x < a_.out.width;
       const int64_t col = a_.in.col_offset(origin_ * stride() + x);
       for (int phase = 0; phase < stride(); ++phase) {
         const int y = row_ * stride() + phase, out_y = y - int(a_.top);
@@ -160,7 +171,8 @@ class Band {
             float result[Channels];
             for (int c = 0; c < Channels; ++c) {
               float removed = 0;
-              for (int d = 0; d < Channels; ++d) removed += __ldg(a_.rule.mix + d * Channels + c) * from[d * plane];
+              for (int d = 0; d < Channels; ++d)
+                removed += __ldg(a_.rule.mix + d * Channels + c) * from[d * plane];
               result[c] = source(c, row, col) - removed * fast_reciprocal(total);
             }
             for (int c = 0; c < Channels; ++c) out[c * out_plane] = result[c];

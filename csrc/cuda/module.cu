@@ -9,36 +9,32 @@
 namespace patchpca {
 namespace {
 
-// Makes a card current for one launch on one stream, and keeps the first error.
+// One launch on one stream of torch's current card. Keeps the first error.
 class Device {
  public:
   int multiprocessors = 1;
   cudaError_t error = cudaSuccess;
 
-  Device(int index, cudaStream_t stream) : index_(index), previous_(index), stream_(stream) {
-    ok(cudaGetDevice(&previous_)) && (previous_ == index || ok(cudaSetDevice(index))) &&
-        ok(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
-  }
-  ~Device() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+  Device(int index, cudaStream_t stream) : stream_(stream) {
+    keep(cudaSetDevice(index));
+    keep(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
   }
 
   template <class... Args>
   void launch(void (*kernel)(Args...), int64_t blocks, int threads, int bytes, Args... args) {
-    if (blocks > INT32_MAX) ok(cudaErrorInvalidConfiguration);
+    if (blocks > INT32_MAX) keep(cudaErrorInvalidConfiguration);
     // Always the same limit, so that threads launching at once cannot lower each other's.
-    if (bytes > 48 * 1024) ok(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit));
+    if (bytes > 48 * 1024)
+      keep(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit));
     if (error == cudaSuccess) kernel<<<unsigned(blocks), threads, bytes, stream_>>>(args...);
-    ok(cudaGetLastError());
+    keep(cudaGetLastError());
   }
 
  private:
-  bool ok(cudaError_t status) {
+  void keep(cudaError_t status) {
     if (error == cudaSuccess) error = status;
-    return error == cudaSuccess;
   }
 
-  int index_, previous_;
   cudaStream_t stream_;
 };
 
@@ -50,12 +46,15 @@ PyObject* call(PyObject*, PyObject* arguments) {
   int index;
   unsigned long long stream;
   Args args;
-  if (!PyArg_ParseTuple(arguments, "y#iK", &bytes, &size, &index, &stream) || !unpack(args, bytes, size)) return nullptr;
+  if (!PyArg_ParseTuple(arguments, "y#iK", &bytes, &size, &index, &stream) ||
+      !unpack(args, bytes, size))
+    return nullptr;
   PyThreadState* python = PyEval_SaveThread();  // a launch waits when the card's queue is full
   Device device(index, reinterpret_cast<cudaStream_t>(stream));
   launch(args, device);
   PyEval_RestoreThread(python);
-  if (device.error != cudaSuccess) return PyErr_Format(PyExc_RuntimeError, "CUDA error: %s", cudaGetErrorString(device.error));
+  if (device.error != cudaSuccess)
+    return PyErr_Format(PyExc_RuntimeError, "CUDA error: %s", cudaGetErrorString(device.error));
   Py_RETURN_NONE;
 }
 
@@ -75,7 +74,8 @@ PyMethodDef methods[] = {
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_cuda", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace patchpca

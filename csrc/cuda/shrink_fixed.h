@@ -33,7 +33,8 @@ struct SplitFragment {
 
 // A patch goes by columns: 8 of a column's C·p numbers make one side of a product, so that no two
 // lanes add to the same pixel. Lane t holds numbers, or components, 2t and 2t + 1 of the 8.
-__global__ void __launch_bounds__(32 * kShrinkWarps, 2) shrink_fixed_kernel(const ShrinkArgs<FixedRule> a, const BandPlan plan) {
+__global__ void __launch_bounds__(32 * kShrinkWarps, 2)
+    shrink_fixed_kernel(const ShrinkArgs<FixedRule> a, const BandPlan plan) {
   Band<FixedRule, 0> band(a, plan, shared_memory());
   const int g = band.lane_row, t = band.lane_col, p = band.p(), second = band.second_patch();
   const int column = band.channels() * p, m = int(a.rule.components);
@@ -51,16 +52,21 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2) shrink_fixed_kernel(cons
       float coefficients[kComponentTiles][4] = {};
       for (int base = 0; base < column; base += 8) {
         const int number = base + 2 * t;
-        const int at[2] = {band.at(number / p, number % p), band.at((number + 1) / p, (number + 1) % p)};
+        const int at[2] = {band.at(number / p, number % p),
+                           band.at((number + 1) / p, (number + 1) % p)};
         for (int x = 0; x < p; ++x) {
           auto centred = [&](int i, int offset) {
-            return number + i < column ? band.pixels[at[i] + x + offset] - mean(number + i, x) : 0.0f;
+            return number + i < column ? band.pixels[at[i] + x + offset] - mean(number + i, x)
+                                       : 0.0f;
           };
-          const SplitFragment patch(centred(0, 0), centred(0, second), centred(1, 0), centred(1, second));
+          const SplitFragment patch(centred(0, 0), centred(0, second), centred(1, 0),
+                                    centred(1, second));
 #pragma unroll
           for (int tile = 0; tile < kComponentTiles; ++tile) {
             const int j = first + 8 * tile;
-            if (j < m) patch.multiply_add(coefficients[tile], basis(number, x, j + g), basis(number + 1, x, j + g));
+            if (j < m)
+              patch.multiply_add(coefficients[tile], basis(number, x, j + g),
+                                 basis(number + 1, x, j + g));
           }
         }
       }
@@ -72,7 +78,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2) shrink_fixed_kernel(cons
           const int j = first + 8 * tile + 2 * t + i % 2;
           const float eigenvalue = j < m ? __ldg(a.rule.eigenvalues + j) : 0.0f;
           const float total = eigenvalue + sigma[i / 2] * sigma[i / 2];
-          coefficients[tile][i] *= sigma[i / 2] == 0 ? 1.0f : eigenvalue / (total == 0 ? 1.0f : total);
+          coefficients[tile][i] *=
+              sigma[i / 2] == 0 ? 1.0f : eigenvalue / (total == 0 ? 1.0f : total);
         }
       }
 
@@ -83,7 +90,10 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2) shrink_fixed_kernel(cons
           for (int tile = 0; tile < kComponentTiles; ++tile) {
             const int j = first + 8 * tile;
             const float(&c)[4] = coefficients[tile];
-            if (j < m) SplitFragment(c[0], c[2], c[1], c[3]).multiply_add(values, basis(base + g, x, j + 2 * t), basis(base + g, x, j + 2 * t + 1));
+            if (j < m)
+              SplitFragment(c[0], c[2], c[1], c[3])
+                  .multiply_add(values, basis(base + g, x, j + 2 * t),
+                                basis(base + g, x, j + 2 * t + 1));
           }
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -104,7 +114,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2) shrink_fixed_kernel(cons
 template <class Device>
 void launch(const ShrinkArgs<FixedRule>& a, Device& device) {
   const BandPlan plan(a, 0, device.multiprocessors);
-  device.launch(shrink_fixed_kernel, a.in.batch * plan.down * plan.across, 32 * plan.warps, plan.bytes, a, plan);
+  device.launch(shrink_fixed_kernel, a.in.batch * plan.down * plan.across, 32 * plan.warps,
+                plan.bytes, a, plan);
 }
 
 }  // namespace patchpca

@@ -18,7 +18,8 @@ struct StencilTile {
   static constexpr int kHeight = kStencilBands * Rows, kInputRows = kHeight + Chunk - 1;
   static constexpr int kPitch = 2 * kStencilWidth;  // a constant, so that addresses are immediates
   static PATCHPCA_SHARED int bytes(int side) {
-    return side * Chunk * sizeof(TapGroup) + kInputRows * (kPitch * sizeof(float) + sizeof(int64_t));
+    return side * Chunk * sizeof(TapGroup) +
+           kInputRows * (kPitch * sizeof(float) + sizeof(int64_t));
   }
 };
 
@@ -92,7 +93,9 @@ __global__ void __launch_bounds__(kStencilThreads, 4) stencil_kernel(const Stenc
     if (first_channel + o >= channels || left + x >= a.out.width) break;
     const float bias = a.bias[image * a.bias_stride + first_channel + o];
     const int y = top + band * Rows;
-    float* out = a.out.data + ((image * channels + first_channel + o) * a.out.height + y) * a.out.width + left + x;
+    float* out = a.out.data +
+                 ((image * channels + first_channel + o) * a.out.height + y) * a.out.width + left +
+                 x;
 #pragma unroll
     for (int r = 0; r < Rows; ++r)
       if (y + r < a.out.height) out[r * a.out.width] = sum[o][r] + bias;
@@ -101,21 +104,26 @@ __global__ void __launch_bounds__(kStencilThreads, 4) stencil_kernel(const Stenc
 
 template <int Outputs, int Rows>
 int64_t stencil_blocks(const StencilArgs& a) {
-  return a.in.batch * ceil_div<int64_t>(a.in.channels, Outputs) * ceil_div<int64_t>(a.out.width, kStencilWidth) * ceil_div<int64_t>(a.out.height, kStencilBands * Rows);
+  return a.in.batch * ceil_div<int64_t>(a.in.channels, Outputs) *
+         ceil_div<int64_t>(a.out.width, kStencilWidth) *
+         ceil_div<int64_t>(a.out.height, kStencilBands * Rows);
 }
 
 template <int Outputs, int Rows, int Chunk, int... Smaller, class Device>
 void launch_stencil_chunks(const StencilArgs& a, Device& device) {
   auto cost = [&](int chunk) { return ceil_div(int(a.side), chunk) * (chunk + 1); };
   if constexpr (sizeof...(Smaller) > 0) {
-    if (((cost(Smaller) < cost(Chunk)) || ...)) return launch_stencil_chunks<Outputs, Rows, Smaller...>(a, device);
+    if (((cost(Smaller) < cost(Chunk)) || ...))
+      return launch_stencil_chunks<Outputs, Rows, Smaller...>(a, device);
   }
-  device.launch(stencil_kernel<Outputs, Rows, Chunk>, stencil_blocks<Outputs, Rows>(a), kStencilThreads, StencilTile<Rows, Chunk>::bytes(int(a.side)), a);
+  device.launch(stencil_kernel<Outputs, Rows, Chunk>, stencil_blocks<Outputs, Rows>(a),
+                kStencilThreads, StencilTile<Rows, Chunk>::bytes(int(a.side)), a);
 }
 
 template <int Outputs, class Device>
 void launch_stencil_rows(const StencilArgs& a, Device& device) {
-  if (stencil_blocks<Outputs, 16>(a) >= 2 * device.multiprocessors) return launch_stencil_chunks<Outputs, 16, 15, 13, 9, 5>(a, device);
+  if (stencil_blocks<Outputs, 16>(a) >= 2 * device.multiprocessors)
+    return launch_stencil_chunks<Outputs, 16, 15, 13, 9, 5>(a, device);
   launch_stencil_chunks<Outputs, 2, 15, 13, 9, 5>(a, device);
 }
 

@@ -73,9 +73,7 @@ def validate(
         print(_COLUMNS.format(*labels, *figures, row.status, row.detail).rstrip(), flush=True)
 
     statuses = [row.status for row in rows]
-    print(
-        f"\n{statuses.count('pass')} pass, {statuses.count('FAIL')} fail, {statuses.count('not run')} not run"
-    )
+    print("\n" + ", ".join(f"{statuses.count(s)} {s.lower()}" for s in ("pass", "FAIL", "not run")))
     if json_path:
         # JSON has no NaN or infinity.
         records = [

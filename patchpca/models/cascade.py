@@ -45,9 +45,9 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
             continue
         small = reduced(x, scale)
         change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
-        # Channel by channel: for three channels on one thread, torch rounds differently.
         if x.shape[2] % scale or x.shape[3] % scale:
             change = F.pad(change, (0, 1, 0, 1), mode="replicate")
+        # Channel by channel: for three channels on one thread, torch rounds differently.
         enlarged = F.interpolate(change.flatten(0, 1)[:, None], scale_factor=scale, mode="bilinear")
         enlarged = enlarged.view(*x.shape[:2], *enlarged.shape[2:])
         x = enlarged[..., : x.shape[2], : x.shape[3]].add_(x)

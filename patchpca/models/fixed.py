@@ -46,6 +46,7 @@ class PatchPCA(Denoiser):
     mean: Tensor
     eigenvalues: Tensor
     eigenvectors: Tensor
+    _last_stencil: tuple[object, tuple[Tensor, Tensor]] | None
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class PatchPCA(Denoiser):
         self.metadata = dict(metadata or {})
 
         state = [torch.as_tensor(part).detach() for part in (mean, eigenvalues, eigenvectors)]
-        _check_state(*state, self.patch_size)
+        _check_state(self.patch_size, *state)
         self.channels = len(state[0]) // self.patch_size**2
         dtype = working_dtype(state[2].dtype)
         with torch.inference_mode(False):
@@ -175,7 +176,7 @@ class PatchPCA(Denoiser):
     def _derive(self) -> None:
         with torch.inference_mode(False):
             self._tap_maker = TapMaker(self.mean, self.eigenvectors, self.patch_size)
-        self._last_stencil: tuple[object, tuple[Tensor, Tensor]] | None = None
+        self._last_stencil = None
         self._derived_from = self._state_versions()
 
     def _refresh(self) -> None:
@@ -286,7 +287,7 @@ def _checked_range(value_range: Range) -> Range:
     return float(value_range[0]), float(value_range[1])
 
 
-def _check_state(mean: Tensor, eigenvalues: Tensor, eigenvectors: Tensor, patch_size: int) -> None:
+def _check_state(patch_size: int, mean: Tensor, eigenvalues: Tensor, eigenvectors: Tensor) -> None:
     d = mean.numel()
     shapes = tuple(tuple(part.shape) for part in (mean, eigenvalues, eigenvectors))
     if not d or d % patch_size**2 or shapes != ((d,), (d,), (d, d)):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from patchpca.geometry import Crop, covering_axis
 from patchpca.models.cascade import Layout, Pass, run_passes
 from patchpca.models.crops import SMALLEST_SIDE, Crops
+from patchpca.models.optimizer import RotatedAdam
 from patchpca.ops import checks
 from patchpca.ops.backends.unfolded import shrink_whole
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule
@@ -23,10 +24,12 @@ _COLOUR_LAYOUTS = {
 }
 _GREY_LAYOUTS = {
     "fast": [(4, 4), (1, 4)],
-    "balanced": [(2, 3), (1, 2)],
+    "balanced": [(2, 2), (1, 2)],
     "best": [(2, 2), (1, 2), (1, 2), (1, 2), (1, 2)],
 }
 _NOISE_RANGE = (4 / 255, 70 / 255)
+# Crops with far less noise, from which the rule learns to leave clean 16-bit data alone.
+_FAINT_SHARE = 0.08
 _LEARNING_RATE = 0.012
 
 
@@ -103,13 +106,13 @@ def train(
     images: Tensor | Iterable[Tensor],
     quality: str,
     *,
-    steps: int = 3000,
+    steps: int = 2500,
     batch_size: int = 8,
     seed: int = 0,
     device: torch.device | str = "cpu",
     progress: Callable[[], object] = lambda: None,
 ) -> list[Pass]:
-    """Fit the passes of `quality` with Adam, on crops under white noise of many levels.
+    """Fit the passes of `quality` on crops under white noise of many levels.
 
     The images are held in memory. `progress` is called after every step.
     """
@@ -127,24 +130,21 @@ def train(
     ).to(device)
     side = min(SMALLEST_SIDE + 4 * layouts[0].scale, crops.shortest_side)
 
-    optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 100, 1, 1.5 * (1 - step / steps))
-    )
+    optimizer = RotatedAdam(model.parameters())
     low, high = _NOISE_RANGE
-    for _ in range(steps):
+    for step in range(steps):
         clean = crops.draw(batch_size, side)
-        sigma = low * (high / low) ** torch.rand(len(clean), 1, 1, 1, generator=generator)
+        level, faint = torch.rand(2, batch_size, 1, 1, 1, generator=generator)
+        sigma = low * torch.where(faint < _FAINT_SHARE, 0.002, high / low) ** level
         noisy = clean + sigma * torch.randn(clean.shape, generator=generator)
         clean, sigma, noisy = clean.to(device), sigma.to(device), noisy.to(device)
         with torch.enable_grad():
             error = run_passes(noisy, sigma, [one(mix) for one in model], _shrink) - clean
-            # The error grows about as σ^1.2, so this weighs all noise levels alike.
-            (30 * error[..., 2:-2, 2:-2].square() / sigma**1.2).mean().backward()
+            # The error grows about as σ^1.2, and as σ² when faint: this weighs all levels alike.
+            weight = 30 * (sigma + low / 2) ** 0.8 / sigma**2
+            (weight * error[..., 2:-2, 2:-2].square()).mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.3)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+        optimizer.step(_LEARNING_RATE * min((step + 1) / 100, 1, 1.5 * (1 - step / steps)))
         progress()
 
     with torch.no_grad():

@@ -1,6 +1,7 @@
 """The `shrink` operator: projection, gain and overlap averaging of patches in one pass."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -205,7 +206,7 @@ def _recompute(
     for tile in unfolded.shrink_tiles(x, rows, cols, p, stride, Crop(*crop)):
         sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
         _, pull_back = torch.func.vjp(
-            lambda *inputs, crop=tile.crop: unfolded.shrink_whole(*inputs, stride, crop),
+            partial(unfolded.shrink_whole, stride=stride, crop=tile.crop),
             gather(x[tile.batch], *sources),
             tile.sigma(sigma),
             tile.rule(typed_rule),

@@ -52,9 +52,10 @@ def environment() -> dict[str, str]:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cpu = named[1] if named else platform.machine()
+    vectors = torch.backends.cpu.get_cpu_capability()
     return versions | {
         "python": platform.python_version(),
-        "cpu": f"{cpu} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)",
+        "cpu": f"{cpu} ({vectors}, {torch.get_num_threads()} threads)",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
     }
 

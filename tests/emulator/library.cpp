@@ -18,7 +18,13 @@ int run(const char* bytes, int multiprocessors, int backwards) {
 }
 
 extern "C" {
-int stencil(const char* bytes, int multiprocessors, int backwards) { return run<StencilArgs>(bytes, multiprocessors, backwards); }
-int shrink_fixed(const char* bytes, int multiprocessors, int backwards) { return run<ShrinkArgs<FixedRule>>(bytes, multiprocessors, backwards); }
-int shrink_adaptive(const char* bytes, int multiprocessors, int backwards) { return run<ShrinkArgs<AdaptiveRule>>(bytes, multiprocessors, backwards); }
+int stencil(const char* bytes, int multiprocessors, int backwards) {
+  return run<StencilArgs>(bytes, multiprocessors, backwards);
+}
+int shrink_fixed(const char* bytes, int multiprocessors, int backwards) {
+  return run<ShrinkArgs<FixedRule>>(bytes, multiprocessors, backwards);
+}
+int shrink_adaptive(const char* bytes, int multiprocessors, int backwards) {
+  return run<ShrinkArgs<AdaptiveRule>>(bytes, multiprocessors, backwards);
+}
 }

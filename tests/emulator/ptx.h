@@ -23,13 +23,16 @@ inline float unpack_f16(uint32_t pair, int half) {
   return __builtin_bit_cast(_Float16, uint16_t(pair >> 16 * half));
 }
 
-inline float unpack_bf16(uint32_t pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+inline float unpack_bf16(uint32_t pair, int half) {
+  return __uint_as_float(pair >> 16 * half << 16);
+}
 inline float unpack_tf32(uint32_t bits, int) { return __uint_as_float(bits & 0xffffe000u); }
 
 // A register holds `Packed` neighbours along the inner dimension. Lane 4g + t has those from
 // Packed · t on, and again half the dimension further, of rows g and g + 8 of A and column g of B.
 template <int Packed>
-void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float (*unpack)(uint32_t, int)) {
+void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+         float (*unpack)(uint32_t, int)) {
   struct Fragments {
     float a[4][Packed], b[2][Packed];
   } mine;
@@ -44,14 +47,21 @@ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, floa
     const int lower = element / 2, col = 2 * t + element % 2;
     for (int k = 0; k < 8 * Packed; ++k) {
       const int half = k / (4 * Packed), holder = k / Packed % 4, i = k % Packed;
-      sum[element] += lanes[4 * g + holder].a[2 * half + lower][i] * lanes[4 * col + holder].b[half][i];
+      sum[element] +=
+          lanes[4 * g + holder].a[2 * half + lower][i] * lanes[4 * col + holder].b[half][i];
     }
   }
 }
 
-inline void mma_tf32(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<1>(sum, a, b0, b1, unpack_tf32); }
-inline void mma_f16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<2>(sum, a, b0, b1, unpack_f16); }
-inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma<2>(sum, a, b0, b1, unpack_bf16); }
+inline void mma_tf32(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  mma<1>(sum, a, b0, b1, unpack_tf32);
+}
+inline void mma_f16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  mma<2>(sum, a, b0, b1, unpack_f16);
+}
+inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  mma<2>(sum, a, b0, b1, unpack_bf16);
+}
 
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_log(float x) { return std::log(x); }

@@ -22,9 +22,7 @@
 using std::max;
 using std::min;
 
-inline struct {
-  unsigned x;
-} threadIdx, blockIdx, blockDim;
+inline struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
@@ -58,12 +56,15 @@ __attribute__((noinline)) inline void start(unsigned thread) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {stacks[thread], 0, kStackBytes};
-  makecontext(&context, [] {
-    for (;;) {
-      yield(Wait::kDone);
-      kernel();
-    }
-  }, 0);
+  makecontext(
+      &context,
+      [] {
+        for (;;) {
+          yield(Wait::kDone);
+          kernel();
+        }
+      },
+      0);
   threadIdx.x = thread;
   if (!_setjmp(scheduler)) setcontext(&context);
 }

@@ -236,7 +236,7 @@ import sys, patchpca
 assert "torch" not in sys.modules
 import torch
 patchpca.PatchPCA.load("gray", 3)(torch.zeros(1, 1, 4, 4), 0.1)
-print(torch.cuda.is_initialized(), "patchpca._cuda" in sys.modules, "patchpca.kernels" in sys.modules)
+print(torch.cuda.is_initialized(), *(f"patchpca.{m}" in sys.modules for m in ("_cuda", "kernels")))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["False"] * 3

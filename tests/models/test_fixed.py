@@ -66,7 +66,7 @@ def test_every_form_of_sigma_means_the_same(prior, x):
 def test_project(prior, x, settings, components):
     vars(prior).update(settings)
     kept = prior.eigenvectors[:, components if isinstance(components, slice) else slice(components)]
-    # A prior whose kept components have enormous eigenvalues, and the others none, is the projection.
+    # With enormous eigenvalues for the kept components, and none for the rest, D is the projection.
     eigenvalues = (torch.arange(27) < kept.shape[1]) * 1e12
     basis = torch.cat([kept, torch.zeros(27, 27 - kept.shape[1])], 1)
     twin = PatchPCA(prior.mean, eigenvalues, basis, 3, backend="reference", **settings)

@@ -39,7 +39,8 @@ def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
 
 def _launch(x: Tensor, kernel: str, args: bytes) -> None:
     index = x.get_device()
-    getattr(module(), kernel)(args, index, torch._C._cuda_getCurrentRawStream(index))
+    with gpu.card_of(x):
+        getattr(module(), kernel)(args, index, torch._C._cuda_getCurrentRawStream(index))
 
 
 def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor) -> None:

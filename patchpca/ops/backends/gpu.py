@@ -1,6 +1,8 @@
-"""The limits that the two GPU backends share."""
+"""What the two GPU backends share: their limits, and the choice of card."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,12 @@ def refuses_device(x: Tensor) -> str | None:
     return (
         _refuses_card(x.get_device()) if x.is_cuda else f"it runs on a GPU and x is on {x.device}"
     )
+
+
+def card_of(x: Tensor) -> AbstractContextManager[Any]:
+    """Makes x's card the current one, at no cost if it is already."""
+    elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(x.device) if elsewhere else nullcontext()
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:

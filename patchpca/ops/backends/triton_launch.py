@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -181,8 +180,7 @@ def plan_shrink(
 def _runner(plan: Callable[..., Launch]) -> Callable[..., None]:
     def run(out: Tensor, *operands: Any) -> None:
         launch = plan(out, *operands)
-        elsewhere = out.is_cuda and out.get_device() != torch.cuda.current_device()
-        with torch.cuda.device(out.device) if elsewhere else nullcontext():
+        with gpu.card_of(out):
             launch.kernel[(launch.programs,)](
                 *launch.arguments, **launch.constants, num_warps=launch.warps, num_stages=1
             )
