@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchpca.diffusion.pictures import refuse_adaptive
+from patchpca.diffusion.pictures import check_is_prior
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 from patchpca.precision import working_dtype
@@ -19,7 +19,7 @@ _LEAST_SIGNAL = 1e-4
 
 def as_edm(prior: PatchPCA, resolution: int = 64) -> "EDMNetwork":
     """The prior as the `net` of EDM's sampler, which draws noise of side `resolution`."""
-    refuse_adaptive(prior)
+    _check_network_prior(prior, "EDM")
     return EDMNetwork(prior, resolution)
 
 
@@ -30,9 +30,7 @@ def as_unet(
 
     Prompts and other conditions are ignored. For latents, DDIM needs `clip_sample=False`.
     """
-    refuse_adaptive(prior)
-    if prior.value_range not in (None, (-1, 1)):
-        raise ValueError(f"diffusers works from −1 to 1, and the prior in {prior.value_range}")
+    _check_network_prior(prior, "diffusers")
     return PriorUNet(prior, NoiseLevels(scheduler), sample_size)
 
 
@@ -43,6 +41,15 @@ def from_unet(unet: Any, scheduler: Any, **conditions: Any) -> "UNetDenoiser":
     every call.
     """
     return UNetDenoiser(unet, NoiseLevels(scheduler), conditions)
+
+
+def _check_network_prior(prior: PatchPCA, convention: str) -> None:
+    check_is_prior(prior)
+    if prior.value_range not in (None, (-1, 1)):
+        raise ValueError(
+            f"{convention} works from −1 to 1, and the prior in {prior.value_range}: "
+            "load it with value_range=(-1, 1)"
+        )
 
 
 class NoiseLevels:

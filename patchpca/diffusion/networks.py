@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patchpca.diffusion.adapters import NoiseLevels
 from patchpca.diffusion.pictures import as_batch
 from patchpca.ops import checks
 
@@ -59,7 +60,11 @@ def generate(
         raise ValueError(
             f"the network has {unet.config.in_channels} channels and the noise has {x.shape[1]}"
         )
-    ddim = import_diffusers().DDIMScheduler.from_config(scheduler.config)
+    if NoiseLevels(scheduler).is_flow:
+        raise ValueError("DDIM cannot run a flow model: use `sample` with `from_unet`")
+    # DDIM clips by default, which ruins latents. Most other schedulers have no such setting.
+    clips = scheduler.config.get("clip_sample", False)
+    ddim = import_diffusers().DDIMScheduler.from_config(scheduler.config, clip_sample=clips)
     checks.whole_number("steps", steps, 1, ddim.config.num_train_timesteps)
     ddim.set_timesteps(steps)
     for timestep in ddim.timesteps:

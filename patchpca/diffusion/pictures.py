@@ -46,10 +46,14 @@ def refuse_adaptive(denoiser: object) -> None:
         )
 
 
-def check_prior(prior: PatchPCA, name: str, channels: int) -> None:
+def check_is_prior(prior: object) -> None:
     refuse_adaptive(prior)
     if not isinstance(prior, PatchPCA):
         raise TypeError(f"the prior must be a PatchPCA, not {type(prior).__name__}")
+
+
+def check_prior(prior: PatchPCA, name: str, channels: int) -> None:
+    check_is_prior(prior)
     if prior.channels != channels:
         raise ValueError(f"the prior has {prior.channels} channels and the {name} has {channels}")
 
@@ -63,5 +67,7 @@ def cover(images: Tensor, size: Sequence[int]) -> Tensor:
     rows, cols = (max(round(side * scale), 1) for side in size)
     top, left = (height - rows) // 2, (width - cols) // 2
     crop = images[:, :, top : top + rows, left : left + cols]
-    with no_autocast(images):
-        return F.interpolate(crop, tuple(size), mode="bilinear", antialias=True)
+    # On the CPU: CUDA's kernel runs out of shared memory when it shrinks about a hundredfold.
+    crop = crop.cpu()
+    with no_autocast(crop):
+        return F.interpolate(crop, tuple(size), mode="bilinear", antialias=True).to(images.device)

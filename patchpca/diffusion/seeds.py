@@ -27,6 +27,9 @@ def noise(seeds: int | Iterable[int], shape: Sequence[int]) -> Tensor:
     Seed s is `torch.randn(shape, generator=torch.Generator().manual_seed(s))`, for `shape`
     (C, H, W). A generator on a GPU makes other noise of the same seed.
     """
+    # A 0-d tensor or array is one seed, though its type is iterable.
+    if getattr(seeds, "ndim", None) == 0:
+        seeds = operator.index(seeds)  # type: ignore[arg-type]
     listed = list(seeds) if isinstance(seeds, Iterable) else [seeds]
     out = torch.empty(len(listed), *_checked_shape(shape), dtype=torch.float32, device="cpu")
     generator = torch.Generator()

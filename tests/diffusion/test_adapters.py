@@ -123,3 +123,29 @@ def test_other_conventions_are_refused(diffusers, small_rgb):
         diffusion.as_unet(small_rgb, diffusers.EDMEulerScheduler())
     with pytest.raises(ValueError, match="from −1 to 1"):
         diffusion.as_unet(PatchPCA.load("gray", 3, (0, 1)), diffusers.DDIMScheduler())
+
+
+def test_edm_refuses_what_it_would_misread():
+    with pytest.raises(ValueError, match="EDM works from −1 to 1"):
+        diffusion.as_edm(PatchPCA.load("gray", 3, (0, 1)))
+    with pytest.raises(TypeError, match="must be a PatchPCA, not str"):
+        diffusion.as_edm("rgb")
+
+
+@pytest.mark.parametrize("name", ["EulerDiscreteScheduler", "PNDMScheduler"])
+def test_generate_clips_only_if_the_scheduler_does(diffusers, small_rgb, noise, name):
+    unclipped = diffusers.DDIMScheduler(clip_sample=False)
+    unet = diffusion.as_unet(small_rgb, unclipped, 16)
+    expected = diffusion.generate(unet, unclipped, 3 * noise, 4)
+    assert expected.abs().max() > 1.5
+    found = diffusion.generate(unet, getattr(diffusers, name)(), 3 * noise, 4)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("ScoreSdeVeScheduler", "counts neither"), ("FlowMatchEulerDiscreteScheduler", "flow model")],
+)
+def test_generate_refuses_other_timesteps(diffusers, make_unet, noise, name, message):
+    with pytest.raises(ValueError, match=message):
+        diffusion.generate(make_unet(), getattr(diffusers, name)(), noise, 2)

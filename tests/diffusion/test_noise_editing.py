@@ -177,3 +177,11 @@ def test_bad_input_is_named(small_rgb, change, message):
     arguments = {"noise": torch.zeros(2, 3, 8, 8), "reference": torch.zeros(3, 8, 8)}
     with pytest.raises(ValueError, match=message):
         diffusion.align(prior=small_rgb, **arguments | change)
+
+
+@pytest.mark.gpu
+def test_a_large_reference_on_the_gpu(small_rgb):
+    z, photo = diffusion.noise(0, (3, 8, 8)), torch.rand(3, 8, 8)
+    photo = photo.repeat_interleave(200, 1).repeat_interleave(200, 2)
+    found = diffusion.align(z.cuda(), photo.cuda(), small_rgb)
+    torch.testing.assert_close(found.cpu(), diffusion.align(z, photo, small_rgb), atol=1e-4, rtol=0)

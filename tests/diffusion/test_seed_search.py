@@ -68,3 +68,8 @@ def test_bad_input_is_named(small_rgb, change, message):
     arguments = {"reference": torch.eye(8).repeat(3, 1, 1), "seeds": [0], "shape": (3, 8, 8)}
     with pytest.raises(ValueError, match=message):
         diffusion.search(prior=small_rgb, **arguments | change)
+
+
+def test_a_seed_may_be_an_element_of_a_tensor():
+    seeds = torch.tensor([5, 3])
+    assert torch.equal(diffusion.noise(seeds[1], (1, 4, 4)), diffusion.noise(seeds, (1, 4, 4))[1:])
