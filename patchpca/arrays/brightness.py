@@ -22,7 +22,12 @@ _WIDEST = 6
 
 def brightness_curve(blocks: Blocks, roughness: np.ndarray) -> Curve | None:
     """A curve with a mean of 1 over the blocks, or None if the noise is the same throughout."""
-    bins = _bins(blocks.brightness)
+    # On a page of text, every block that is darker than the paper is full of strokes.
+    bins = [
+        members
+        for members in _bins(blocks.brightness)
+        if not blocks.are_printed(_flat_members(roughness, members))
+    ]
     knots = np.array([blocks.brightness[members[len(members) // 2]] for members in bins])
     if len(bins) < 3 or not np.diff(knots).all():
         return None
@@ -53,6 +58,11 @@ def _bins(brightness: np.ndarray) -> list[np.ndarray]:
     return [members for members in bins if len(members) >= _FEWEST_IN_BIN]
 
 
+def _flat_members(roughness: np.ndarray, members: np.ndarray) -> np.ndarray:
+    count = max(int(_FLAT_SHARE * len(members)), _FEWEST_FLAT)
+    return members[flattest(roughness[:, members], count)]
+
+
 def _flat_energies(energy: np.ndarray, roughness: np.ndarray, bins: list[np.ndarray]) -> np.ndarray:
     """Log energies of each bin's flat blocks: coarse luma, fine luma and any fine chroma."""
     luma = np.arange(len(energy))[:, None] == 0
@@ -62,8 +72,7 @@ def _flat_energies(energy: np.ndarray, roughness: np.ndarray, bins: list[np.ndar
     sums = np.stack([half_sums(energy, band) for band in bands])
     means = []
     for members in bins:
-        count = max(int(_FLAT_SHARE * len(members)), _FEWEST_FLAT)
-        chosen = members[flattest(roughness[:, members], count)]
+        chosen = _flat_members(roughness, members)
         means.append(sums[:, [[0], [1]], chosen].mean((1, 2), np.float64))
     return np.log(np.transpose(means) + 1e-12)
 

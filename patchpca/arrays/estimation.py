@@ -13,6 +13,7 @@ from torch import Tensor
 from patchpca.arrays.blocks import (
     HALVES,
     RADIUS,
+    TIE,
     Blocks,
     cosines,
     flattest,
@@ -37,6 +38,10 @@ _WHITE_CHROMA, _WHITE_GREY, _WHITE_LUMA = 1.5, 2.2, 4.0
 _LUMA_OVER_CHROMA, _LUMA_OVER_FLOOR = 2.5, 4.0
 # Cameras and codecs clean flat areas most, so those understate correlated noise by about this.
 _UNDERSTATED_GREY, _UNDERSTATED_LUMA, _UNDERSTATED_CHROMA = 1.3, 1.7, 2.7
+# A small picture with more equal neighbours than this is an icon or pixel art.
+_MOST_TIES = 0.6
+# The lower quartile of all steps, in σ, if half of them lie on blank paper.
+_QUARTILE = 0.95
 
 _RING = np.minimum(RADIUS.round(), BLOCK).astype(int)
 _FINE, _MIDDLE = RADIUS >= 6, (RADIUS >= 2.5) & (RADIUS < 4.5)
@@ -62,11 +67,15 @@ def estimate(samples: Tensor) -> PlaneNoise:
     _, frequencies, count = blocks.energy.shape
     # Drawings, text and clean skies: what is left after their constant lines is detail.
     looks_clean = blocks.partly_constant > count
-    if count < _FEWEST_BLOCKS or frequencies < BLOCK**2:
+    if not count or frequencies < BLOCK**2:
         return PlaneNoise(0.0 if looks_clean else _rough_level(blocks, *samples.shape[1:3]))
 
     coarse_first = (RADIUS > 0) / np.maximum(RADIUS, 1.5)
     roughness = half_sums(blocks.energy, np.tile(coarse_first, (channels, 1)))
+    if blocks.are_printed(flattest(roughness, max(int(_FLAT_SHARE * count), _FEWEST_FLAT))):
+        return PlaneNoise(0.0 if looks_clean else _level_between_strokes(blocks))
+    if count < _FEWEST_BLOCKS:
+        return PlaneNoise(0.0 if looks_clean else _rough_level(blocks, BLOCK, BLOCK))
     curve = brightness_curve(blocks, roughness)
     levels = np.ones(count) if curve is None else np.interp(blocks.brightness, *curve)
     spectrum = _flat_spectrum(blocks.energy, roughness, levels)
@@ -76,8 +85,11 @@ def estimate(samples: Tensor) -> PlaneNoise:
         return PlaneNoise(blocks.unit * math.sqrt(white), None, curve)
     if looks_clean:
         return PlaneNoise(0.0)
-    autocovariance = _autocovariance(_noise_spectrum(spectrum))
-    variance = np.trace(autocovariance[:, :, BLOCK - 1, BLOCK - 1]) / channels
+    autocovariance = _colour_covariance(spectrum)
+    if autocovariance is None:
+        autocovariance = _autocovariance(_noise_spectrum(spectrum))
+    centre = autocovariance.shape[2] // 2
+    variance = np.trace(autocovariance[:, :, centre, centre]) / channels
     return PlaneNoise(blocks.unit * math.sqrt(variance), autocovariance / variance, curve)
 
 
@@ -85,11 +97,19 @@ def _rough_level(blocks: Blocks, height: int, width: int) -> float:
     """σ from the upper frequencies of a typical block, in chroma if there is any."""
     if not blocks.energy.size or height * width < 4:
         return 0.0
+    if (blocks.steps() <= TIE).mean() > _MOST_TIES:
+        return 0.0
     place = np.add.outer(np.arange(height), np.arange(width)).ravel()
     upper = blocks.energy[min(len(blocks.energy) - 1, 1) :, 2 * place > place.max()]
     # The median of a mean of n squared normals lies this far below 1.
     median_share = (1 - 2 / (9 * upper[..., 0].size)) ** 3
     return blocks.unit * math.sqrt(np.median(upper.mean((0, 1))) / median_share)
+
+
+def _level_between_strokes(blocks: Blocks) -> float:
+    """σ from the smallest steps, for a picture with no flat block. It errs on the low side."""
+    steps = blocks.steps()
+    return blocks.unit * float(np.quantile(steps[steps > TIE], 0.25)) / _QUARTILE
 
 
 def _ring_means(spectrum: np.ndarray) -> np.ndarray:
@@ -121,6 +141,15 @@ def _white_variance(spectrum: np.ndarray) -> float | None:
     if level and 1 / _WHITE_CHROMA < fine[0] / chroma.mean() < _WHITE_LUMA:
         return fine[1:].mean()
     return None
+
+
+def _colour_covariance(spectrum: np.ndarray) -> np.ndarray | None:
+    """(c, c, 1, 1) for noise that is white along each colour axis, at a level of its own."""
+    fine, middle = spectrum[:, _FINE].mean(1), spectrum[:, _MIDDLE].mean(1)
+    if (np.abs(np.log(middle / fine)) > math.log(_WHITE_CHROMA)).any():
+        return None
+    colour = cosines(len(spectrum))
+    return (colour.T * fine @ colour)[..., None, None]
 
 
 def _noise_spectrum(measured: np.ndarray) -> np.ndarray:

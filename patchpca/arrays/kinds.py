@@ -14,12 +14,14 @@ def is_lazy(image: object) -> bool:
 
 
 def check_image(image: object) -> None:
-    if isinstance(image, np.ma.MaskedArray):
+    if isinstance(getattr(image, "_meta", image), np.ma.MaskedArray):  # Dask's sample of a chunk
         raise TypeError("image is a masked array: fill its masked pixels with NaN instead")
     if not (isinstance(image, np.ndarray | Tensor) or is_lazy(image)):
         raise TypeError(
             f"image must be a NumPy array, torch tensor or Dask array, not {type(image).__name__}"
         )
+    if is_lazy(image) and np.isnan(image.size):  # type: ignore[attr-defined]
+        raise ValueError("image has chunks of unknown size: call its compute_chunk_sizes() first")
     dtype = image.dtype  # type: ignore[attr-defined]
     if isinstance(dtype, torch.dtype):
         real = not dtype.is_complex and dtype != torch.bool
@@ -36,7 +38,8 @@ def as_tensor(array: Array) -> Tensor:
     fits = array.dtype.isnative and array.flags.writeable and array.flags.aligned
     if not fits or any(step < 0 or step % array.itemsize for step in array.strides):
         array = np.array(array, native_dtype(array), order="C")
-    return torch.from_numpy(array)
+    # NumPy has two 64-bit integer types of each sign, and torch knows only the usual one.
+    return torch.from_numpy(array.view(native_dtype(array)))
 
 
 def native_dtype(array: Array) -> np.dtype:

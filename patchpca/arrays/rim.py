@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The share drawn in, by distance from the edge.
-_SHARES = (0.65, 0.65, 0.6, 0.5, 0.35, 0.15)
+_SHARES = (0.8, 0.8, 0.75, 0.6, 0.45, 0.2)
 # The wider area: this deep, and this far to either side.
-_DEPTH, _ASIDE = 12, 8
+_DEPTH, _ASIDE = 16, 8
 # Flat means a mean square departure from that area below about this many σ².
 _FLAT = 0.025
 # Along an edge, the area and then the test for flatness each look aside.

@@ -168,3 +168,20 @@ FLAT = np.zeros((8, 8), np.float32)
 def test_bad_input_is_named(image, options, error, message):
     with pytest.raises(error, match=message):
         denoise(image, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.longlong, np.ulonglong])
+def test_both_spellings_of_64_bit_integers_work(dtype):
+    image = noisy_photo(side=32).clip(0).astype(dtype)
+    result = denoise(image)
+    assert result.dtype == dtype
+    np.testing.assert_array_equal(result, denoise(image.astype(np.int64)).clip(np.iinfo(dtype).min))
+
+
+def test_dask_arrays_with_a_mask_or_an_unknown_size_are_refused():
+    da = pytest.importorskip("dask.array")
+    image = da.from_array(noisy_photo(1, 32), 16)
+    with pytest.raises(TypeError, match="masked"):
+        denoise(da.ma.masked_less(image, 50))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        denoise(image[image[:, 0] > 0])

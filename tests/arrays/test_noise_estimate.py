@@ -128,3 +128,61 @@ def test_passing_the_estimate_changes_nothing(options):
 def test_sigma_is_the_rms_over_channels():
     image = white((128, 128, 2)) * np.float32([1, 7])
     assert estimate_noise(image).sigma == pytest.approx(5, rel=0.05)
+
+
+def _page(size, margin=0):
+    letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz    "), (30, 90))
+    page = Image.new("L", (SIDE, SIDE), 255)
+    for row, line in enumerate(letters):
+        ImageDraw.Draw(page).text((0, row * size * 1.2), "".join(line), 0, font_size=size)
+    return np.pad(np.asarray(page, np.float32), margin, constant_values=255)
+
+
+@pytest.mark.parametrize("margin", [0, 60])
+@pytest.mark.parametrize("size", [9, 14])
+@pytest.mark.parametrize(
+    "spoil",
+    [_as_jpeg, lambda page: (page + 10 * white(page.shape)).clip(0, 255)],
+    ids=["screenshot", "scan"],
+)
+def test_text_is_not_taken_for_noise(spoil, size, margin):
+    clean = _page(size, margin)
+    spoiled = spoil(clean).round().astype(np.uint8)
+    assert psnr(denoise(spoiled), clean) >= psnr(spoiled, clean)
+
+
+def test_a_small_crop_of_text_is_not_taken_for_noise():
+    clean = _page(13)[:40, :40]
+    spoiled = _as_jpeg(clean).astype(np.uint8)
+    assert psnr(denoise(spoiled), clean) >= psnr(spoiled, clean)
+
+
+def test_barcodes_and_icons_are_copied():
+    dots = (white((96, 96)) > 0) * np.uint8(255)
+    tones = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    for drawing in (dots, tones.repeat(4, 0).repeat(4, 1)):
+        np.testing.assert_array_equal(denoise(drawing), drawing)
+
+
+@pytest.mark.parametrize("kind", ["few photons", "speckle", "laplace"])
+def test_noise_with_long_tails_is_not_taken_for_text(kind):
+    clean, rng = photo(1, SIDE), np.random.default_rng(0)
+    noisy, gain = {
+        "few photons": (rng.poisson(clean / 600) * 600.0, 15),
+        "speckle": (rng.exponential(clean), 12),
+        "laplace": (rng.laplace(clean, 15), 8),
+    }[kind]
+    assert psnr(denoise(noisy), clean) > psnr(noisy, clean) + gain
+
+
+def test_white_noise_may_differ_between_colours():
+    clean, sigmas = photo(3, SIDE), np.array([10, 10, 20])
+    noisy, overall = clean + sigmas * white(clean.shape), np.sqrt(np.mean(sigmas**2))
+    assert estimate_noise(noisy).sigma == pytest.approx(overall, rel=0.07)
+    assert psnr(denoise(noisy), clean) > psnr(denoise(noisy, overall), clean) - 0.3
+
+
+def test_missing_columns_do_not_hide_the_noise():
+    noisy = noisy_photo(1, SIDE)
+    noisy[:, ::7] = np.nan
+    assert estimate_noise(noisy).sigma == pytest.approx(15, rel=0.1)
