@@ -89,15 +89,17 @@ def fit(
 def _pictures(
     paths: list[Path], channels: int, size: tuple[int, int] | None, smallest: int
 ) -> Iterator["Tensor"]:
-    """Each picture from −1 to 1."""
+    """Each page of each file, from −1 to 1."""
     from patchpca import files
     from patchpca.cli.bars import tracked
     from patchpca.diffusion.pictures import cover
 
     for path in tracked(paths, "Pictures"):
-        picture = files.read_picture(path, channels)[None]
-        picture = cover(picture, size) if size else picture
-        height, width = picture.shape[2:]
-        if min(height, width) < smallest:
-            raise ValueError(f"'{path}' is {width}×{height}, and the fit needs {smallest} a side")
-        yield picture * 2 - 1
+        for page in files.read_pictures(path, channels):
+            picture = cover(page[None], size) if size else page[None]
+            height, width = picture.shape[2:]
+            if min(height, width) < smallest:
+                raise ValueError(
+                    f"'{path}' is {width}×{height}, and the fit needs {smallest} a side"
+                )
+            yield picture * 2 - 1

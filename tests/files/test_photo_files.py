@@ -182,3 +182,9 @@ def test_format_that_cannot_hold_the_data(refuse, pixels, options, target, cause
     tifffile.imwrite("a.tif", pixels, **options)
     message = refuse("a.tif", f"b.{target}")
     assert "cannot hold" in message and cause in message
+
+
+def test_jpeg_cut_short_in_its_second_picture_is_an_error(refuse):
+    picture = jpeg_bytes(noisy(40, 40, 3))
+    Path("a.jpg").write_bytes(picture + picture[:-100])
+    assert "truncated" in refuse("a.jpg", "b.jpg")

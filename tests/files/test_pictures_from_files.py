@@ -7,7 +7,7 @@ import torch
 from file_samples import camera_exif, noisy
 from PIL import Image, ImageOps
 
-from patchpca import files
+from patchpca import PatchPCA, files
 
 pytestmark = pytest.mark.usefixtures("run")
 
@@ -70,3 +70,11 @@ def test_finding_images():
     for path in ("empty", "gone"):
         with pytest.raises(FileNotFoundError, match=path):
             files.find_images([path])
+
+
+def test_fit_reads_every_page_of_a_stack(run):
+    pages = noisy(2, 24, 24) // np.array([1, 4], np.uint8)[:, None, None]
+    tifffile.imwrite("stack.tif", pages, photometric="minisblack")
+    assert run("fit", "stack.tif", "--gray", "--patch-size", 1).code == 0
+    mean = PatchPCA.load("prior.safetensors").mean.item()
+    assert mean == pytest.approx(pages.mean() / 127.5 - 1, abs=1e-5)

@@ -315,3 +315,12 @@ def test_plane_that_kept_its_stacks_description(denoise):
     )
     denoise("a.tif", "b.tif")
     np.testing.assert_array_equal(tifffile.imread("b.tif", key=0), patchpca.denoise(image))
+
+
+def test_ycbcr_keeps_its_coefficients_and_range(denoise):
+    coefficients = (529, 5, 3, (2126, 10000, 7152, 10000, 722, 10000))
+    video_range = (532, 5, 6, (16, 1, 235, 1, 128, 1, 240, 1, 128, 1, 240, 1))
+    tags = [coefficients, video_range]
+    tifffile.imwrite("a.tif", noisy(24, 24, 3), photometric="ycbcr", extratags=tags)
+    denoise("a.tif", "b.tif")
+    assert_same_tags("a.tif", "b.tif")

@@ -52,6 +52,8 @@ def read(data: bytes, max_megapixels: float) -> Document:
     segments = [segment for segment in segments if segment.marker in _DESCRIPTIVE]
     metadata = replace(document.metadata, dpi=_dpi(segments) or document.metadata.dpi, lossy=True)
     original = Original(segments, end.start + 2, data[end.start + 2 :])
+    if original.trailer.startswith(bytes([0xFF, _START, 0xFF])):
+        list(_segments(original.trailer))  # a second picture has to be whole too
     return replace(document, metadata=metadata, original=original)
 
 

@@ -208,8 +208,7 @@ def _load(sheet: Sheet, plane: int) -> np.ndarray:
     else:
         stored = page.asarray(squeeze=False)
     separate, depth, *_ = page.shaped
-    # NumPy has two 64-bit integer types of each sign, and torch knows only the usual one.
-    stored = stored.view(stored.dtype.str).reshape(page.shaped)
+    stored = stored.reshape(page.shaped)
     pixels = np.moveaxis(stored[..., 0], 0, -1) if separate > 1 else stored[0]
     pixels = pixels if depth > 1 else pixels[0]
     if page.photometric == PHOTOMETRIC.CIELAB:

@@ -23,7 +23,8 @@ _LOSSLESS = ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "ZSTD", "LZM
 _PHOTOMETRICS = {"rgb": "rgb", "cmyk": "separated"}
 # How the pixels are stored, which tifffile states anew.
 _STORAGE_TAGS = {*TIFF.TAG_FILTERED, 254, 282, 283, 288, 289, 292, 293, 296, 320, 347, 50674}
-_STORAGE_TAGS |= {*range(512, 522), *range(529, 533)}
+_STORAGE_TAGS |= {*range(512, 522), 530, 531}
+_YCBCR_TAGS = {529, 532}  # what the samples mean, unless a JPEG decoder has made RGB of them
 _POINTER_TAGS = {33560, 33628, 33629, 33630, 33631, 34412}  # Olympus, MetaMorph and Zeiss
 _POINTER_KINDS = (13, 18)
 _DEPTH_TAGS = {280, 281, 301, 340, 341}  # not true of a palette's or low-bit page's 8-bit copy
@@ -57,6 +58,8 @@ def _write_again(path: Path, document: Document) -> None:
 
 def _still_true(sheet: Sheet) -> Iterator[ifd.Tag]:
     for tag in sheet.tags:
+        if tag.code in _YCBCR_TAGS and sheet.page.compression in JPEG_COMPRESSIONS:
+            continue
         if sheet.expanded and tag.code == _DESCRIPTION:
             text = tag.values.tobytes().replace(b' Type="bit"', b' Type="uint8"')
             if not (text.startswith(b'{"shape":') and sheet.page.colormap is not None):
@@ -177,7 +180,7 @@ def _write_stack(path: Path, document: Document) -> None:
         ]
     if (description := ifd.find(tags, _DESCRIPTION)) is not None and not _is_ome(path):
         options["description"] = description.tobytes().rstrip(b"\0")
-    tags = [tag for tag in tags if tag.code != _DESCRIPTION]
+    tags = [tag for tag in tags if tag.code not in {_DESCRIPTION, *_YCBCR_TAGS}]
 
     dialect = ifd.Dialect("<", _bytes([raster]) > _CLASSIC_BYTES)
     planes = (np.moveaxis(plane, -1, 0) if planar else plane for plane in convert.planes(raster))
