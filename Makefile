@@ -25,12 +25,15 @@ docs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.publish
 
 # Offline: uses $(PYTHON) as it is, which must have torch, triton, pytest and pytest-benchmark.
+# A step that fails does not stop the later ones.
 REPORT ?= benchmarks/results/gpu.json
 gpu-report:
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
-	$(PYTHON) -m patchpca validate
-	$(PYTHON) -m pytest -q -m gpu
-	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --seconds 0.3 --save $(REPORT) $(ARGS)
+	status=0; \
+	$(PYTHON) -m patchpca validate || status=1; \
+	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --seconds 0.3 --save $(REPORT) $(ARGS) || status=1; \
+	$(PYTHON) -m pytest -q -m gpu || status=1; \
+	exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -63,6 +63,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     }
     terminalreporter.write_line("\n" + tables.render(results))
     if config.option.save:
+        config.option.save.parent.mkdir(parents=True, exist_ok=True)
         config.option.save.write_text(
             json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8"
         )

@@ -97,7 +97,7 @@ def opencv_nl_means(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]
 
     cv2.setNumThreads(torch.get_num_threads())
     bgr = (image[..., ::-1] * 255).round().clip(0, 255).astype(np.uint8)
-    h = 0.45 * 255 * sigma
+    h = 0.8 * 255 * sigma
     return lambda: cv2.fastNlMeansDenoisingColored(bgr, None, h, h, 5, 13)[..., ::-1]
 
 

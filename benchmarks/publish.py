@@ -1,4 +1,4 @@
-"""Redraws the docs' speed tables and plot from benchmarks/results: `python -m benchmarks.publish`."""
+"""Redraws the tables and the plot in the docs from the saved results."""
 
 import json
 import re

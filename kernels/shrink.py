@@ -72,6 +72,7 @@ def _patch_sigma(
 
 @triton.jit
 def _cover(
+    row: tl.tensor,
     PATCH: tl.constexpr,
     STRIDE: tl.constexpr,
     PATCHES: tl.constexpr,
@@ -80,6 +81,9 @@ def _cover(
 ) -> tl.tuple:
     """The patches over each column of the ring, as (OVERLAPS, SPAN): which, where, and if any."""
     back, x = tl.arange(0, OVERLAPS)[:, None], tl.arange(0, SPAN)[None, :]
+    # Rows stay under 2³⁰. The compiler cannot know, so it works these indices out anew for each
+    # row, rather than keep them all in registers and spill.
+    x += row >> 30
     patch, dx = x // STRIDE - back, x % STRIDE + back * STRIDE
     covers = (dx < PATCH) & (patch >= 0) & (patch < PATCHES)
     return tl.where(covers, patch, 0), tl.where(covers, dx, 0), covers
@@ -186,7 +190,7 @@ def shrink_fixed_kernel(
         )
 
         dy = (tl.arange(0, SLOTS) - row * STRIDE) & (SLOTS - 1)
-        cover = _cover(PATCH, STRIDE, PATCHES, SPAN, OVERLAPS)
+        cover = _cover(row, PATCH, STRIDE, PATCHES, SPAN, OVERLAPS)
         sums += _overlap_add(values, dy, cover)
         totals += _overlap_weight(exists.to(tl.float32), dy, cover, PATCH)
         done = dy[:, None] < STRIDE
@@ -280,7 +284,6 @@ def shrink_adaptive_kernel(
         pooled = tl.full([PATCHES, FEATURES], ENERGY_FLOOR, tl.float32)
         for c in tl.static_range(CHANNELS):
             coefficients += (_dot(_mixed(centred, mix + c * CHANNELS, 1), axes),)
-        for c in tl.static_range(CHANNELS):
             energy = _energy(coefficients[c], inverse_sigma, profile + c * N + n)
             pooled += _dot(energy, tl.load(pool + (c * N + n[:, None]) * FEATURES + f[None, :]))
         features = tl.log(pooled)
@@ -288,8 +291,7 @@ def shrink_adaptive_kernel(
         features += tl.maximum(inner + tl.load(hidden_bias + f)[None, :], 0.0)
 
         dy = (tl.arange(0, SLOTS) - row * STRIDE) & (SLOTS - 1)
-        cover = _cover(PATCH, STRIDE, PATCHES, SPAN, OVERLAPS)
-        back = tl.load(basis + n[None, :] * N + n[:, None])
+        cover = _cover(row, PATCH, STRIDE, PATCHES, SPAN, OVERLAPS)
         added: tl.tuple = ()
         for c in tl.static_range(CHANNELS):
             root = _dot(
@@ -300,6 +302,7 @@ def shrink_adaptive_kernel(
             removed = 1 / (1 + root * root + OWN_SHARE * energy)
             if c == 0:
                 weight = tl.where(exists, tl.sum(tl.where(n[None, :] == 0, removed, 0.0), 1), 0.0)
+            back = tl.load(basis + n[None, :] * N + n[:, None])
             residual = _dot(removed * weight[:, None] * coefficients[c], back)
             added += (sums[c] + _overlap_add(residual, dy, cover),)
         totals += _overlap_weight(weight, dy, cover, PATCH)

@@ -55,7 +55,10 @@ __global__ void __launch_bounds__(kStencilThreads, 4) stencil_kernel(const Stenc
 #pragma unroll
         for (int pair = 0; pair < Tile::kInputRows; pair += kStencilBands) {
           const int64_t row = row_offsets[pair + band];
-          tile[(pair + band) * pitch + col] = (row | offset) < 0 ? 0.0f : plane[row + offset];
+          // Always load, from the first pixel if need be: a branch would make the loads queue up.
+          const bool shown = (row | offset) >= 0;
+          const float pixel = __ldg(plane + (shown ? row + offset : 0));
+          tile[(pair + band) * pitch + col] = shown ? pixel : 0.0f;
         }
       }
       for (int i = thread; i < side * Chunk; i += kStencilThreads) {

@@ -39,7 +39,8 @@ class AdaptivePatchPCA(Denoiser):
         self.channels = len(passes[0].rule.mix)
         for index, (_, rule, feedback) in enumerate(passes):
             for name, tensor in (*rule._asdict().items(), ("feedback", feedback)):
-                kept = None if tensor is None else tensor.detach().contiguous().clone()
+                with torch.inference_mode(False):
+                    kept = None if tensor is None else tensor.detach().contiguous().clone()
                 self.register_buffer(f"{name}_{index}", kept)
 
     @property
@@ -81,7 +82,7 @@ class AdaptivePatchPCA(Denoiser):
         with no_autocast(work):
             passes = list(self.passes(work.dtype))
             if autocovariance is not None:
-                autocovariance = autocovariance.to(work)
+                autocovariance = torch.as_tensor(autocovariance).to(work)
                 side = autocovariance.shape[-1] // 2 * 2 + 1
                 shape = (self.channels, self.channels, side, side)
                 checks.operand("autocovariance", autocovariance, work, shape, batched=True)
@@ -89,7 +90,7 @@ class AdaptivePatchPCA(Denoiser):
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
 
     def _shrink(self, x: Tensor, sigma: Tensor, rule: AdaptiveRule, stride: int) -> Tensor:
-        if self.backend == "reference":
+        if self._runs_reference():
             return reference.denoise(x, sigma, rule, stride)
         return ops.shrink(x, sigma, rule, stride, "reflect", self.backend)
 

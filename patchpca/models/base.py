@@ -30,6 +30,9 @@ class Denoiser(nn.Module):
 
         return super()._apply(at_least_float32, recurse)
 
+    def _runs_reference(self) -> bool:
+        return self.backend == "reference" or (self.backend == "auto" and checks.transformed())
+
     def _working_copy(self, x: Tensor, state: Tensor) -> Tensor:
         """Check `x`, and return it as float32 or float64."""
         if not isinstance(x, Tensor) or not x.is_floating_point():

@@ -43,6 +43,10 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
         if scale == 1:
             x = shrink(x, sigma, rule, stride)
             continue
+        if x.is_cuda and x.shape[2] * x.shape[3] >= 2**30:  # torch's resizing counts in 32 bits
+            raise ValueError(
+                "a GPU takes under 2³⁰ pixels at once here; denoise() tiles larger images"
+            )
         small = reduced(x, scale)
         change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
         if x.shape[2] % scale or x.shape[3] % scale:

@@ -105,6 +105,8 @@ class PatchPCA(Denoiser):
 
         `sigma` is a number or (B,). See `patchpca.ops.stencil`.
         """
+        if not isinstance(sigma, Tensor):
+            sigma = checked_sigma(sigma, self.mean)
         self._refresh()
         return self._tap_maker(self._gains(sigma, None), self.mean.dtype)
 
@@ -113,7 +115,8 @@ class PatchPCA(Denoiser):
         valid = self.border == "valid" and p > 1
         if valid:
             checks.holds_patch(x, p)
-        by_patch = self.stride > 1 or self.backend == "reference"
+        trained = torch.is_grad_enabled() and any(part.requires_grad for part in self._state())
+        by_patch = self.stride > 1 or trained or self._runs_reference()
         images_per_sigma = x.shape[0]
         if isinstance(sigma, Tensor):
             by_patch = by_patch or sigma.shape[2:] != (1, 1)
@@ -143,13 +146,13 @@ class PatchPCA(Denoiser):
         kept = slice(None) if components is None else components
         eigenvalues, basis = self.eigenvalues[kept].clamp_min(0), self.eigenvectors[:, kept]
         rule = FixedRule(*(part.to(x.dtype) for part in (self.mean, eigenvalues, basis)))
-        if self.backend != "reference":
+        if not self._runs_reference():
             return ops.shrink(x, sigma, rule, self.stride, self.border, self.backend)
         with no_autocast(x):
             return reference.denoise(x, sigma, rule, self.stride, self.border)
 
     def _gains(self, sigma: Sigma, components: slice | None) -> Tensor:
-        eigenvalues = self.eigenvalues.to(self._tap_maker.dtype).clamp_min(0)
+        eigenvalues = self.eigenvalues.detach().to(self._tap_maker.dtype).clamp_min(0)
         if components is not None:
             gains = eigenvalues.new_zeros(1, len(eigenvalues))
             gains[:, components] = 1
@@ -170,17 +173,22 @@ class PatchPCA(Denoiser):
             self._last_stencil = last
         return last[1]
 
-    def _state_versions(self) -> list[tuple[int, int]]:
-        return [(id(part), part._version) for part in self._buffers.values() if part is not None]
+    def _state(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.mean, self.eigenvalues, self.eigenvectors
 
     def _derive(self) -> None:
         with torch.inference_mode(False):
-            self._tap_maker = TapMaker(self.mean, self.eigenvectors, self.patch_size)
+            self._tap_maker = TapMaker(
+                self.mean.detach(), self.eigenvectors.detach(), self.patch_size
+            )
         self._last_stencil = None
-        self._derived_from = self._state_versions()
+        self._derived_from = [(part, _edits(part)) for part in self._state()]
 
     def _refresh(self) -> None:
-        if not torch.compiler.is_compiling() and self._derived_from != self._state_versions():
+        if not torch.compiler.is_compiling() and any(
+            part is not old or _edits(part) != edits
+            for part, (old, edits) in zip(self._state(), self._derived_from, strict=True)
+        ):
             self._derive()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -221,7 +229,7 @@ class PatchPCA(Denoiser):
         """Write the prior and its settings, but not the backend, as safetensors."""
         names = ("patch_size", "stride", "border", "value_range", "metadata")
         settings = {name: getattr(self, name) for name in names}
-        storage.write(path, "PatchPCA", dict(self.named_buffers()), settings)
+        storage.write(path, "PatchPCA", self.state_dict(), settings)
 
     @classmethod
     def load(
@@ -266,6 +274,10 @@ class PatchPCA(Denoiser):
 
         dtype = tensors["mean"].dtype
         return cls(mean.to(dtype), eigenvalues.to(dtype), basis.to(dtype), **(settings | options))
+
+
+def _edits(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _derive_after_loading(prior: PatchPCA, _incompatible_keys: object) -> None:

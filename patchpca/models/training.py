@@ -25,7 +25,7 @@ _COLOUR_LAYOUTS = {
 _GREY_LAYOUTS = {
     "fast": [(4, 4), (1, 4)],
     "balanced": [(2, 2), (1, 2)],
-    "best": [(2, 2), (1, 2), (1, 2), (1, 2), (1, 2)],
+    "best": [(2, 2), (1, 1), (1, 1), (1, 1), (1, 1)],
 }
 _NOISE_RANGE = (4 / 255, 70 / 255)
 # Crops with far less noise, from which the rule learns to leave clean 16-bit data alone.
@@ -96,6 +96,7 @@ class _TrainablePass(nn.Module):
 def _shrink(x: Tensor, sigma: Tensor, rule: AdaptiveRule, stride: int) -> Tensor:
     """`ops.shrink` for small square crops, keeping the intermediates for the gradient."""
     side = x.shape[-1]
+    stride = max(stride, 2)  # a quarter of the work, and the rule carries over to stride 1
     axis = covering_axis(side, ADAPTIVE_PATCH, stride)
     trail = axis.extent(ADAPTIVE_PATCH, stride) - axis.lead - side
     extended = F.pad(x, (axis.lead, trail) * 2, mode="reflect")

@@ -9,15 +9,15 @@ from patchpca.ops import checks
 from patchpca.ops.backends import cuda, plain, simd, triton_launch
 from patchpca.rules import Rule
 
-# Fastest first. Each module has `unavailable`, `refuses_stencil`, `refuses_shrink`, which give a
-# reason or None, and `stencil` and `shrink`, which fill their first argument.
+# In order of preference. In each module `unavailable`, `refuses_stencil` and `refuses_shrink` give
+# a reason or None, and `stencil` and `shrink` fill their first argument.
 BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
-    "cuda": cuda,
     "triton": triton_launch,
+    "cuda": cuda,
     "torch": plain,
 }
-_CANDIDATES = {"cpu": (simd,), "cuda": (cuda, triton_launch)}
+_CANDIDATES = {"cpu": (simd,), "cuda": (triton_launch, cuda)}
 
 
 class BackendError(RuntimeError):

@@ -34,6 +34,7 @@ def stencil(
     Returns:
         (N, C, H, W), contiguous. Differentiable in `x`, `taps` and `bias`.
     """
+    checks.refuse_transforms()
     checks.choice("border", border, ("reflect", "circular", "zero"))
     if x.ndim != 4 or taps.ndim != 5 or taps.shape[-1] % 2 == 0:
         raise ValueError(

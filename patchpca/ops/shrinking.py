@@ -43,6 +43,9 @@ def shrink(
     Returns:
         (N, C, H, W), contiguous. Differentiable once, in `x`, `sigma` and the rule's tensors.
     """
+    checks.refuse_transforms()
+    if not isinstance(sigma, Tensor):
+        raise TypeError(f"shrink takes sigma as a tensor, not {type(sigma).__name__}")
     checks.choice("border", border, BORDERS if isinstance(rule, FixedRule) else BORDERS[:2])
     if x.ndim != 4 or sigma.ndim != 4 or sigma.shape[1:] not in ((1, 1, 1), (1, *x.shape[2:])):
         raise ValueError(

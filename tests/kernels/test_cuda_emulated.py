@@ -34,7 +34,8 @@ RANDOM = [cut_down(case) for operator in OPERATORS for case in cases(operator)[-
 LIMITS = [
     Case("stencil", (1, 1, 40, 70), 31),
     Case("stencil", (2, 5, 35, 66), 8, sigma="per sample"),
-    Case("shrink", (1, 3, 16, 20), 16, 16),
+    Case("shrink", (1, 2, 16, 20), 16, 16),
+    Case("shrink", (1, 512, 1, 2), 1, 1, sigma="map"),
     Case("shrink", (1, 12, 5, 6), 4, 3),
     Case("shrink adaptive", (1, 3, 9, 300), 8, 8),
 ]

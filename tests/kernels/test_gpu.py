@@ -70,6 +70,8 @@ def test_offsets_past_32_bits(model):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 45e9:
         pytest.skip("needs 45 GB on the card")
+    if isinstance(model, AdaptivePatchPCA):  # only the pass at full size: torch resizes the others
+        model = AdaptivePatchPCA(list(model.passes())[-1:], model.backend)
     x = torch.rand(1, 1, 48000, 46080, device="cuda")
     assert x.numel() > 2**31
     corner = model(x, 0.1)[..., -48:, -48:].clone()
@@ -148,7 +150,12 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool, backends):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     command += ["--kernel-name", "regex=stencil_kernel|shrink_", sys.executable, "-c"]
     run = subprocess.run(
-        [*command, _SANITIZED.format(backends=backends)], capture_output=True, text=True
+        [*command, _SANITIZED.format(backends=backends)],
+        capture_output=True,
+        text=True,
+        timeout=120,
     )
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer does not support this machine")
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     assert "SUMMARY: 0" in run.stdout

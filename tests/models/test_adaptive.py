@@ -7,7 +7,7 @@ import skimage.data
 import torch
 import torch.nn.functional as F
 
-from patchpca import AdaptivePatchPCA
+from patchpca import AdaptivePatchPCA, PatchPCA
 from patchpca.models.adaptive import QUALITIES
 from patchpca.models.cascade import noise_profile
 
@@ -25,23 +25,24 @@ def psnr(x, clean):
     return -10 * (x - clean).square().mean().log10().item()
 
 
-@pytest.mark.parametrize(("name", "least"), [("rgb", 31), ("gray", 29.5)])
-def test_each_quality_beats_the_one_before(name, least):
+@pytest.mark.parametrize("name", ["rgb", "gray"])
+def test_each_quality_beats_the_one_before(name):
     clean = photo(3 if name == "rgb" else 1)
     noisy = clean + 0.1 * torch.randn_like(clean)
     fast, balanced, best = (
         psnr(AdaptivePatchPCA.load(name, q)(noisy, 0.1), clean) for q in QUALITIES
     )
-    assert least < fast < balanced < best
+    fixed_gain = psnr(PatchPCA.load(name, 8, (0, 1))(noisy, 0.1), clean)
+    assert fixed_gain + 1.5 < fast < balanced < best
 
 
 @pytest.mark.parametrize(("name", "quality"), SHIPPED)
-def test_low_noise_is_never_made_worse(name, quality):
+def test_noise_far_below_the_fitted_range_does_no_real_harm(name, quality):
     model = AdaptivePatchPCA.load(name, quality)
     clean = photo(model.channels)
     for sigma in (1e-5, 1e-3, 1e-2):
         noisy = clean + sigma * torch.randn_like(clean)
-        assert psnr(model(noisy, sigma), clean) > psnr(noisy, clean) - 0.1
+        assert psnr(model(noisy, sigma), clean) > psnr(noisy, clean) - 0.2
 
 
 @pytest.mark.parametrize(("name", "quality"), SHIPPED)

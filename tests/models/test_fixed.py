@@ -96,10 +96,33 @@ def test_changed_state_is_never_served_from_an_old_stencil(prior, x):
     torch.testing.assert_close(prior(x + 1, 0.1), other(x, 0.05) + 1)
 
 
+def test_swapped_and_trained_state(prior, x):
+    for factor in (4, 16, 64, 256):
+        swapped = torch.func.functional_call(
+            prior, {"eigenvalues": prior.eigenvalues * factor}, (x, 0.5)
+        )
+        torch.testing.assert_close(swapped, as_reference(prior)(x, 0.5 / factor**0.5))
+    prior.mean = torch.nn.Parameter(prior.mean)
+    twin = as_reference(prior)
+    for model in (prior, prior, twin, twin):
+        model(x, 0.5).mean().backward()
+    torch.testing.assert_close(prior.mean.grad, twin.mean.grad)
+
+
+def test_forward_derivatives_are_right_or_refused(prior, x):
+    direction = torch.randn_like(x)
+    _, tangent = torch.func.jvp(lambda image: prior(image, 0.2), (x,), (direction,))
+    torch.testing.assert_close(tangent, prior(x + direction, 0.2) - prior(x, 0.2))
+    prior.backend = "torch"
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda image: prior(image, 0.2), (x,), (direction,))
+
+
 def test_a_call_under_inference_mode_does_not_spoil_later_gradients():
     with torch.inference_mode():
         prior = random_prior(1, 2).float()
         expected = prior(torch.ones(1, 1, 43, 47), 0.1)
+        assert torch.equal(copy.deepcopy(prior)(torch.ones(1, 1, 43, 47), 0.1), expected)
     x = torch.ones(1, 1, 43, 47, requires_grad=True)
     out = prior(x, 0.1)
     out.sum().backward()

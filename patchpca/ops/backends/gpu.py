@@ -47,8 +47,8 @@ def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
     if not isinstance(rule, FixedRule):
         if x.shape[1] not in (1, 3):
             return "it takes the adaptive rule on 1 or 3 channels"
-    elif rule.patch_size(x.shape[1]) > 16 or max(rule.basis.shape) > 768:
-        return "it takes patches of at most 16×16 pixels and 768 numbers"
+    elif rule.patch_size(x.shape[1]) > 16 or max(rule.basis.shape) > 512:
+        return "it takes patches of at most 16×16 pixels and 512 numbers"
     return native.refuses_dtype(x)
 
 

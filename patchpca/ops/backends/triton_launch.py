@@ -134,12 +134,11 @@ def plan_shrink(
     reach = (p - 1) // stride
     slots, overlaps = max(_power_of_two(p), 4), _power_of_two(reach + 1)
     # As many patches as keep the overlap sum's terms in registers.
-    patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 64), 16, 2 * overlaps)
+    patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 32), 16, 2 * overlaps)
     if isinstance(rule, FixedRule):
         kernel, copies, last = shrink_fixed_kernel, channels, rule.basis.shape[1]
     else:
         kernel, copies, last = shrink_adaptive_kernel, 1, native.batch_stride(rule.profile)
-        patches = min(patches, 32)
 
     cell_rows = _ceil_div(crop.top + crop.height, stride) - crop.top // stride
     cell_cols = _ceil_div(crop.left + crop.width, stride) - crop.left // stride
@@ -173,7 +172,7 @@ def plan_shrink(
             "SPAN": _power_of_two(patches * stride),
             "OVERLAPS": overlaps,
         },
-        warps=4 if isinstance(rule, FixedRule) or channels == 1 else 8,
+        warps=8,  # with 4 the kernels spill
     )
 
 
