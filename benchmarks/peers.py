@@ -15,14 +15,14 @@ Filter = Callable[[Tensor, float], Tensor]
 
 
 def unfold_fold(prior: PatchPCA) -> Filter:
-    """The paper's denoiser as a user would write it."""
+    """The paper's denoiser as a careful user would write it, with one product for all patches."""
     p, mean, basis = prior.patch_size, prior.mean[:, None], prior.eigenvectors
     pad = 0 if prior.border == "valid" else p - 1
 
     def run(x: Tensor, sigma: float) -> Tensor:
         extended = F.pad(x, (pad,) * 4, mode="reflect")
-        gain = (prior.eigenvalues / (prior.eigenvalues + sigma**2))[:, None]
-        patches = basis @ (gain * (basis.T @ (F.unfold(extended, p) - mean))) + mean
+        matrix = basis * (prior.eigenvalues / (prior.eigenvalues + sigma**2)) @ basis.T
+        patches = (matrix @ F.unfold(extended, p)).add_(mean - matrix @ mean)
         total = F.fold(patches, extended.shape[2:], p)
         if pad:
             return total[..., pad:-pad, pad:-pad] / p**2

@@ -20,6 +20,13 @@ SMALLEST_NOISE = tl.constexpr(rules.SMALLEST_NOISE)
 
 
 @triton.jit
+def _zero(row: tl.tensor) -> tl.tensor:
+    """0, as rows stay under 2³⁰. The compiler cannot know, so it works what this is added to out
+    anew for each row, rather than keep it all in registers and spill."""
+    return row >> 30
+
+
+@triton.jit
 def _tile(
     program: tl.tensor,
     tiling: tl.tuple,
@@ -81,9 +88,7 @@ def _cover(
 ) -> tl.tuple:
     """The patches over each column of the ring, as (OVERLAPS, SPAN): which, where, and if any."""
     back, x = tl.arange(0, OVERLAPS)[:, None], tl.arange(0, SPAN)[None, :]
-    # Rows stay under 2³⁰. The compiler cannot know, so it works these indices out anew for each
-    # row, rather than keep them all in registers and spill.
-    x += row >> 30
+    x += _zero(row)
     patch, dx = x // STRIDE - back, x % STRIDE + back * STRIDE
     covers = (dx < PATCH) & (patch >= 0) & (patch < PATCHES)
     return tl.where(covers, patch, 0), tl.where(covers, dx, 0), covers
@@ -255,7 +260,6 @@ def shrink_adaptive_kernel(
     x += image * batch_stride
     profile += image * profile_stride
     channel_stride = tl.cast(channel_stride, tl.int64)
-    col = origin + tl.arange(0, PATCHES)
     n, f = tl.arange(0, N), tl.arange(0, FEATURES)
 
     sums: tl.tuple = ()
@@ -263,6 +267,7 @@ def shrink_adaptive_kernel(
         sums += (tl.zeros([SLOTS, SPAN], tl.float32),)
     totals = tl.zeros([SLOTS, SPAN], tl.float32)
     while row < end:
+        col = origin + tl.arange(0, PATCHES) + _zero(row)
         sigma, exists = _patch_sigma(noise, source, image, row, col, PATCH, STRIDE)
         inverse_sigma = 1 / tl.where(sigma < SMALLEST_NOISE, SMALLEST_NOISE, sigma)
         finite = tl.where(sigma == float("inf"), 0.0, tl.where(sigma == sigma, 1.0, sigma))[:, None]

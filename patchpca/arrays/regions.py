@@ -47,12 +47,18 @@ def keep_constant_regions(x: Tensor, result: Tensor) -> None:
     """Put back into `result` each constant region of each channel of `x` (N, c, H, W)."""
     if min(x.shape[2:]) < _SQUARE:
         return
-    # Every constant square lies across one of these rows, which are quick to search.
-    crossed = _constant_runs(x[..., ::_SQUARE, :]).amax((0, 1))
+    # Every constant square lies across one of these pairs of rows, which are quick to search.
+    # Clipped noise often gives a run in one row, and hardly ever the same in two.
+    apart = _SQUARE - 1
+    upper, lower = x[..., :-1:apart, :], x[..., 1::apart, :]
+    crossed = _constant_runs(upper)
+    if crossed.max():
+        crossed &= _constant_runs(lower) & _equal(upper, lower)[..., : crossed.shape[3]]
+    crossed = crossed.amax((0, 1))
     if not crossed.max():
         return
     rows, cols = (crossed.amax(axis).nonzero()[[0, -1], 0].tolist() for axis in (1, 0))
-    top, bottom = max((rows[0] - 1) * _SQUARE, 0), (rows[1] + 1) * _SQUARE
+    top, bottom = max((rows[0] - 1) * apart, 0), rows[1] * apart + _SQUARE
     box = (..., slice(top, bottom), slice(cols[0], cols[1] + _SQUARE))
     x, result = x[box], result[box]
 

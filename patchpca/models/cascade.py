@@ -29,9 +29,28 @@ class Pass(NamedTuple):
 Shrink = Callable[[Tensor, Tensor, AdaptiveRule, int], Tensor]
 
 
+# torch's pooling and resizing are scalar loops on the CPU. Both functions below leave them only
+# the columns of a short image, and handle whole rows with vectorised arithmetic.
+
+
 def reduced(x: Tensor, scale: int) -> Tensor:
     """The means of whole blocks. A partial one would be noisier than the pass expects."""
-    return F.avg_pool2d(x, (min(scale, x.shape[2]), min(scale, x.shape[3])))
+    tall, wide = min(scale, x.shape[2]), min(scale, x.shape[3])
+    end = x.shape[2] // tall * tall
+    rows = [x[:, :, first:end:tall] for first in range(tall)]
+    return F.avg_pool2d(sum(rows[1:], rows[0]), (1, wide), divisor_override=tall * wide)
+
+
+def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
+    """Bilinear interpolation between the centres of the blocks."""
+    padded = F.pad(small, (0, 1, 1, 2), mode="replicate")
+    # Channel by channel: for three channels on one thread, torch rounds differently.
+    rows = F.interpolate(padded.flatten(0, 1)[:, None], scale_factor=(1, scale), mode="bilinear")
+    rows = rows.view(*padded.shape[:3], 1, rows.shape[3])[..., :width]
+    steps = torch.arange(scale, dtype=small.dtype, device=small.device)[:, None]
+    shares = (steps + (scale // 2 + 0.5)) / scale - 0.5
+    between = (rows.diff(dim=2) * shares).add_(rows[:, :, :-1]).flatten(2, 3)
+    return between[:, :, scale - scale // 2 :][:, :, :height]
 
 
 def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
@@ -49,12 +68,7 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
             )
         small = reduced(x, scale)
         change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
-        if x.shape[2] % scale or x.shape[3] % scale:
-            change = F.pad(change, (0, 1, 0, 1), mode="replicate")
-        # Channel by channel: for three channels on one thread, torch rounds differently.
-        enlarged = F.interpolate(change.flatten(0, 1)[:, None], scale_factor=scale, mode="bilinear")
-        enlarged = enlarged.view(*x.shape[:2], *enlarged.shape[2:])
-        x = enlarged[..., : x.shape[2], : x.shape[3]].add_(x)
+        x = enlarged(change, scale, *x.shape[2:]).add_(x)
     return x
 
 

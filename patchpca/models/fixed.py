@@ -20,6 +20,7 @@ from patchpca.rules import FixedRule, wiener_gain
 
 LARGEST_PATCH = 31
 SHIPPED_PRIORS = ("rgb", "gray", "sd-vae")
+_STATE = ("mean", "eigenvalues", "eigenvectors")
 
 Range = tuple[float, float]
 
@@ -76,7 +77,7 @@ class PatchPCA(Denoiser):
         self.channels = len(state[0]) // self.patch_size**2
         dtype = working_dtype(state[2].dtype)
         with torch.inference_mode(False):
-            for name, part in zip(("mean", "eigenvalues", "eigenvectors"), state, strict=True):
+            for name, part in zip(_STATE, state, strict=True):
                 self.register_buffer(name, part.to(dtype).contiguous().clone())
             self.eigenvalues.clamp_(min=0)
         self._derive()
@@ -173,8 +174,10 @@ class PatchPCA(Denoiser):
             self._last_stencil = last
         return last[1]
 
-    def _state(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.mean, self.eigenvalues, self.eigenvectors
+    def _state(self) -> list[Tensor]:
+        # The attributes' own lookup would cost a tenth of a small call.
+        held: dict[str, Any] = self._buffers
+        return [held[name] if name in held else getattr(self, name) for name in _STATE]
 
     def _derive(self) -> None:
         with torch.inference_mode(False):
@@ -248,9 +251,7 @@ class PatchPCA(Denoiser):
         """
         path = storage.SHIPPED / f"{source}.safetensors" if source in SHIPPED_PRIORS else source
         tensors, settings = storage.read(path, "PatchPCA")
-        mean, eigenvalues, basis = (
-            tensors[n].double() for n in ("mean", "eigenvalues", "eigenvectors")
-        )
+        mean, eigenvalues, basis = (tensors[n].double() for n in _STATE)
 
         saved_size = settings["patch_size"]
         if patch_size is not None and patch_size != saved_size:

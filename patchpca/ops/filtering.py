@@ -44,7 +44,10 @@ def stencil(
     reach = taps.shape[-1] // 2
     rows = source_indices(x, 2, -reach, x.shape[2] + reach, border)
     cols = source_indices(x, 3, -reach, x.shape[3] + reach, border)
-    return _stencil(x, rows, cols, taps, bias, backend)
+    if torch.compiler.is_compiling() or x.requires_grad or taps.requires_grad or bias.requires_grad:
+        return _stencil(x, rows, cols, taps, bias, backend)
+    with torch._C._AutoDispatchBelowAutograd():  # its Python wrapper is a fifth of a small call
+        return _stencil(x, rows, cols, taps, bias, backend)
 
 
 def _allocate(x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor, _: str) -> Tensor:
