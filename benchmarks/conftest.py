@@ -54,11 +54,12 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not config.stash.get(ROWS, None):
         return
     device = config.option.device
+    peak = machine.peak_multiply_adds(device)
     results = {
         "environment": environment(),
         "device": device,
-        "peak": machine.peak_multiply_adds(device),
-        "tensor_peak": machine.peak_multiply_adds(device, tensor_cores=True),
+        "peak": peak,
+        "tensor_peak": peak if device == "cpu" else machine.peak_multiply_adds(device, True),
         "rows": config.stash[ROWS],
     }
     terminalreporter.write_line("\n" + tables.render(results))

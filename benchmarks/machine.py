@@ -16,7 +16,7 @@ from patchpca.ops.backends import simd
 
 def _best_rate(work: Callable[[], float]) -> float:
     rates = []
-    for _ in range(5):
+    for _ in range(15):
         start = time.perf_counter()
         rates.append(work() / (time.perf_counter() - start))
     return max(rates)
@@ -31,8 +31,9 @@ def peak_multiply_adds(device: str, tensor_cores: bool = False) -> float:
                 lambda: sum(pool.map(simd.module().multiply_add_loop, [10**8 // 2] * threads))
             )
     n = 1024 if device == "cpu" else 8192
-    half = tensor_cores and device != "cpu"
-    matrix = torch.randn(n, n, device=device, dtype=torch.float16 if half else torch.float32)
+    matrix = torch.randn(
+        n, n, device=device, dtype=torch.float16 if tensor_cores else torch.float32
+    )
 
     def product() -> float:
         (matrix @ matrix)[0, 0].item()

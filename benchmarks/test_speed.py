@@ -30,7 +30,7 @@ def test_speed(
     start = time.perf_counter()
     result, memory = machine.with_peak_memory(call, device)
     once = time.perf_counter() - start
-    once = run(1) if once < seconds else once
+    once = min(run(1), run(1)) if once < seconds / 4 else once
     assert torch.as_tensor(result.copy() if hasattr(result, "copy") else result).isfinite().all()
     psnr = entry.score(result) if entry.score else None
     del result
