@@ -21,7 +21,8 @@ def plot(results: tables.Results, path: Path) -> None:
         if ours or (row["peer"] and row["name"] != "eager reference"):
             point = row["pixels"] / tables.median(row) / 1e6, row["psnr"]
             axes.plot(*point, "o", color="tab:red" if ours else "tab:gray")
-            axes.annotate(row["name"], point, (0, 6), textcoords="offset points", ha="center")
+            label = row["name"].replace(" ", "\n", 1)
+            axes.annotate(label, point, (0, 6), textcoords="offset points", ha="center")
     axes.set(xscale="log", xlabel="megapixels a second", ylabel="PSNR in dB at σ = 25")
     axes.set_title(f"{rows[0]['case']}, {results['environment']['cpu']}", fontsize=10)
     axes.margins(0.15)

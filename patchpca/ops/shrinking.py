@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchpca.geometry import BORDERS, Crop, covering_axis, gather, scatter_add, source_indices
 from patchpca.ops import checks, dispatch
-from patchpca.ops.backends import unfolded
+from patchpca.ops.backends import ShrinkCall, unfolded
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule, FixedRule, Rule
 
 _ARGUMENTS = (
@@ -129,9 +129,8 @@ def _check_rule(rule: Rule, x: Tensor) -> None:
         checks.operand(name, tensor, x, shape, batched=name == "profile")
 
 
-def _allocate(
-    x: Tensor, rows: Tensor, cols: Tensor, sigma: Tensor, rule: Rule, stride: int, crop: Crop
-) -> Tensor:
+def _allocate(call: ShrinkCall) -> Tensor:
+    x, rows, cols, sigma, rule, stride, crop = call
     checks.image(x, rows, cols)
     _check_rule(rule, x)
     p = rule.patch_size(x.shape[1])
@@ -147,72 +146,43 @@ def _allocate(
     return x.new_empty((*x.shape[:2], crop.height, crop.width))
 
 
-def _fake(
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: list[Tensor],
-    stride: int,
-    crop: list[int],
-    backend: str,
-) -> Tensor:
-    return _allocate(x, rows, cols, sigma, _as_rule(rule), stride, Crop(*crop))
+def _as_call(*arguments: Any) -> ShrinkCall:
+    """The registered operators' `_ARGUMENTS`, with their types."""
+    x, rows, cols, sigma, rule, stride, crop = arguments
+    return ShrinkCall(x, rows, cols, sigma, _as_rule(rule), stride, Crop(*crop))
 
 
-def _run(
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: list[Tensor],
-    stride: int,
-    crop: list[int],
-    backend: str,
-) -> Tensor:
-    typed_rule, window = _as_rule(rule), Crop(*crop)
-    out = _allocate(x, rows, cols, sigma, typed_rule, stride, window)
-    chosen = dispatch.for_shrink(backend, x, typed_rule)
+def _fake(*arguments: Any) -> Tensor:
+    return _allocate(_as_call(*arguments[:-1]))
+
+
+def _run(*arguments: Any) -> Tensor:
+    call, backend = _as_call(*arguments[:-1]), arguments[-1]
+    out = _allocate(call)
+    chosen = dispatch.for_shrink(backend, call.x, call.rule)
     if out.numel():
-        chosen.shrink(out, x, rows, cols, sigma, typed_rule, stride, window)
+        chosen.shrink(out, call)
     return out
 
 
-def _zero_grads(
-    grad: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: list[Tensor],
-    stride: int,
-    crop: list[int],
-) -> list[Tensor]:
-    return [tensor.new_zeros(tensor.shape) for tensor in (x, sigma, *rule)]
+def _zero_grads(grad: Tensor, *arguments: Any) -> list[Tensor]:
+    call = _as_call(*arguments)
+    return [tensor.new_zeros(tensor.shape) for tensor in (call.x, call.sigma, *call.rule)]
 
 
-def _recompute(
-    grad: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: list[Tensor],
-    stride: int,
-    crop: list[int],
-) -> list[Tensor]:
+def _recompute(grad: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients in x, σ and the rule, by running each tile again in plain torch."""
-    grads = _zero_grads(grad, x, rows, cols, sigma, rule, stride, crop)
+    x, rows, cols, sigma, rule, stride, crop = _as_call(*arguments)
+    grads = _zero_grads(grad, *arguments)
     grad_x, grad_sigma, *grad_rule = grads
-    typed_rule = _as_rule(rule)
-    p = typed_rule.patch_size(x.shape[1])
-    for tile in unfolded.shrink_tiles(x, rows, cols, p, stride, Crop(*crop)):
+    p = rule.patch_size(x.shape[1])
+    for tile in unfolded.shrink_tiles(x, rows, cols, p, stride, crop):
         sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
         _, pull_back = torch.func.vjp(
             partial(unfolded.shrink_whole, stride=stride, crop=tile.crop),
             gather(x[tile.batch], *sources),
             tile.sigma(sigma),
-            tile.rule(typed_rule),
+            tile.rule(rule),
         )[:2]
         of_extended, of_sigma, of_rule = pull_back(grad[tile.batch, :, *tile.out])
         scatter_add(grad_x[tile.batch], of_extended, *sources)

@@ -7,8 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.geometry import Crop
-from patchpca.ops.backends import gpu, native
+from patchpca.ops.backends import ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule
 
@@ -47,14 +46,5 @@ def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bi
     _launch(x, "stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
-def shrink(
-    out: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int,
-    crop: Crop,
-) -> None:
-    _launch(x, *native.shrink_args(out, x, rows, cols, sigma, rule, stride, crop))
+def shrink(out: Tensor, call: ShrinkCall) -> None:
+    _launch(out, *native.shrink_args(out, call))

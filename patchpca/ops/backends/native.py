@@ -5,8 +5,8 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from patchpca.geometry import Crop
-from patchpca.rules import FixedRule, Rule
+from patchpca.ops.backends import ShrinkCall
+from patchpca.rules import FixedRule
 
 
 def refuses_dtype(x: Tensor) -> str | None:
@@ -40,17 +40,9 @@ def stencil_args(
     return _pack(out, x, rows, cols, *pointers, *strides, taps.shape[-1])
 
 
-def shrink_args(
-    out: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int,
-    crop: Crop,
-) -> tuple[str, bytes]:
+def shrink_args(out: Tensor, call: ShrinkCall) -> tuple[str, bytes]:
     """The name of the kernel for this rule, and its arguments."""
+    x, rows, cols, sigma, rule, stride, crop = call
     fixed = isinstance(rule, FixedRule)
     last = rule.basis.shape[1] if isinstance(rule, FixedRule) else batch_stride(rule.profile)
     return "shrink_fixed" if fixed else "shrink_adaptive", _pack(

@@ -8,8 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.geometry import Crop
-from patchpca.ops.backends import native
+from patchpca.ops.backends import ShrinkCall, native
 from patchpca.rules import Rule
 
 # None takes the widest. Validation sets it, to reach the narrower ones.
@@ -76,14 +75,5 @@ def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bi
     _launch("stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
-def shrink(
-    out: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int,
-    crop: Crop,
-) -> None:
-    _launch(*native.shrink_args(out, x, rows, cols, sigma, rule, stride, crop))
+def shrink(out: Tensor, call: ShrinkCall) -> None:
+    _launch(*native.shrink_args(out, call))

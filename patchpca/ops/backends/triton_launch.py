@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.geometry import Crop
-from patchpca.ops.backends import gpu, native
+from patchpca.ops.backends import ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import FixedRule, Rule
 
@@ -117,18 +116,10 @@ def plan_stencil(
     )
 
 
-def plan_shrink(
-    out: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int,
-    crop: Crop,
-) -> Launch:
+def plan_shrink(out: Tensor, call: ShrinkCall) -> Launch:
     from patchpca.kernels.shrink import shrink_adaptive_kernel, shrink_fixed_kernel
 
+    x, rows, cols, sigma, rule, stride, crop = call
     n, channels = x.shape[:2]
     p = rule.patch_size(channels)
     reach = (p - 1) // stride

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import Crop, gather, of_batch, spans, tile_numbers
+from patchpca.ops.backends import ShrinkCall
 from patchpca.precision import no_autocast
 from patchpca.rules import (
     ENERGY_FLOOR,
@@ -117,16 +118,8 @@ def shrink_tiles(
         yield ShrinkTile(batch, out, pixels, patches, Crop(*leads, *sizes))
 
 
-def shrink(
-    out: Tensor,
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int,
-    crop: Crop,
-) -> None:
+def shrink(out: Tensor, call: ShrinkCall) -> None:
+    x, rows, cols, sigma, rule, stride, crop = call
     for tile in shrink_tiles(x, rows, cols, rule.patch_size(x.shape[1]), stride, crop):
         extended = gather(x[tile.batch], rows[tile.pixels[0]], cols[tile.pixels[1]])
         out[tile.batch, :, *tile.out] = shrink_whole(
