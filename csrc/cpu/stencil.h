@@ -47,12 +47,13 @@ class StencilWorker {
         channels_(int(a.in.channels)),
         side_(int(a.side)),
         bins_(plan.half + 1),
-        span_(plan.width + side_ - 1),
-        pitch_(ceil_div(span_, kStrip) * kStrip + kLanes),
+        span_(int(std::min<int64_t>(plan.width, a.out.width)) + side_ - 1),
+        pitch_(std::max(ceil_div(span_, kStrip) * kStrip, ceil_div(plan.width + side_, 16) * 16) |
+               16),
         tap_pitch_(ceil_div(channels_ * channels_ * side_, kStrip) * kStrip),
         columns_(a.in, span_),
         folded_(int64_t(plan.period) * pitch_),
-        spectrum_(int64_t(2) * bins_ * channels_ * pitch_, false),
+        spectrum_(int64_t(2) * bins_ * channels_ * pitch_),
         filtered_(int64_t(2) * bins_ * channels_ * kStrip, false),
         even_(bins_ * kStrip, false),
         responses_(int64_t(2) * bins_ * tap_pitch_, false) {}
@@ -112,7 +113,7 @@ class StencilWorker {
 
   void transform(int64_t image, int c, int64_t top, int width) {
     const int half = plan_.half, period = plan_.period;
-    const int needed = ceil_div(width, kStrip) * kStrip + side_ - 1;
+    const int needed = width + side_ - 1;
     for (int t = 0; t < period; ++t) {
       columns_.read(folded_ + t * pitch_, image, c, top + t);
     }
@@ -190,6 +191,7 @@ class StencilWorker {
 
   const StencilArgs& a_;
   const StencilPlan& plan_;
+  // The pitch holds whole strips, and an odd number of cache lines so that rows do not collide.
   const int channels_, side_, bins_, span_, pitch_, tap_pitch_;
   Columns columns_;
   Buffer folded_, spectrum_, filtered_, even_, responses_;
