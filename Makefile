@@ -25,13 +25,14 @@ docs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.publish
 
 # Offline: uses $(PYTHON) as it is, which must have torch, triton, pytest and pytest-benchmark.
-# A step that fails does not stop the later ones.
+# A step that fails does not stop the later ones. To rehearse without a GPU, add
+# REPORT=build/rehearsal.json ARGS="--device cpu --size 32x32".
 REPORT ?= benchmarks/results/gpu.json
 gpu-report:
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
 	status=0; \
 	$(PYTHON) -m patchpca validate || status=1; \
-	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --seconds 0.3 --save $(REPORT) $(ARGS) || status=1; \
+	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --device cuda --seconds 0.3 --save $(REPORT) $(ARGS) || status=1; \
 	$(PYTHON) -m pytest -q -m gpu || status=1; \
 	exit $$status
 

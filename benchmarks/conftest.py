@@ -1,6 +1,7 @@
 """The benchmark suite's options, and the table that it ends with."""
 
 import json
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         entries = list(grid.custom(option.size or [(1, 1024, 1024)], option.patch or [7]))
     else:
         entries = list(grid.standard())
-    metafunc.parametrize("entry", entries, ids=[f"{e.case}: {e.name}" for e in entries])
+    cases = {case: list(group) for case, group in groupby(entries, lambda entry: entry.case)}
+    metafunc.parametrize("entries", cases.values(), ids=cases)
 
 
 @pytest.fixture
