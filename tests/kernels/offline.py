@@ -32,7 +32,7 @@ def compile_launch(launch, capability):
     """The kernel as the JIT would specialise it for these very arguments."""
     target = GPUTarget("cuda", capability, 32)
     backend, kernel = make_backend(target), launch.kernel
-    keywords = {**launch.constants, "num_warps": launch.warps, "num_stages": 1}
+    keywords = launch.keywords
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialisation, options = bind(*launch.arguments, **keywords)
     options, signature, constants, attributes = kernel._pack_args(

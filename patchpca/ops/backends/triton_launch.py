@@ -21,6 +21,11 @@ class Launch(NamedTuple):
     constants: dict[str, int]
     warps: int = 4
 
+    @property
+    def keywords(self) -> dict[str, int]:
+        # Without a stated limit, ptxas spills a little to fit one more block on a multiprocessor.
+        return {**self.constants, "num_warps": self.warps, "num_stages": 1, "maxnreg": 255}
+
 
 @cache
 def interpreted() -> bool:
@@ -130,6 +135,7 @@ def plan_shrink(out: Tensor, call: ShrinkCall) -> Launch:
         kernel, copies, last = shrink_fixed_kernel, channels, rule.basis.shape[1]
     else:
         kernel, copies, last = shrink_adaptive_kernel, 1, native.batch_stride(rule.profile)
+        patches = 16 if channels > 1 else patches  # three channels of more would spill
 
     cell_rows = _ceil_div(crop.top + crop.height, stride) - crop.top // stride
     cell_cols = _ceil_div(crop.left + crop.width, stride) - crop.left // stride
@@ -171,9 +177,7 @@ def _runner(plan: Callable[..., Launch]) -> Callable[..., None]:
     def run(out: Tensor, *operands: Any) -> None:
         launch = plan(out, *operands)
         with gpu.card_of(out):
-            launch.kernel[(launch.programs,)](
-                *launch.arguments, **launch.constants, num_warps=launch.warps, num_stages=1
-            )
+            launch.kernel[(launch.programs,)](*launch.arguments, **launch.keywords)
 
     return run
 
