@@ -1,5 +1,6 @@
 """Builds the two native modules. Neither sees torch, so one wheel serves every torch version."""
 
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -25,7 +26,7 @@ def native(name: str, sources: str, flags: list[str]) -> Extension:
     return Extension(
         f"patchpca.{name}",
         files(sources),
-        depends=files("**/*.h"),
+        depends=[*files("**/*.h"), "setup.py"],
         define_macros=[("Py_LIMITED_API", LIMITED_API)],
         extra_compile_args=["-std=c++17", "-O3", *flags],
         py_limited_api=True,
@@ -33,15 +34,46 @@ def native(name: str, sources: str, flags: list[str]) -> Extension:
     )
 
 
+# Python's own -fwrapv keeps the index loops from vectorising, which costs 15%.
+CPU = native(
+    "_cpu", "cpu/*.cpp", ["-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden"]
+)
+CUDA = native("_cuda", "cuda/*.cu", ["--threads=0", *CUDA_TARGETS])
+
+
+def nvcc_command(extension: Extension, sources: list[str], target: Path) -> list[str]:
+    # nvcc links too, and statically, so that the module imports without a toolkit or a driver.
+    command = ["nvcc", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    command += [f"-DPy_LIMITED_API={LIMITED_API}", f"-I{sysconfig.get_path('include')}"]
+    return [*command, *extension.extra_compile_args, *sources, "-o", str(target)]
+
+
+def nvcc_refusal(extension: Extension) -> str | None:
+    """Why nvcc cannot build an empty kernel with our flags and system headers, if it cannot."""
+    if not shutil.which("nvcc"):
+        return "nvcc is not on the PATH"
+    ours = "".join(Path(name).read_text("utf-8") for name in files("*.h") + files("cuda/*"))
+    includes = sorted(set(re.findall(r"^#include <.+>", ours, re.MULTILINE)))
+    with TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cu")
+        probe.write_text("\n".join([*includes, "__global__ void probe() {}\n"]))
+        command = nvcc_command(extension, [str(probe)], probe.with_suffix(".so"))
+        run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        return f"nvcc does not support our GPUs or this C++ compiler:\n{run.stdout}{run.stderr}"
+    return None
+
+
 class BuildNative(build_ext):
-    """Leaves out a module whose compiler is missing. A compile error fails the build."""
+    """Leaves out a module whose compiler is missing or too old. Our own errors fail the build."""
 
     def build_extensions(self) -> None:
         if not self.has_compiler():
             self.warn("no GCC-compatible C++ compiler or no Python.h: building without native code")
             self.extensions = []
-        elif not shutil.which("nvcc"):
-            self.extensions = [e for e in self.extensions if e.name != "patchpca._cuda"]
+        elif reason := nvcc_refusal(CUDA):
+            self.warn(f'building without the "cuda" backend, because {reason}')
+            self.extensions = [e for e in self.extensions if e.name != CUDA.name]
         super().build_extensions()
 
     def has_compiler(self) -> bool:
@@ -57,16 +89,15 @@ class BuildNative(build_ext):
         return True
 
     def build_extension(self, extension: Extension) -> None:
-        if extension.name != "patchpca._cuda":
+        if extension.name != CUDA.name:
             super().build_extension(extension)
             return
         target = Path(self.get_ext_fullpath(extension.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # nvcc links too, and statically, so that the module imports without a toolkit or a driver.
-        command = ["nvcc", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-        command += [f"-DPy_LIMITED_API={LIMITED_API}", f"-I{sysconfig.get_path('include')}"]
-        command += [*extension.extra_compile_args, *extension.sources, "-o", str(target)]
-        subprocess.run(command, check=True)
+        inputs = [*extension.sources, *extension.depends]
+        changed = max(Path(name).stat().st_mtime for name in inputs)
+        if self.force or not target.exists() or target.stat().st_mtime < changed:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            subprocess.run(nvcc_command(extension, extension.sources, target), check=True)
 
 
 # kernels/ has no __init__.py and is installed under our name: a top-level package called
@@ -74,13 +105,7 @@ class BuildNative(build_ext):
 setup(
     packages=[*find_packages(include=["patchpca*"]), "patchpca.kernels", "patchpca.models.weights"],
     package_dir={"patchpca.kernels": "kernels"},
-    ext_modules=[
-        # Python's own -fwrapv keeps the index loops from vectorising, which costs 15%.
-        native(
-            "_cpu", "cpu/*.cpp", ["-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden"]
-        ),
-        native("_cuda", "cuda/*.cu", ["--threads=0", *CUDA_TARGETS]),
-    ],
+    ext_modules=[CPU, CUDA],
     cmdclass={"build_ext": BuildNative},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
