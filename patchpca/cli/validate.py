@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,9 +16,20 @@ from patchpca.atomic import atomic_path
 _COLUMNS = "{:<14} {:<11} {:<15} {:<8} {:>5} {:>8} {:>8}  {} {}"
 
 
+def _save(path: Path, environment: dict[str, str], rows: list[dict[str, Any]]) -> None:
+    # JSON has no NaN or infinity.
+    rows = [row if math.isfinite(row["error"] or 0) else row | {"error": None} for row in rows]
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps({"environment": environment, "rows": rows}, indent=1) + "\n")
+
+
 def validate(
     backend: Annotated[
         list[str] | None, typer.Option(help="Only this backend. May be repeated.")
+    ] = None,
+    operator: Annotated[
+        list[str] | None,
+        typer.Option(help='Only stencil, shrink or "shrink adaptive". May be repeated.'),
     ] = None,
     kernel: Annotated[
         str | None,
@@ -26,6 +37,9 @@ def validate(
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda: where --kernel runs. A GPU if there is one.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="Start no case after this long.")
     ] = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Also write the rows here.")
@@ -39,9 +53,12 @@ def validate(
         os.environ.setdefault("TRITON_INTERPRET", "1")
     from patchpca.ops import checks, dispatch
     from patchpca.validation import report
+    from patchpca.validation.cases import OPERATORS
 
     for name in backend or ():
         checks.choice("--backend", name, dispatch.BACKENDS)
+    for name in operator or ():
+        checks.choice("--operator", name, OPERATORS)
     if kernel:
         device = device or ("cuda" if has_gpu else "cpu")
         checks.choice("--device", device, ("cpu", "cuda") if has_gpu else ("cpu",))
@@ -66,22 +83,17 @@ def validate(
         )
     )
     rows = []
-    for row in report.rows(subjects):
+    for row in report.rows(
+        subjects, operator or OPERATORS, math.inf if seconds is None else seconds
+    ):
         rows.append(row)
         figures = ("" if value is None else f"{value:.1e}" for value in (row.error, row.bound))
         labels = row.backend, row.ran_on, row.operator, row.dtype, row.cases
         print(_COLUMNS.format(*labels, *figures, row.status, row.detail).rstrip(), flush=True)
+        if json_path:  # after every row, so that a run that is cut off keeps what it has
+            _save(json_path, environment, [asdict(row) for row in rows])
 
     statuses = [row.status for row in rows]
     print("\n" + ", ".join(f"{statuses.count(s)} {s.lower()}" for s in ("pass", "FAIL", "not run")))
-    if json_path:
-        # JSON has no NaN or infinity.
-        records = [
-            asdict(r) | ({} if math.isfinite(r.error or 0) else {"error": None}) for r in rows
-        ]
-        with atomic_path(json_path) as partial:
-            partial.write_text(
-                json.dumps({"environment": environment, "rows": records}, indent=1) + "\n"
-            )
     if "FAIL" in statuses or "pass" not in statuses:
         raise typer.Exit(1)

@@ -3,30 +3,16 @@
 import math
 import random
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
 from patchpca.geometry import BORDERS
-from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.base import Sigma
-from patchpca.models.cascade import Layout
-from patchpca.models.fixed import PatchPCA
+from patchpca.validation.models import Model, adaptive_model, random_prior
 
 OPERATORS = ("stencil", "shrink", "shrink adaptive")
-
-Model = PatchPCA | AdaptivePatchPCA
-
-
-def random_prior(channels: int, patch_size: int, seed: int = 0, offset: float = 0) -> PatchPCA:
-    """A prior with no symmetry for a wrong index to hide behind, and one eigenvalue of zero."""
-    generator = torch.Generator().manual_seed(seed)
-    d = channels * patch_size**2
-    basis = torch.linalg.qr(torch.randn(d, d, generator=generator, dtype=torch.float64))[0]
-    eigenvalues = (torch.rand(d, generator=generator) ** 6).sort(descending=True)[0]
-    eigenvalues[-1] *= d == 1
-    mean = torch.rand(d, generator=generator) + offset
-    return PatchPCA(mean, eigenvalues, basis.float(), patch_size)
 
 
 @dataclass(frozen=True)
@@ -40,25 +26,27 @@ class Case:
     layout: str = "contiguous"  # or "channels last" or "sliced"
     scale: float = 1  # of the pixels and of σ
     offset: float = 0
+    noise: float = 0.1  # what the image really has, before scaling
+    weights: str = "shipped"  # or "random", for the adaptive rule
     gradients: bool = False
     slow: bool = False  # too large for an interpreter or an emulator
 
     def __str__(self) -> str:
         parts = [self.operator, "x".join(map(str, self.shape)), f"p={self.patch_size}"]
         parts += [f"stride={self.stride}", self.border, f"sigma={self.sigma}", self.layout]
+        if self.scale != 1 or self.offset:
+            parts.append(f"scale={self.scale}, offset={self.offset}")
+        if self.operator == "shrink adaptive":
+            parts.append(f"{self.weights} weights")
         return ", ".join(parts)
 
     def model(self) -> Model:
         channels = self.shape[1]
-        if self.operator != "shrink adaptive":
-            prior = random_prior(channels, self.patch_size, offset=self.offset)
-            prior.stride, prior.border = self.stride, self.border
-            return prior
-        shipped = AdaptivePatchPCA.load("rgb" if channels == 3 else "gray")
-        if not self.stride:
-            return shipped
-        *_, last = shipped.passes()
-        return AdaptivePatchPCA([last._replace(layout=Layout(1, self.stride))])
+        if self.operator == "shrink adaptive":
+            return adaptive_model(channels, self.stride, self.weights)
+        prior = random_prior(channels, self.patch_size, offset=self.offset)
+        prior.stride, prior.border = self.stride, self.border
+        return prior
 
     def inputs(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Sigma]:
         """An image with edges, flat parts and noise, and its σ."""
@@ -66,7 +54,7 @@ class Case:
         n, _, height, width = self.shape
         levels = torch.rand(*self.shape[:2], height // 11 + 1, width // 7 + 1, generator=generator)
         x = levels.repeat_interleave(11, 2).repeat_interleave(7, 3)[..., :height, :width]
-        x = x + 0.1 * torch.randn(self.shape, generator=generator)
+        x = x + self.noise * torch.randn(self.shape, generator=generator)
         x = (x * self.scale + self.offset).to(device, dtype)
         if self.layout == "channels last":
             x = x.contiguous(memory_format=torch.channels_last)
@@ -115,14 +103,18 @@ def _chosen(operator: str) -> list[Case]:
         Case(operator, (1, 1, 3, 5), 8, 1, layout="sliced"),
         Case(operator, (1, 3, 7, 5), 8, 4, sigma=0),
         Case(operator, (1, 1, 7, 9), 8, 4, sigma=math.inf),
-        Case(operator, (1, 3, 13, 17), 8, 4, sigma=1e-4, scale=30000),
+        # The pixels, and the squares of the coefficients over σ, are too large for float16.
+        Case(operator, (1, 3, 13, 17), 8, 4, sigma=0.005, noise=0.005, scale=100_000),
         Case(operator, (1, 1, 13, 9), 8, 3, offset=1000),
+        Case(operator, (2, 3, 13, 11), 8, 3, sigma="map", weights="random", gradients=True),
+        Case(operator, (1, 1, 9, 71), 8, 2, weights="random"),
+        Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
         Case(operator, (2, 3, 251, 223), 8, 0, sigma="map", slow=True),
         Case(operator, (1, 1, 211, 307), 8, 8, slow=True),
     ]
 
 
-def _random(operator: str, draw: random.Random) -> Case:
+def _random(operator: str, draw: random.Random, weights: str) -> Case:
     adaptive = operator == "shrink adaptive"
     p = 8 if adaptive else draw.randint(2, 8)
     border = "reflect" if adaptive else draw.choice(BORDERS)
@@ -135,6 +127,7 @@ def _random(operator: str, draw: random.Random) -> Case:
         border=border,
         sigma=draw.choice((0.03, 0.5, "per sample")),
         layout=draw.choice(("contiguous", "channels last", "sliced")),
+        weights=weights,
         slow=True,
     )
     return case if operator == "stencil" else replace(case, stride=draw.randint(2, min(p, 4)))
@@ -143,4 +136,5 @@ def _random(operator: str, draw: random.Random) -> Case:
 def cases(operator: str, random_count: int = 8) -> list[Case]:
     """Shapes chosen to be awkward, then seeded random ones."""
     draw = random.Random(operator)
-    return _chosen(operator) + [_random(operator, draw) for _ in range(random_count)]
+    weights = islice(cycle(("random", "shipped")), random_count)
+    return _chosen(operator) + [_random(operator, draw, kind) for kind in weights]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from patchpca.models.base import Sigma
 from patchpca.precision import working_dtype
-from patchpca.validation.cases import Case, Model
+from patchpca.validation.cases import Case
+from patchpca.validation.models import Model
 
 Kernel = Callable[[Tensor, Sigma, Model], Tensor]
 

@@ -1,8 +1,10 @@
 """The table that `patchpca validate` prints: one row per backend, operator and dtype."""
 
+import math
 import platform
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,8 +15,9 @@ from torch import Tensor
 from patchpca.models.base import Sigma
 from patchpca.ops.backends import simd, triton_launch
 from patchpca.ops.dispatch import BackendError, available_backends
-from patchpca.validation.cases import OPERATORS, Model, cases
+from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import Kernel, Result, backend_kernel, measure
+from patchpca.validation.models import Model
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -47,13 +50,14 @@ class Row:
 def environment() -> dict[str, str]:
     versions = {
         name: next((found.version for found in metadata.distributions(name=name)), "not installed")
-        for name in ("patchpca", "torch", "triton", "numpy")
+        for name in ("patchpca", "triton", "numpy")
     }
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cpu = named[1] if named else platform.machine()
     vectors = torch.backends.cpu.get_cpu_capability()
     return versions | {
+        "torch": str(torch.__version__),  # unlike the metadata, it names the CUDA build
         "python": platform.python_version(),
         "cpu": f"{cpu} ({vectors}, {torch.get_num_threads()} threads)",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
@@ -88,15 +92,24 @@ def backend_subjects() -> list[Subject]:
     return subjects
 
 
-def _row(subject: Subject, operator: str, dtype: torch.dtype) -> Row:
+def cases_for(operator: str, dtype: torch.dtype, interpreted: bool = False) -> list[Case]:
+    """The cases behind one row of the table."""
+    chosen = [case for case in cases(operator) if not (case.slow and interpreted)]
+    # The other dtypes only add a conversion, or use the torch backend.
+    return chosen if dtype == torch.float32 else chosen[: 1 if interpreted else 2]
+
+
+def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -> Row:
     ran_on = "interpreter" if subject.interpreted else {"cpu": "CPU", "cuda": "GPU"}[subject.device]
     row = Row(subject.name, ran_on, operator, str(dtype).removeprefix("torch."))
-    chosen = [case for case in cases(operator) if not (case.slow and subject.interpreted)]
-    if dtype != torch.float32:  # the other dtypes only add a conversion, or use the torch backend
-        chosen = chosen[: 1 if subject.interpreted else 2]
-
+    chosen = cases_for(operator, dtype, subject.interpreted)
     worst: Result | None = None
     for index, case in enumerate(chosen):
+        if time.monotonic() > deadline:
+            if row.status != "FAIL":
+                row.status = "not run"
+                row.detail = f"out of time, with {len(chosen) - index} cases left"
+            break
         repeat = not subject.interpreted or (index == 0 and dtype == torch.float32)
         try:
             results = measure(
@@ -125,11 +138,15 @@ def _row(subject: Subject, operator: str, dtype: torch.dtype) -> Row:
     return row
 
 
-def rows(subjects: list[Subject]) -> Iterator[Row]:
+def rows(
+    subjects: list[Subject], operators: Sequence[str] = OPERATORS, seconds: float = math.inf
+) -> Iterator[Row]:
+    """Each row as it is finished. No case starts after `seconds`."""
+    deadline = time.monotonic() + seconds
     for subject in subjects:
         if subject.unavailable:
             yield Row(subject.name, "", "all", "all", detail=subject.unavailable)
             continue
-        for operator in OPERATORS:
+        for operator in operators:
             for dtype in DTYPES:
-                yield _row(subject, operator, dtype)
+                yield _row(subject, operator, dtype, deadline)

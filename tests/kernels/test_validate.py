@@ -8,8 +8,10 @@ from typer.testing import CliRunner
 
 from patchpca import PatchPCA
 from patchpca.cli import app
-from patchpca.validation.cases import cases
+from patchpca.rules import AdaptiveRule
+from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import measure
+from patchpca.validation.report import DTYPES, cases_for
 
 
 def right(x, sigma, model):
@@ -95,6 +97,62 @@ def test_a_users_kernel(tmp_path, name, code, status):
     report = json.loads((tmp_path / "v.json").read_text(), parse_constant=pytest.fail)
     assert report["environment"]["torch"] == torch.__version__
     assert report["rows"][0]["status"] == status
+
+
+def has_noise_to_remove(case):
+    # The adaptive rule passes patch means, and a single pixel is nothing else.
+    lone_pixel = case.operator == "shrink adaptive" and case.shape[2:] == (1, 1)
+    return case.sigma != 0 and not lone_pixel
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_the_unchanged_input_fails_every_case_with_noise_to_remove(operator, dtype):
+    def share(case):
+        results = measure(lambda x, *_: x.detach().clone(), case, dtype, tensor_cores=True)
+        return next(result.share for result in results if result.what == "values")
+
+    # Tensor cores have the widest bounds, so this holds for the other bounds too.
+    shares = {str(c): share(c) for c in cases_for(operator, dtype) if has_noise_to_remove(c)}
+    assert shares and not {case: value for case, value in shares.items() if value < 2}
+
+
+def reversed_weights(name):
+    def kernel(x, sigma, model):
+        for key, weights in model.named_buffers():
+            if key.rpartition("_")[0] == name:
+                weights.copy_(weights.flip(-1))
+        return model(x, sigma)
+
+    return kernel
+
+
+@pytest.mark.parametrize("name", AdaptiveRule._fields)
+def test_random_weights_show_a_wrong_index_into_any_of_them(name):
+    case = next(case for case in cases("shrink adaptive") if case.weights == "random")
+    results = measure(reversed_weights(name), case, tensor_cores=True, repeat=False)
+    assert "values" in {result.what for result in results if result.share > 1}
+
+
+def interrupts(x, sigma, model):
+    if x.dtype != torch.float32:
+        raise KeyboardInterrupt
+    return right(x, sigma, model)
+
+
+def test_a_run_that_is_cut_off_keeps_its_finished_rows(tmp_path):
+    options = ["--kernel", f"{__name__}:interrupts", "--device", "cpu"]
+    result = CliRunner().invoke(app, ["validate", *options, "--json", str(tmp_path / "v.json")])
+    assert result.exit_code != 0
+    rows = json.loads((tmp_path / "v.json").read_text())["rows"]
+    assert [(row["dtype"], row["status"]) for row in rows] == [("float32", "pass")]
+
+
+def test_a_row_that_ran_out_of_time_does_not_pass():
+    options = ["--backend", "torch", "--operator", "shrink", "--seconds", "0"]
+    result = CliRunner().invoke(app, ["validate", *options])
+    assert result.exit_code == 1 and "stencil" not in result.output
+    assert "not run out of time" in result.output and "0 pass" in result.output
 
 
 def test_the_table_has_a_row_per_operator_and_dtype():

@@ -1,0 +1,62 @@
+"""The models that validation runs: seeded random ones, and the shipped adaptive ones."""
+
+import torch
+from torch import Tensor
+
+from patchpca.models.adaptive import AdaptivePatchPCA
+from patchpca.models.cascade import Layout
+from patchpca.models.fixed import PatchPCA
+from patchpca.rules import AdaptiveRule
+
+Model = PatchPCA | AdaptivePatchPCA
+
+
+def random_prior(channels: int, patch_size: int, seed: int = 0, offset: float = 0) -> PatchPCA:
+    """A prior with no symmetry for a wrong index to hide behind, and one eigenvalue of zero."""
+    generator = torch.Generator().manual_seed(seed)
+    d = channels * patch_size**2
+    basis = torch.linalg.qr(torch.randn(d, d, generator=generator, dtype=torch.float64))[0]
+    eigenvalues = (torch.rand(d, generator=generator) ** 6).sort(descending=True)[0]
+    eigenvalues[-1] *= d == 1
+    mean = torch.rand(d, generator=generator) + offset
+    return PatchPCA(mean, eigenvalues, basis.float(), patch_size)
+
+
+def adaptive_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA:
+    """The default model's last pass at `stride`, or all of its passes if `stride` is 0.
+
+    `weights` is "shipped" or "random". Fitted weights are smooth and many are near zero, so they
+    can hide a wrong index that random ones show.
+    """
+    passes = list(AdaptivePatchPCA.load("rgb" if channels == 3 else "gray").passes())
+    if stride:
+        passes = [passes[-1]._replace(layout=Layout(1, stride))]
+    if weights == "random":
+        generator = torch.Generator().manual_seed(0)
+        passes = [one._replace(rule=_random_rule(one.rule, generator)) for one in passes]
+    return AdaptivePatchPCA(passes)
+
+
+def _random_rule(like: AdaptiveRule, generator: torch.Generator) -> AdaptiveRule:
+    """Keeps only what a rule must have, at sizes that spread the gains between 0 and 1."""
+
+    def normal(shaped: Tensor) -> Tensor:
+        return torch.randn(shaped.shape, generator=generator)
+
+    def orthonormal(matrix: Tensor) -> Tensor:
+        return torch.linalg.qr(matrix.double())[0].float()
+
+    # The other columns sum to zero because they are orthogonal to a constant first one.
+    first = torch.tensor([0])
+    basis = orthonormal(normal(like.basis).index_fill(1, first, 1)).index_fill(1, first, 0)
+    pool = normal(like.pool) ** 4
+    return AdaptiveRule(
+        mix=orthonormal(normal(like.mix)),
+        basis=basis,
+        profile=(0.3 * normal(like.profile)).exp(),
+        pool=pool / pool.sum(0),
+        hidden=normal(like.hidden) / len(like.hidden) ** 0.5,
+        hidden_bias=0.5 * normal(like.hidden_bias),
+        head=0.5 * normal(like.head) / len(like.head) ** 0.5,
+        head_bias=0.5 * normal(like.head_bias),
+    )
