@@ -4,14 +4,22 @@ BIN := .venv/bin
 PIP_ARGS ?=
 ARGS ?=
 NATIVE := setup.py pyproject.toml $(shell find csrc -type f)
+OLDEST_TESTS := tests/test_docs.py tests/test_build.py tests/kernels/test_operators.py \
+	tests/kernels/test_backends.py tests/diffusion/test_adapters.py tests/files \
+	-k "not random_shapes"
 
-.PHONY: demo test lint bench gpu-report docs
+.PHONY: demo test test-oldest lint bench gpu-report docs
 
 demo: .venv/installed
 	$(BIN)/patchpca demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+
+# The tests that lean most on other libraries, on the minimum versions in pyproject.toml.
+# The native modules are those that .venv built: they serve every version of torch.
+test-oldest: .venv/installed-dev .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -n auto --maxprocesses 8 $(OLDEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -46,3 +54,10 @@ $(BIN)/python:
 .venv/installed-dev: $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install $(PIP_ARGS) -e '.[dev]'
 	touch .venv/installed $@
+
+# uv unpacks this second torch several times faster than pip.
+.venv-oldest/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python .ci/minimums.py > $(@D)/minimums.txt
+	$(BIN)/uv pip install --quiet --python $(@D) -r $(@D)/minimums.txt
+	touch $@
