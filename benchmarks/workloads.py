@@ -163,8 +163,8 @@ class Grid:
         def counted(name: str, quality: str, prepare: Callable[[], Call]) -> Entry:
             n = ADAPTIVE_PATCH**2
             per_patch = 3 * n * 2 * (n + FEATURES) + FEATURES**2
-            layouts = AdaptivePatchPCA.load("rgb", quality).layouts
-            work = sum(per_patch / (scale * stride) ** 2 for scale, stride in layouts)
+            grids = AdaptivePatchPCA.load("rgb", quality).grids
+            work = sum(per_patch / (scale * stride) ** 2 for scale, stride in grids)
             return entry(name, prepare=prepare, multiply_adds=work, tensor_cores=True)
 
         for quality in ("fast", "balanced", "best") if rivals else ("balanced",):

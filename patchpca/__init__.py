@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from patchpca import diffusion, ops
-    from patchpca.arrays import Noise, denoise, estimate_noise
+    from patchpca.arrays import denoise, estimate_noise
     from patchpca.models.adaptive import AdaptivePatchPCA
     from patchpca.models.fixed import PatchPCA
+    from patchpca.noise.description import Noise
     from patchpca.ops.dispatch import available_backends
 
 __all__ = [
@@ -24,7 +25,7 @@ __all__ = [
 # Loaded on first use, so that the command line can answer without importing torch.
 _HOMES = {
     "AdaptivePatchPCA": "models.adaptive",
-    "Noise": "arrays",
+    "Noise": "noise.description",
     "PatchPCA": "models.fixed",
     "available_backends": "ops.dispatch",
     "denoise": "arrays",

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from patchpca import diffusion, files
+from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.networks import load_pipeline
-from patchpca.diffusion.pictures import cover
 
 CIFAR = "google/ddpm-cifar10-32"
 PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")

@@ -12,8 +12,8 @@ from benchmarks.diffusion.inputs import Network, options
 from benchmarks.diffusion.measures import correlation
 from benchmarks.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
+from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.networks import load_vae
-from patchpca.diffusion.pictures import cover
 
 HEADER = ("reference", "noise", "judged by", "unedited", "edited", "noise deviation")
 

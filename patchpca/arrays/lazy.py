@@ -8,12 +8,13 @@ import torch
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.graph_manipulation import bind
 
-from patchpca.arrays import kinds, methods, tiling
-from patchpca.arrays.axes import Axes
-from patchpca.arrays.estimation import estimate
-from patchpca.arrays.methods import Reach, Settings
-from patchpca.arrays.sampling import as_blocks, sample_lines
+from patchpca import array_types
+from patchpca.arrays import inference, tiling
+from patchpca.arrays.inference import Reach, Settings
+from patchpca.arrays.planes import Axes
 from patchpca.geometry import Span
+from patchpca.noise.estimation import estimate
+from patchpca.noise.sampling import as_blocks, sample_lines
 
 # Thinner chunks are merged, or the halo would be most of the work.
 SHORTEST_CHUNK = 256
@@ -34,7 +35,7 @@ def estimate_planes(planes: da.Array) -> da.Array:
 def _estimate_mosaics(mosaics: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
     noises = np.empty(mosaics.shape[:-3], object)
     for index in np.ndindex(noises.shape):
-        noises[index] = estimate(as_blocks(kinds.as_tensor(mosaics[index]), rows, cols))
+        noises[index] = estimate(as_blocks(array_types.as_tensor(mosaics[index]), rows, cols))
     return noises
 
 
@@ -73,7 +74,7 @@ def _denoise_chunks(
     planes: da.Array, noises: da.Array, grey: da.Array, settings: Settings
 ) -> da.Array:
     reach = _widest_reach(planes.shape[-3], settings)
-    depths, layout = {}, []
+    depths, chunk_spans = {}, []
     for axis in (planes.ndim - 2, planes.ndim - 1):
         size = planes.shape[axis]
         # One halo for the model, one for filling holes, and room to reach back to the grid.
@@ -82,25 +83,25 @@ def _denoise_chunks(
         chunks = ensure_minimum_chunksize(shortest, planes.chunks[axis])
         planes = planes.rechunk({axis: chunks})
         depths[axis] = depth if len(chunks) > 1 else 0
-        layout.append(_chunk_spans(chunks, depths[axis], 1 if reach is None else reach.period))
+        chunk_spans.append(_chunk_spans(chunks, depths[axis], 1 if reach is None else reach.period))
     return da.map_blocks(
         _denoise_chunk,
         overlap(planes, depths, "none", allow_rechunk=False),
         noises[..., None, None, None],
         grey[..., None, None, None],
-        layout=layout,
+        chunk_spans=chunk_spans,
         settings=settings,
         chunks=planes.chunks,
-        meta=np.empty(0, kinds.native_dtype(planes)),
+        meta=np.empty(0, array_types.native_dtype(planes)),
     )
 
 
 def _widest_reach(channels: int, settings: Settings) -> Reach | None:
     """A reach that serves the colour and the grey model, since the data decides between them."""
     if settings.model is not None:
-        return methods.reach_of(settings.model)
+        return inference.reach_of(settings.model)
     on_cpu = Settings(1, settings.quality, None, torch.device("cpu"), "auto")
-    reaches = [reach for c in {1, channels} if (reach := methods.reach_of(on_cpu.model_for(c)))]
+    reaches = [reach for c in {1, channels} if (reach := inference.reach_of(on_cpu.model_for(c)))]
     halos, periods = zip(*reaches, strict=True)
     return Reach(max(halos), int(np.lcm.reduce(periods)))
 
@@ -121,13 +122,13 @@ def _denoise_chunk(
     chunk: np.ndarray,
     noises: np.ndarray,
     grey: np.ndarray,
-    layout: list[list[Span]],
+    chunk_spans: list[list[Span]],
     settings: Settings,
     block_id: tuple[int, ...],
 ) -> np.ndarray:
-    down, across = layout[0][block_id[-2]], layout[1][block_id[-1]]
+    down, across = chunk_spans[0][block_id[-2]], chunk_spans[1][block_id[-1]]
     planes = chunk[..., down.read, across.read]
-    out = kinds.empty_like(planes)
+    out = array_types.empty_like(planes)
     tiles = tiling.denoised_tiles(planes, noises[..., 0, 0, 0], grey[..., 0, 0, 0], settings)
     for place, values in tiles:
         tiling.write(out[place], values)

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import kinds, tiling
-from patchpca.arrays.axes import Axes, ChannelAxis, Color, read_axes
-from patchpca.arrays.estimation import estimate_planes
-from patchpca.arrays.kinds import Array
-from patchpca.arrays.methods import Model, Settings
-from patchpca.arrays.noise import Noise, noise_of_planes
+from patchpca import array_types
+from patchpca.array_types import Array
+from patchpca.arrays import tiling
+from patchpca.arrays.inference import Model, Settings
+from patchpca.arrays.planes import Axes, ChannelAxis, Color, read_axes
 from patchpca.models.adaptive import QUALITIES
 from patchpca.models.base import MODEL_BACKENDS
+from patchpca.noise.description import Noise, noise_of_planes
+from patchpca.noise.estimation import estimate_planes
 from patchpca.ops import checks
 
 
@@ -56,14 +57,14 @@ def denoise(
     >>> bool(denoise(noisy).std() < 2)
     True
     """
-    kinds.check_image(image)
+    array_types.check_image(image)
     settings = _settings(image, strength, quality, model, device, backend)
     axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
     planes = axes.planes(image)
     noises = None if sigma is None else noise_of_planes(sigma, planes.shape)
     if 0 in image.shape:
         return image.clone() if isinstance(image, Tensor) else image.copy()
-    if kinds.is_lazy(image):
+    if array_types.is_lazy(image):
         from patchpca.arrays import lazy
 
         return lazy.denoise(image, axes, noises, settings)
@@ -85,11 +86,11 @@ def estimate_noise(
     >>> round(estimate_noise(noisy).sigma)
     10
     """
-    kinds.check_image(image)
+    array_types.check_image(image)
     axes = read_axes(image, channel_axis, color)
     if 0 in image.shape:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
-    if kinds.is_lazy(image):
+    if array_types.is_lazy(image):
         from patchpca.arrays import lazy
 
         return Noise(lazy.estimate_planes(axes.planes(image)).compute(), axes.joint)
@@ -119,7 +120,7 @@ def _settings(
 
 @torch.no_grad()
 def _denoise_now(image: Array, axes: Axes, noises: np.ndarray, settings: Settings) -> Array:
-    planes, out = axes.planes(image), kinds.empty_like(image)
+    planes, out = axes.planes(image), array_types.empty_like(image)
     out_planes = axes.planes(out)
     grey = np.zeros(noises.shape, bool)
     if tiling.may_be_grey(planes, settings):
@@ -135,12 +136,12 @@ def _denoise_now(image: Array, axes: Axes, noises: np.ndarray, settings: Setting
             tiling.write(out_planes[place], values)
     if axes.has_alpha:
         axes.alpha(out)[...] = axes.alpha(image)
-    return kinds.in_byte_order_of(image, out)
+    return array_types.in_byte_order_of(image, out)
 
 
 def _can_stand_for(values: Tensor, out: Array, part: Array) -> bool:
     """Whether one tile's values are the whole result, laid out as it should be: no copy needed."""
     if values.numel() != math.prod(out.shape) or not values.is_contiguous():
         return False
-    target = kinds.as_tensor(part)
+    target = array_types.as_tensor(part)
     return (target.dtype, target.device) == (values.dtype, values.device) and target.is_contiguous()

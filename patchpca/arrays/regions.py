@@ -1,11 +1,8 @@
-"""Pixels that carry no noise: holes that are not finite, constant regions and repeated channels."""
+"""Pixels that carry no noise: holes that are not finite, and constant regions."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from patchpca.arrays.kinds import Array, as_tensor
-from patchpca.geometry import spans
 
 # Beyond this a sum over a patch could overflow float32. Such values mark missing data.
 LARGEST_VALUE = 1e30
@@ -85,16 +82,3 @@ def _constant_runs(x: Tensor) -> Tensor:
 def _equal(a: Tensor, b: Tensor) -> Tensor:
     """As contiguous bytes, on which torch's logic is vectorised."""
     return torch.eq(a, b, out=a.new_empty(a.shape, dtype=torch.bool)).view(torch.uint8)
-
-
-def is_grey(plane: Array) -> bool:
-    """Whether the channels of `plane` (c, H, W) are copies of one."""
-    _, height, width = plane.shape
-    glance = plane[:, :: height // 8 + 1, :: width // 8 + 1]
-    bands = (plane[:, span.write] for span in spans(height, 2**20 // width + 1))
-    return _repeats(as_tensor(glance)) and all(_repeats(as_tensor(band)) for band in bands)
-
-
-def _repeats(x: Tensor) -> bool:
-    x = x if x.is_floating_point() else x.long()  # few operators take the wider unsigned types
-    return bool(((x[1:] == x[:1]) | (x[1:].isnan() & x[:1].isnan())).all())

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import methods, regions
-from patchpca.arrays.kinds import Array, as_tensor
-from patchpca.arrays.methods import Model, Reach, Settings
-from patchpca.arrays.noise import PlaneNoise
+from patchpca.array_types import Array, as_tensor
+from patchpca.arrays import inference, regions
+from patchpca.arrays.inference import Model, Reach, Settings
 from patchpca.geometry import Span, spans
 from patchpca.models.adaptive import AdaptivePatchPCA
+from patchpca.noise.description import PlaneNoise
+from patchpca.noise.grey import is_grey
 
 # Pixels in a tile, without its halo. Its work holds about five copies of it.
 CPU_TILE = 2**21
@@ -29,7 +30,7 @@ def may_be_grey(planes: Array, settings: Settings) -> bool:
 def grey_planes(planes: Array) -> np.ndarray:
     """Which of `planes` (..., c, H, W) repeat one channel."""
     batch = planes.shape[:-3]
-    return np.reshape([regions.is_grey(planes[index]) for index in np.ndindex(batch)], batch)
+    return np.reshape([is_grey(planes[index]) for index in np.ndindex(batch)], batch)
 
 
 def denoised_tiles(
@@ -43,19 +44,19 @@ def denoised_tiles(
     channels, height, width = planes.shape[-3:]
     budget = CPU_TILE if settings.device.type == "cpu" else GPU_TILE
     together = max(budget // (height * width), 1)
-    for (noise, is_grey), run in groupby(np.ndindex(grey.shape), lambda i: (noises[i], grey[i])):
+    for (noise, as_grey), run in groupby(np.ndindex(grey.shape), lambda i: (noises[i], grey[i])):
         alike = list(run)
-        noise = noise.of_channel(0) if is_grey else noise
+        noise = noise.of_channel(0) if as_grey else noise
         if noise.sigma == 0 or settings.strength == 0:
             for index, rows in product(alike, spans(height, budget // width + 1)):
                 place = (*index, slice(None), rows.write)
                 yield place, as_tensor(planes[place]).clone()
             continue
         noise = replace(noise, sigma=noise.sigma * settings.strength)
-        model = settings.model_for(1 if is_grey else channels)
+        model = settings.model_for(1 if as_grey else channels)
         for batch in (alike[span.write] for span in spans(len(alike), together)):
             sources = [planes[index][: model.channels] for index in batch]
-            for down, across in _tiles(height, width, budget, methods.reach_of(model)):
+            for down, across in _tiles(height, width, budget, inference.reach_of(model)):
                 tiles = _denoise_tile(sources, down, across, model, noise, settings.device)
                 for index, values in zip(batch, tiles, strict=True):
                     yield (*index, slice(None), down.write, across.write), values
@@ -87,17 +88,17 @@ def _denoise_tile(
 ) -> Tensor:
     """(N, c, h, w) for the part of each source (c, H, W) that the spans write."""
     tile = _read(sources, down, across, device)
-    units = methods.model_units(model, tile, noise.sigma)
+    units = inference.model_units(model, tile, noise.sigma)
     if len(sources) > 1 and units.rescales:  # each image needs an offset of its own
         alone = [_denoise_tile([one], down, across, model, noise, device) for one in sources]
         return torch.cat(alone)
-    x = methods.to_model(tile, units)
+    x = inference.to_model(tile, units)
     holes = regions.holes_in(x) if tile.is_floating_point() and regions.may_have_holes(x) else None
     finite = x if holes is None else _filled(sources, down, across, model, units, device)
-    result = methods.denoised(model, finite, noise, units)
+    result = inference.denoised(model, finite, noise, units)
     if isinstance(model, AdaptivePatchPCA):  # a prior gives the paper's formula and no more
         regions.keep_constant_regions(x, result)
-    result = methods.from_model(result, x, tile, units)
+    result = inference.from_model(result, x, tile, units)
     if holes is not None:
         result = torch.where(holes, tile, result)
     return result[..., down.keep, across.keep]
@@ -108,17 +109,17 @@ def _filled(
     down: Span,
     across: Span,
     model: Model,
-    units: methods.Units,
+    units: inference.Units,
     device: torch.device,
 ) -> Tensor:
     """The tile with its holes filled, which takes a second halo around the first."""
-    reach = methods.reach_of(model)
+    reach = inference.reach_of(model)
     depth = max(sources[0].shape) if reach is None else reach.halo
     down, across = (
         Span(span.read, slice(max(span.read.start - depth, 0), span.read.stop + depth))
         for span in (down, across)
     )
-    wide = methods.to_model(_read(sources, down, across, device), units)
+    wide = inference.to_model(_read(sources, down, across, device), units)
     return regions.fill_holes(wide, regions.holes_in(wide), depth)[..., down.keep, across.keep]
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from patchpca import diffusion, files
 from patchpca.cli.bars import counting, tracked
 from patchpca.cli.parsing import height_and_width
+from patchpca.diffusion.inputs import check_prior, cover
 from patchpca.diffusion.latents import is_latent, pixels_per_latent
 from patchpca.diffusion.networks import load_pipeline, load_vae
-from patchpca.diffusion.pictures import check_prior, cover
 from patchpca.models.fixed import PatchPCA
 
 # A layout is smooth and is shown small, so decoding more latents than this only costs time.

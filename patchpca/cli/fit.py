@@ -92,7 +92,7 @@ def _pictures(
     """Each page of each file, from −1 to 1."""
     from patchpca import files
     from patchpca.cli.bars import tracked
-    from patchpca.diffusion.pictures import cover
+    from patchpca.diffusion.inputs import cover
 
     for path in tracked(paths, "Pictures"):
         for page in files.read_pictures(path, channels):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchpca.diffusion.pictures import check_is_prior
+from patchpca.diffusion.inputs import check_is_prior
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 from patchpca.precision import working_dtype

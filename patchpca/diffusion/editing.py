@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.diffusion.inputs import as_batch, check_fraction, check_prior, cover
 from patchpca.diffusion.latents import fitted_reference
-from patchpca.diffusion.pictures import as_batch, check_fraction, check_prior, cover
 from patchpca.diffusion.spectrum import (
-    Cosines,
+    DCT,
     Response,
     layout_variance,
     mean_colour,
@@ -72,10 +72,10 @@ def align(
     shares = spectrum.matrices(lambda power: power / (power + variance))
     angles = spectrum.matrices(lambda power: (strength * power / (power + variance)).asin())
     with no_autocast(z):
-        cosines = Cosines(z)
-        whitened = cosines.filter(whiten, target - mean_colour(prior, spectrum))
-        plausible = _scaled_like_noise(whitened, weights, shares, cosines)
-        edited = _rotate(z, plausible, weights.sqrt(), angles, cosines)
+        dct = DCT(z)
+        whitened = dct.filter(whiten, target - mean_colour(prior, spectrum))
+        plausible = _scaled_like_noise(whitened, weights, shares, dct)
+        edited = _rotate(z, plausible, weights.sqrt(), angles, dct)
     return edited.to(noise.dtype).view(noise.shape)
 
 
@@ -113,10 +113,10 @@ def perturb(
     device = z.device if generator is None else generator.device
     fresh = torch.randn(z.shape, generator=generator, device=device).to(z)
     with no_autocast(z):
-        cosines = Cosines(z)
+        dct = DCT(z)
         removed = redrawn.matrices(lambda share: 1 - (1 - share.clamp(0, 1)).sqrt())
         added = redrawn.matrices(lambda share: share.clamp(0, 1).sqrt())
-        edited = z + cosines.inverse(mix(added, fresh) - mix(removed, cosines.forward(z)))
+        edited = z + dct.inverse(mix(added, fresh) - mix(removed, dct.forward(z)))
     return edited.to(noise.dtype).view(noise.shape)
 
 
@@ -133,7 +133,7 @@ def _fitted_mask(mask: Tensor, size: tuple[int, int]) -> Tensor:
     return cover(weights, size).clamp(0, 1)
 
 
-def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, cosines: Cosines) -> Tensor:
+def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, dct: DCT) -> Tensor:
     """Give what will be mixed in of `whitened` the power of white noise, octave by octave.
 
     A sketch is far from the prior: with one scale its white page would take all the power, or
@@ -146,12 +146,12 @@ def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, cosines: 
         return (x * mask).sum((2, 3), keepdim=True) / area
 
     def mixed_power(x: Tensor) -> Tensor:
-        return mix(shares, cosines.forward(x * root)).square().sum(1, keepdim=True)
+        return mix(shares, dct.forward(x * root)).square().sum(1, keepdim=True)
 
     # The mixed power at each frequency, had `whitened` been white noise less its mean.
-    by_mean = cosines.forward(root) / area
-    white = cosines.rows.square() @ mask @ cosines.cols.T.square()
-    white = white - 2 * by_mean * cosines.forward(mask * root)
+    by_mean = dct.forward(root) / area
+    white = dct.rows.square() @ mask @ dct.cols.T.square()
+    white = white - 2 * by_mean * dct.forward(mask * root)
     white = white + by_mean.square() * mask.square().sum((2, 3), keepdim=True)
     white = white * shares.square().sum((0, 1))
 
@@ -162,7 +162,7 @@ def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, cosines: 
         return torch.tensordot((wanted / found).clamp_max(largest**2).sqrt(), bands, 1)
 
     layout = (whitened - mean(whitened)) * (mask > 0)
-    layout = cosines.inverse(cosines.forward(layout) * gains(layout, _octaves(mask), _LARGEST_GAIN))
+    layout = dct.inverse(dct.forward(layout) * gains(layout, _octaves(mask), _LARGEST_GAIN))
     layout = layout - mean(layout)
     # A mask smears the octaves into each other, so the sum can still come out too large.
     layout = layout * gains(layout, torch.ones_like(mask[0]), 1)
@@ -180,7 +180,7 @@ def _octaves(like: Tensor) -> Tensor:
     return F.one_hot(octave).permute(2, 0, 1).to(like)
 
 
-def _rotate(z: Tensor, e: Tensor, root_mask: Tensor, angles: Tensor, cosines: Cosines) -> Tensor:
+def _rotate(z: Tensor, e: Tensor, root_mask: Tensor, angles: Tensor, dct: DCT) -> Tensor:
     """cos(T) z + sin(T) e, for the symmetric operator T = √mask · angles · √mask.
 
     cos² + sin² = I, so white z and e give white noise under any mask. Blending edited and original
@@ -189,6 +189,6 @@ def _rotate(z: Tensor, e: Tensor, root_mask: Tensor, angles: Tensor, cosines: Co
     derivatives = (z, e, -z, -e)
     out = derivatives[_TAYLOR_TERMS % 4]
     for order in range(_TAYLOR_TERMS, 0, -1):
-        turned = root_mask * cosines.filter(angles, root_mask * out)
+        turned = root_mask * dct.filter(angles, root_mask * out)
         out = derivatives[(order - 1) % 4] + turned / order
     return out

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.diffusion.pictures import as_batch, check_prior, check_range, cover
+from patchpca.diffusion.inputs import as_batch, check_prior, check_range, cover
 from patchpca.models.fixed import PatchPCA
 from patchpca.models.moments import each_image
 from patchpca.ops import checks

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from patchpca.diffusion.pictures import as_batch, check_prior
-from patchpca.diffusion.spectrum import Cosines, layout_variance, mean_colour, power_spectrum
+from patchpca.diffusion.inputs import as_batch, check_prior
+from patchpca.diffusion.spectrum import DCT, layout_variance, mean_colour, power_spectrum
 from patchpca.models.fixed import PatchPCA
 from patchpca.precision import no_autocast
 
@@ -32,5 +32,5 @@ def preview(noise: Tensor, prior: PatchPCA, *, sigma: float | None = None) -> Te
     check_prior(prior, "noise", z.shape[1])
     amplitudes, colour = layout_filter(prior, z, sigma)
     with no_autocast(z):
-        layout = Cosines(z).filter(amplitudes, z) + colour
+        layout = DCT(z).filter(amplitudes, z) + colour
     return layout.to(noise.dtype).view(noise.shape)

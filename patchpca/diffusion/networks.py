@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchpca.diffusion.adapters import NoiseLevels
-from patchpca.diffusion.pictures import as_batch
+from patchpca.diffusion.inputs import as_batch
 from patchpca.ops import checks
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.diffusion.pictures import as_batch, refuse_adaptive
+from patchpca.diffusion.inputs import as_batch, refuse_adaptive
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 

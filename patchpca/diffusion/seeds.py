@@ -9,10 +9,10 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from patchpca.diffusion.inputs import check_prior
 from patchpca.diffusion.latents import fitted_reference, is_latent
 from patchpca.diffusion.layout import layout_filter
-from patchpca.diffusion.pictures import check_prior
-from patchpca.diffusion.spectrum import Cosines, mix
+from patchpca.diffusion.spectrum import DCT, mix
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 from patchpca.precision import no_autocast
@@ -80,18 +80,18 @@ def _scores(
     target: Tensor, prior: PatchPCA, seeds: Iterator[int], sigma: float | None
 ) -> Iterator[tuple[int, float]]:
     """Correlations with a centred `target` of norm 1, from a layout's few cosine coefficients."""
-    cosines, (to_layout, colour) = Cosines(target), layout_filter(prior, target, sigma)
-    direction = cosines.forward(target)
+    dct, (to_layout, colour) = DCT(target), layout_filter(prior, target, sigma)
+    direction = dct.forward(target)
 
     variance = to_layout.square().sum((0, 1))
     rows, cols = (_leading(variance.sum(other)) for other in (1, 0))
-    cosines.rows, cosines.cols = cosines.rows[:rows], cosines.cols[:cols]
+    dct.rows, dct.cols = dct.rows[:rows], dct.cols[:cols]
     to_layout = to_layout[..., :rows, :cols].contiguous()
     direction = direction[..., :rows, :cols].flatten()
     constant = colour.flatten() * variance.numel() ** 0.5
 
     while batch := list(islice(seeds, max(_BATCH_NUMBERS // target.numel(), 1))):
-        layouts = mix(to_layout, cosines.forward(noise(batch, target.shape[1:])))
+        layouts = mix(to_layout, dct.forward(noise(batch, target.shape[1:])))
         means = layouts[:, :, 0, 0] + constant
         layouts[:, :, 0, 0] = 0 if is_latent(prior) else means - means.mean(1, keepdim=True)
         scores = layouts.flatten(1) @ direction / layouts.flatten(1).norm(dim=1)

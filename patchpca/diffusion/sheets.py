@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from patchpca.diffusion.pictures import cover
+from patchpca.diffusion.inputs import cover
 
 _GAP, _CAPTION = 4, 16
 

@@ -22,7 +22,7 @@ def _angles(size: int) -> Tensor:
     return torch.arange(size, dtype=torch.float64, device="cpu") * (math.pi / size)
 
 
-class Cosines:
+class DCT:
     """The orthonormal 2-D DCT-II of tensors with the size, dtype and device of `like`."""
 
     def __init__(self, like: Tensor) -> None:

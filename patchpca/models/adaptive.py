@@ -10,7 +10,7 @@ from torch import Tensor
 from patchpca import ops, reference
 from patchpca.models import storage
 from patchpca.models.base import MODEL_BACKENDS, Denoiser, Sigma, checked_sigma, sigma_tensor
-from patchpca.models.cascade import Layout, Pass, noise_profile, run_passes
+from patchpca.models.cascade import Grid, Pass, noise_profile, run_passes
 from patchpca.ops import checks
 from patchpca.precision import no_autocast
 from patchpca.rules import AdaptiveRule
@@ -35,7 +35,7 @@ class AdaptivePatchPCA(Denoiser):
         super().__init__()
         checks.choice("backend", backend, MODEL_BACKENDS)
         self.backend = backend
-        self.layouts = [one.layout for one in passes]
+        self.grids = [one.grid for one in passes]
         self.channels = len(passes[0].rule.mix)
         for index, (_, rule, feedback) in enumerate(passes):
             for name, tensor in (*rule._asdict().items(), ("feedback", feedback)):
@@ -46,23 +46,23 @@ class AdaptivePatchPCA(Denoiser):
     @property
     def halo(self) -> int:
         """No pixel further than this from a result's pixel affects it."""
-        return sum(layout.halo for layout in self.layouts)
+        return sum(grid.halo for grid in self.grids)
 
     @property
     def period(self) -> int:
         """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
-        return lcm(*(layout.scale * layout.stride for layout in self.layouts))
+        return lcm(*(grid.scale * grid.stride for grid in self.grids))
 
     def passes(self, dtype: torch.dtype = torch.float32) -> Iterator[Pass]:
         """The passes for white noise, with tensors of `dtype`."""
-        for index, layout in enumerate(self.layouts):
+        for index, grid in enumerate(self.grids):
             *rule, feedback = (
                 getattr(self, f"{name}_{index}") for name in (*AdaptiveRule._fields, "feedback")
             )
             if rule[0].dtype != dtype:
                 rule = [tensor.to(dtype) for tensor in rule]
                 feedback = None if feedback is None else feedback.to(dtype)
-            yield Pass(layout, AdaptiveRule(*rule), feedback)
+            yield Pass(grid, AdaptiveRule(*rule), feedback)
 
     def forward(
         self, x: Tensor, sigma: Sigma, *, autocovariance: Tensor | None = None, **ignored: Any
@@ -95,7 +95,7 @@ class AdaptivePatchPCA(Denoiser):
         return ops.shrink(x, sigma, rule, stride, "reflect", self.backend)
 
     def extra_repr(self) -> str:
-        return f"channels={self.channels}, passes={self.layouts}, backend={self.backend!r}"
+        return f"channels={self.channels}, passes={self.grids}, backend={self.backend!r}"
 
     @classmethod
     def fit(
@@ -104,18 +104,16 @@ class AdaptivePatchPCA(Denoiser):
         """Fit a model to clean `images`: a (C, H, W) or (N, C, H, W) tensor, or any iterable.
 
         Images may have any range and at least 40×40 pixels. For `options` (`steps`, `batch_size`,
-        `seed`, `device`, `progress`) see `patchpca.models.training.train`.
+        `seed`, `device`, `progress`) see `patchpca.training.loop.train`.
         """
-        from patchpca.models.training import train
+        from patchpca.training.loop import train
 
         checks.choice("quality", quality, QUALITIES)
         return cls(train(images, quality, **options))
 
     def save(self, path: storage.Source) -> None:
         """Write the model, but not the backend, as safetensors."""
-        storage.write(
-            path, "AdaptivePatchPCA", dict(self.named_buffers()), {"layouts": self.layouts}
-        )
+        storage.write(path, "AdaptivePatchPCA", dict(self.named_buffers()), {"layouts": self.grids})
 
     @classmethod
     def load(cls, source: storage.Source, quality: str = "balanced", backend: str = "auto") -> Self:
@@ -126,16 +124,16 @@ class AdaptivePatchPCA(Denoiser):
         tensors, settings = storage.read(source, "AdaptivePatchPCA")
         passes = [
             Pass(
-                Layout(*layout),
+                Grid(*grid),
                 AdaptiveRule(*(tensors[f"{name}_{index}"] for name in AdaptiveRule._fields)),
                 tensors.get(f"feedback_{index}"),
             )
-            for index, layout in enumerate(settings["layouts"])
+            for index, grid in enumerate(settings["layouts"])
         ]
         return cls(passes, backend)
 
 
 def _for_noise(white: Pass, autocovariance: Tensor) -> Pass:
-    rule, scale = white.rule, white.layout.scale
+    rule, scale = white.rule, white.grid.scale
     relative = noise_profile(autocovariance, rule.mix, rule.basis, scale) * scale
     return white._replace(rule=rule._replace(profile=rule.profile * relative))

@@ -10,7 +10,7 @@ from torch import Tensor
 from patchpca.rules import ADAPTIVE_PATCH, AdaptiveRule
 
 
-class Layout(NamedTuple):
+class Grid(NamedTuple):
     scale: int  # the pass sees the means of scale × scale blocks
     stride: int
 
@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 
 class Pass(NamedTuple):
-    layout: Layout
+    grid: Grid
     rule: AdaptiveRule
     feedback: Tensor | None  # the share of the noisy image that is mixed back in first
 

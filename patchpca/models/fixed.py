@@ -14,7 +14,7 @@ from patchpca.models.base import MODEL_BACKENDS, Denoiser, Sigma, checked_sigma,
 from patchpca.models.moments import PatchMoments
 from patchpca.ops import checks
 from patchpca.ops.taps import TapMaker
-from patchpca.ops.valid import redo_rim, rim_pays
+from patchpca.ops.valid_border import redo_rim, rim_pays
 from patchpca.precision import no_autocast, working_dtype
 from patchpca.rules import FixedRule, wiener_gain
 

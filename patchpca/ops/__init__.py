@@ -1,7 +1,7 @@
 """The two fused operators, registered with torch as `patchpca::stencil` and `patchpca::shrink`."""
 
-from patchpca.ops.filtering import stencil
-from patchpca.ops.shrinking import shrink
+from patchpca.ops.shrink_op import shrink
+from patchpca.ops.stencil_op import stencil
 from patchpca.rules import AdaptiveRule, FixedRule
 
 __all__ = ["AdaptiveRule", "FixedRule", "shrink", "stencil"]

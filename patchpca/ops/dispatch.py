@@ -6,7 +6,7 @@ from types import ModuleType
 from torch import Tensor
 
 from patchpca.ops import checks
-from patchpca.ops.backends import cuda, plain, simd, triton_launch
+from patchpca.ops.backends import cuda, simd, torch_eager, triton_launch
 from patchpca.rules import Rule
 
 # In order of preference. In each module `unavailable`, `refuses_stencil` and `refuses_shrink` give
@@ -15,7 +15,7 @@ BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
     "triton": triton_launch,
     "cuda": cuda,
-    "torch": plain,
+    "torch": torch_eager,
 }
 _CANDIDATES = {"cpu": (simd,), "cuda": (triton_launch, cuda)}
 
@@ -34,7 +34,7 @@ def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -
         for module in _CANDIDATES.get(x.device.type, ()):
             if not (refusal(module) or module.unavailable()):
                 return module
-        return plain
+        return torch_eager
     checks.choice("backend", name, ("auto", *BACKENDS))
     module = BACKENDS[name]
     if reason := module.unavailable() or refusal(module):
@@ -45,7 +45,7 @@ def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -
 def for_stencil(name: str, x: Tensor, side: int) -> ModuleType:
     """The backend that filters `x` with `side`×`side` taps."""
     module = _choose(name, x, lambda module: module.refuses_stencil(x, side))
-    return plain if name == "auto" and module.loses_to_fft(x, side) else module
+    return torch_eager if name == "auto" and module.loses_to_fft(x, side) else module
 
 
 def for_shrink(name: str, x: Tensor, rule: Rule) -> ModuleType:

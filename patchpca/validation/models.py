@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from patchpca.models.adaptive import AdaptivePatchPCA
-from patchpca.models.cascade import Layout
+from patchpca.models.cascade import Grid
 from patchpca.models.fixed import PatchPCA
 from patchpca.rules import AdaptiveRule
 
@@ -30,7 +30,7 @@ def adaptive_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA
     """
     passes = list(AdaptivePatchPCA.load("rgb" if channels == 3 else "gray").passes())
     if stride:
-        passes = [passes[-1]._replace(layout=Layout(1, stride))]
+        passes = [passes[-1]._replace(grid=Grid(1, stride))]
     if weights == "random":
         generator = torch.Generator().manual_seed(0)
         passes = [one._replace(rule=_random_rule(one.rule, generator)) for one in passes]

@@ -6,8 +6,8 @@ import torch
 from skimage.metrics import structural_similarity
 
 from patchpca import diffusion
+from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.networks import load_pipeline, load_vae
-from patchpca.diffusion.pictures import cover
 
 
 def downloaded(load, name):

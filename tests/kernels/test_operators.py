@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from patchpca import AdaptivePatchPCA, available_backends, ops
 from patchpca.ops import dispatch
-from patchpca.ops.backends import fourier, plain, simd, unfolded
+from patchpca.ops.backends import simd, torch_eager
+from patchpca.ops.backends.torch_eager import fft, unfold
 from patchpca.validation.cases import Case, random_prior
 
 needs_simd = pytest.mark.skipif(bool(simd.unavailable()), reason=str(simd.unavailable()))
@@ -89,7 +90,7 @@ def test_small_tiles_give_the_same_values_and_gradients(monkeypatch, case):
         return out, *torch.autograd.grad(out.square().sum(), (x, sigma))
 
     whole = run()
-    for module in (fourier, unfolded):
+    for module in (fft, unfold):
         monkeypatch.setattr(module, "tile_numbers", lambda x: 300)
     torch.testing.assert_close(run(), whole, atol=1e-10, rtol=1e-10)
 
@@ -148,8 +149,8 @@ def test_threads_change_no_bit(case):
 def test_auto_leaves_float64_and_very_large_filters_to_torch():
     x = torch.zeros(1, 3, 64, 64)
     assert dispatch.for_stencil("auto", x, 13) is simd
-    assert dispatch.for_stencil("auto", x.double(), 13) is plain
-    assert dispatch.for_stencil("auto", torch.zeros(1, 64, 256, 256), 61) is plain
+    assert dispatch.for_stencil("auto", x.double(), 13) is torch_eager
+    assert dispatch.for_stencil("auto", torch.zeros(1, 64, 256, 256), 61) is torch_eager
 
 
 @needs_simd

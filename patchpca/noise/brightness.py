@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from patchpca.arrays.blocks import RADIUS, Blocks, flattest, half_sums
-from patchpca.arrays.noise import Curve
+from patchpca.noise.blocks import RADIUS, Blocks, flattest, half_sums
+from patchpca.noise.description import Curve
 
 _BINS = 10
 _FEWEST_IN_BIN = 32

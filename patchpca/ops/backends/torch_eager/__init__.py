@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from patchpca.ops.backends.fourier import stencil as stencil
-from patchpca.ops.backends.unfolded import shrink as shrink
+from patchpca.ops.backends.torch_eager.fft import stencil as stencil
+from patchpca.ops.backends.torch_eager.unfold import shrink as shrink
 from patchpca.rules import Rule
 
 

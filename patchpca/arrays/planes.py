@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from patchpca.arrays.kinds import Array, move_axis
+from patchpca.array_types import Array, move_axis
 from patchpca.ops import checks
 
 ChannelAxis = int | Literal["auto"] | None

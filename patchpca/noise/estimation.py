@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from patchpca.arrays.blocks import (
+from patchpca.array_types import Array
+from patchpca.noise.blocks import (
     HALVES,
     RADIUS,
     TIE,
@@ -20,11 +21,10 @@ from patchpca.arrays.blocks import (
     half_sums,
     usable_blocks,
 )
-from patchpca.arrays.brightness import brightness_curve
-from patchpca.arrays.kinds import Array
-from patchpca.arrays.noise import PlaneNoise
-from patchpca.arrays.regions import is_grey
-from patchpca.arrays.sampling import BLOCK, sample_blocks
+from patchpca.noise.brightness import brightness_curve
+from patchpca.noise.description import PlaneNoise
+from patchpca.noise.grey import is_grey
+from patchpca.noise.sampling import BLOCK, sample_blocks
 
 # Fewer blocks than this show a level, but no spectrum.
 _FEWEST_BLOCKS = 128

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.sampling import BLOCK
+from patchpca.noise.sampling import BLOCK
 from patchpca.precision import no_autocast
 
 # The frequencies of a block's cosine transform: how high each is, and which half it is in.

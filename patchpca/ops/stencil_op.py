@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patchpca.geometry import scatter_add, source_indices
 from patchpca.ops import checks, dispatch
-from patchpca.ops.backends import fourier
+from patchpca.ops.backends.torch_eager import fft
 
 torch.library.define(
     "patchpca::stencil",
@@ -105,6 +105,6 @@ def _allocate_taps_grad(x: Tensor, rows: Tensor, cols: Tensor, grad: Tensor) -> 
 torch.library.impl("patchpca::stencil", "default", _run)
 torch.library.register_fake("patchpca::stencil", _allocate)
 torch.library.register_autograd("patchpca::stencil", _backward, setup_context=_remember)
-torch.library.impl("patchpca::stencil_taps_grad", "default", fourier.stencil_taps_grad)
+torch.library.impl("patchpca::stencil_taps_grad", "default", fft.stencil_taps_grad)
 torch.library.register_fake("patchpca::stencil_taps_grad", _allocate_taps_grad)
 torch.library.register_autograd("patchpca::stencil_taps_grad", checks.refuse_second_derivative)

@@ -8,21 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from patchpca.geometry import Crop, covering_axis
-from patchpca.models.cascade import Layout, Pass, run_passes
-from patchpca.models.crops import SMALLEST_SIDE, Crops
-from patchpca.models.optimizer import RotatedAdam
+from patchpca.models.cascade import Grid, Pass, run_passes
 from patchpca.ops import checks
-from patchpca.ops.backends.unfolded import shrink_whole
+from patchpca.ops.backends.torch_eager.unfold import shrink_whole
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule
+from patchpca.training.crops import SMALLEST_SIDE, Crops
+from patchpca.training.optimizer import RotatedAdam
 
 # A coarse pass comes first: patch means pass unchanged, so only it removes blotches. One channel
 # has no colour to lean on and costs a third, so it gets denser grids.
-_COLOUR_LAYOUTS = {
+_COLOUR_GRIDS = {
     "fast": [(4, 4), (1, 4)],
     "balanced": [(3, 3), (1, 3)],
     "best": [(4, 2), (2, 2), (1, 2), (1, 2)],
 }
-_GREY_LAYOUTS = {
+_GREY_GRIDS = {
     "fast": [(4, 4), (1, 4)],
     "balanced": [(2, 2), (1, 2)],
     "best": [(2, 2), (1, 1), (1, 1), (1, 1), (1, 1)],
@@ -49,10 +49,10 @@ class _TrainablePass(nn.Module):
     cosines: Tensor
 
     def __init__(
-        self, layout: Layout, channels: int, refines: bool, generator: torch.Generator
+        self, grid: Grid, channels: int, refines: bool, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.layout = layout
+        self.grid = grid
         n, m = ADAPTIVE_PATCH**2, channels * ADAPTIVE_PATCH**2
         self.register_buffer("cosines", _cosine_basis()[:, 1:].float())
 
@@ -79,7 +79,7 @@ class _TrainablePass(nn.Module):
         turn = (self.turn - self.turn.T) / 20
         identity = torch.eye(len(turn), dtype=turn.dtype, device=turn.device)
         rotation = torch.linalg.solve_ex(identity - turn, identity + turn)[0]
-        profile = (4 * self.noise).exp() / self.layout.scale
+        profile = (4 * self.noise).exp() / self.grid.scale
         rule = AdaptiveRule(
             mix,
             F.pad(self.cosines @ rotation, (1, 0)),
@@ -90,7 +90,7 @@ class _TrainablePass(nn.Module):
             self.head,
             self.head_bias,
         )
-        return Pass(self.layout, rule, self.feedback)
+        return Pass(self.grid, rule, self.feedback)
 
 
 def _shrink(x: Tensor, sigma: Tensor, rule: AdaptiveRule, stride: int) -> Tensor:
@@ -122,14 +122,12 @@ def train(
     generator = torch.Generator().manual_seed(seed)
     crops = Crops(images, generator)
     mix = crops.colour_axes().to(device)
-    layouts = [
-        Layout(*one) for one in (_GREY_LAYOUTS if crops.channels == 1 else _COLOUR_LAYOUTS)[quality]
-    ]
+    grids = [Grid(*one) for one in (_GREY_GRIDS if crops.channels == 1 else _COLOUR_GRIDS)[quality]]
     model = nn.ModuleList(
-        _TrainablePass(layout, crops.channels, layout in layouts[:index], generator)
-        for index, layout in enumerate(layouts)
+        _TrainablePass(grid, crops.channels, grid in grids[:index], generator)
+        for index, grid in enumerate(grids)
     ).to(device)
-    side = min(SMALLEST_SIDE + 4 * layouts[0].scale, crops.shortest_side)
+    side = min(SMALLEST_SIDE + 4 * grids[0].scale, crops.shortest_side)
 
     optimizer = RotatedAdam(model.parameters())
     low, high = _NOISE_RANGE

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.kinds import Array, as_tensor
+from patchpca.array_types import Array, as_tensor
 
 BLOCK = 8
 _MOST_BLOCKS = 4096

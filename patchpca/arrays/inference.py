@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.arrays import regions
-from patchpca.arrays.noise import Curve, PlaneNoise
 from patchpca.arrays.rim import RIM_REACH, calm_rim
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.fixed import PatchPCA
+from patchpca.noise.description import Curve, PlaneNoise
 from patchpca.precision import working_dtype
 
 Model = AdaptivePatchPCA | PatchPCA

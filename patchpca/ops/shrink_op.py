@@ -11,7 +11,8 @@ from torch import Tensor
 
 from patchpca.geometry import BORDERS, Crop, covering_axis, gather, scatter_add, source_indices
 from patchpca.ops import checks, dispatch
-from patchpca.ops.backends import ShrinkCall, unfolded
+from patchpca.ops.backends import ShrinkCall
+from patchpca.ops.backends.torch_eager import unfold
 from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule, FixedRule, Rule
 
 _ARGUMENTS = (
@@ -176,10 +177,10 @@ def _recompute(grad: Tensor, *arguments: Any) -> list[Tensor]:
     grads = _zero_grads(grad, *arguments)
     grad_x, grad_sigma, *grad_rule = grads
     p = rule.patch_size(x.shape[1])
-    for tile in unfolded.shrink_tiles(x, rows, cols, p, stride, crop):
+    for tile in unfold.shrink_tiles(x, rows, cols, p, stride, crop):
         sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
         _, pull_back = torch.func.vjp(
-            partial(unfolded.shrink_whole, stride=stride, crop=tile.crop),
+            partial(unfold.shrink_whole, stride=stride, crop=tile.crop),
             gather(x[tile.batch], *sources),
             tile.sigma(sigma),
             tile.rule(rule),

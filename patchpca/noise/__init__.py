@@ -1,0 +1,1 @@
+"""Describing noise, and estimating it from an image."""

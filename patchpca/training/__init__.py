@@ -1,0 +1,1 @@
+"""Fitting the adaptive model: clean crops, the optimiser and the loop."""
