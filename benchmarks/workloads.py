@@ -16,7 +16,8 @@ from torch import Tensor
 import patchpca
 from benchmarks import peers
 from patchpca import AdaptivePatchPCA, PatchPCA, ops
-from patchpca.rules import ADAPTIVE_PATCH, FEATURES, FixedRule
+from patchpca.rules import FixedRule
+from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
 
 SIGMA = 25 / 255
 Shape = tuple[int, int, int]  # images, height, width

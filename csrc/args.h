@@ -47,7 +47,7 @@ struct FixedRule {
   int64_t components;
 };
 
-// See patchpca/rules.py for the rule and for these constants.
+// See patchpca/rules/adaptive.py for the rule and for these constants.
 constexpr int kAdaptivePatch = 8;
 constexpr int kPatchPixels = kAdaptivePatch * kAdaptivePatch;
 constexpr int kFeatures = 32;

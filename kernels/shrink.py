@@ -9,14 +9,14 @@ A patch is SLOTS² numbers, row by row.
 import triton
 import triton.language as tl
 
-from patchpca import rules
 from patchpca.kernels.source import source_offset
+from patchpca.rules import adaptive
 
-ENERGY_FLOOR = tl.constexpr(rules.ENERGY_FLOOR)
-ENERGY_LIMIT = tl.constexpr(rules.SCORE_LIMIT**2)
-FEATURES = tl.constexpr(rules.FEATURES)
-OWN_SHARE = tl.constexpr(rules.OWN_SHARE)
-SMALLEST_NOISE = tl.constexpr(rules.SMALLEST_NOISE)
+ENERGY_FLOOR = tl.constexpr(adaptive.ENERGY_FLOOR)
+ENERGY_LIMIT = tl.constexpr(adaptive.SCORE_LIMIT**2)
+FEATURES = tl.constexpr(adaptive.FEATURES)
+OWN_SHARE = tl.constexpr(adaptive.OWN_SHARE)
+SMALLEST_NOISE = tl.constexpr(adaptive.SMALLEST_NOISE)
 
 
 @triton.jit

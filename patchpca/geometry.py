@@ -5,7 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from patchpca.torch_private import reuse_key
 
 BORDERS = ("reflect", "circular", "valid")
 
@@ -25,25 +28,6 @@ def _shared_indices(
 ) -> Tensor:
     with torch.inference_mode(False):
         return _source_indices(size, start, stop, border, device)
-
-
-def reuse_key(x: Tensor) -> int | None:
-    """A key under which tensors derived for a call on `x` may be kept, or None if they may not.
-
-    Tracing must see them being made. A CUDA graph must own them, and another stream might read
-    them before they are written.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-    ):
-        return None
-    if not x.is_cuda:
-        return 0
-    if torch.cuda.is_current_stream_capturing():
-        return None
-    return torch._C._cuda_getCurrentRawStream(x.get_device())
 
 
 def source_indices(x: Tensor, dim: int, start: int, stop: int, border: str) -> Tensor:
@@ -100,6 +84,35 @@ class Crop(NamedTuple):
     left: int
     height: int
     width: int
+
+
+class PatchGrid(NamedTuple):
+    """The patches of an extended image that is small enough to unfold."""
+
+    size: int
+    stride: int
+    extent: tuple[int, ...]  # the extended image's height and width
+    crop: Crop
+
+    def unfold(self, image: Tensor) -> Tensor:
+        """(N, C, *extent) as (N, patches, C, p²)."""
+        windows = image.unfold(2, self.size, self.stride).unfold(3, self.size, self.stride)
+        return windows.permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2).contiguous()
+
+    def average(self, weighted: Tensor, weight: Tensor) -> Tensor:
+        """The cropped mean of patches (N, patches, C·p²) that have been multiplied by `weight`.
+
+        `weight` is (N, patches, 1), or (N, patches, p²) with a weight for each pixel.
+        """
+        total, count = (
+            self.cropped(F.fold(patches.mT, self.extent, self.size, stride=self.stride))
+            for patches in (weighted, weight.expand(-1, -1, self.size**2))
+        )
+        return total / count
+
+    def cropped(self, image: Tensor) -> Tensor:
+        top, left, height, width = self.crop
+        return image[..., top : top + height, left : left + width]
 
 
 class Span(NamedTuple):

@@ -6,6 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Beyond this a sum over a patch could overflow float32. Such pixels count as missing data.
+LARGEST_VALUE = 1e30
+# Apple's GPUs refuse even to hold a float64 tensor.
+_WITHOUT_FLOAT64 = ("mps",)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type not in _WITHOUT_FLOAT64
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to do the float64 work for data on `device`."""
+    return device if has_float64(device) else torch.device("cpu")
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32

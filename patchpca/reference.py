@@ -1,18 +1,14 @@
 """What is right: unfold, project, shrink, fold, in plain PyTorch and with no regard for cost."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import covering_axis, gather, source_indices
-from patchpca.rules import (
-    ENERGY_FLOOR,
-    OWN_SHARE,
-    SCORE_LIMIT,
-    SMALLEST_NOISE,
-    AdaptiveRule,
-    FixedRule,
-)
+from patchpca.rules import AdaptiveRule, FixedRule, Rule
+from patchpca.rules.adaptive import ENERGY_FLOOR, OWN_SHARE, SCORE_LIMIT, SMALLEST_NOISE
 
 
 def _fixed(q: Tensor, sigma: Tensor, rule: FixedRule) -> tuple[Tensor, Tensor]:
@@ -38,12 +34,12 @@ def _adaptive(q: Tensor, sigma: Tensor, rule: AdaptiveRule) -> tuple[Tensor, Ten
     return q - residual.flatten(2), removed[..., :1]
 
 
+# Each rule is stated again here, so that the reference shares no arithmetic with any backend.
+_ON_PATCHES: dict[str, Callable] = {"fixed": _fixed, "adaptive": _adaptive}
+
+
 def denoise(
-    x: Tensor,
-    sigma: Tensor,
-    rule: FixedRule | AdaptiveRule,
-    stride: int = 1,
-    border: str = "reflect",
+    x: Tensor, sigma: Tensor, rule: Rule, stride: int = 1, border: str = "reflect"
 ) -> Tensor:
     """Denoise every patch of `x` (N, C, H, W) and average the overlaps.
 
@@ -75,9 +71,7 @@ def denoise(
         rms = torch.linalg.vector_norm(sigmas.masked_fill(infinite, 0), dim=2, keepdim=True) / p
         sigma = rms.masked_fill(infinite, torch.inf).expand(*q.shape[:2], 1)
 
-    denoised, weight = (
-        _fixed(q, sigma, rule) if isinstance(rule, FixedRule) else _adaptive(q, sigma, rule)
-    )
+    denoised, weight = _ON_PATCHES[rule.name](q, sigma, rule)
     weight = weight * (on_grid[0][:, None] & on_grid[1]).view(-1, 1)
 
     def fold(patches: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fits the shipped models from a folder of photos: `python -m patchpca.refit FOLDER [NAME ...]`."""
+"""Fits the shipped models from a folder of photos: `python -m patchpca.refit PHOTOS [NAME ...]`."""
 
 import argparse
 import time
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from patchpca.diffusion.latents import fit_latent_prior
 from patchpca.diffusion.networks import load_vae
-from patchpca.models import storage
 from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
 from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
+from patchpca.training import DEFAULT_STEPS
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
 
@@ -67,7 +67,7 @@ def fit_shipped(name: str, photos: list[Tensor], device: str) -> PatchPCA | Adap
     kind, _, quality = name.partition("-")
     photos = [to_gray(photo) for photo in photos] if kind == "gray" else photos
     if quality:
-        steps = {"gray-balanced": 3000, "gray-best": 7000}.get(name, 2500)
+        steps = {"gray-balanced": 3000, "gray-best": 7000}.get(name, DEFAULT_STEPS)
         return AdaptivePatchPCA.fit(at_other_scales(photos), quality, steps=steps, device=device)
     return PatchPCA.fit(thumbnails(photos), 15, value_range=(-1, 1))
 
@@ -78,16 +78,22 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=names, help=f"any of {', '.join(names)}")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--output", type=Path, default=storage.SHIPPED)
+    parser.add_argument("--output", type=Path, default=Path("weights"), help="a folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace existing models")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no shipped model is called {', '.join(unknown)}")
+    paths = {name: arguments.output / f"{name}.safetensors" for name in arguments.names}
+    for path in paths.values():
+        if path.exists() and not arguments.overwrite:
+            parser.error(f"'{path}' exists already; pass --overwrite to replace it")
     photos = read_photos(arguments.folder)
-    for name in arguments.names:
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    for name, path in paths.items():
         start = time.perf_counter()
         model = fit_shipped(name, photos, arguments.device)
-        model.save(arguments.output / f"{name}.safetensors")
-        print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)
+        model.save(path)
+        print(f"{path}: {time.perf_counter() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

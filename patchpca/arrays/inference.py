@@ -3,7 +3,6 @@
 import copy
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,25 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.arrays import regions
 from patchpca.arrays.rim import RIM_REACH, calm_rim
-from patchpca.models.adaptive import AdaptivePatchPCA
-from patchpca.models.fixed import PatchPCA
+from patchpca.models.adaptive import shipped_model
+from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.precision import working_dtype
-
-Model = AdaptivePatchPCA | PatchPCA
+from patchpca.precision import has_float64
 
 # Brightness, for noise that depends on it, is the mean of cells of this side.
 _CELL = 4
-# Within these, σ and its square are far from the ends of float32.
-_PLAIN_SIGMAS = (1e-9, 1e9)
-
-
-@cache
-def _shipped(name: str, quality: str, backend: str, device: torch.device) -> AdaptivePatchPCA:
-    with torch.inference_mode(False):
-        return AdaptivePatchPCA.load(name, quality, backend).to(device)
 
 
 @dataclass(frozen=True)
@@ -38,17 +26,17 @@ class Settings:
 
     strength: float
     quality: str
-    model: Model | None
+    model: Denoiser | None
     device: torch.device
     backend: str
 
-    def model_for(self, channels: int) -> Model:
+    def model_for(self, channels: int) -> Denoiser:
         if self.model is None:
-            name = "gray" if channels == 1 else "rgb"
-            return _shipped(name, self.quality, self.backend, self.device)
+            return shipped_model(channels, self.quality, self.backend, self.device)
         model = self.model
         if next(model.buffers()).device != self.device:
-            model = copy.deepcopy(model).to(self.device)
+            model = copy.deepcopy(model)
+            model = (model if has_float64(self.device) else model.float()).to(self.device)
         if self.backend not in ("auto", model.backend):
             model = copy.copy(model)
             model.backend = self.backend
@@ -62,55 +50,12 @@ class Reach(NamedTuple):
     period: int
 
 
-def reach_of(model: Model) -> Reach | None:
+def reach_of(model: Denoiser) -> Reach | None:
     """None if opposite edges of the image affect each other, so that it cannot be tiled."""
-    if isinstance(model, AdaptivePatchPCA):
-        halo, period = model.halo + RIM_REACH, model.period
-    elif model.border == "circular":
+    if model.halo is None:
         return None
-    else:
-        halo, period = model.patch_size, model.stride
-    return Reach(halo + _CELL, math.lcm(period, _CELL))
-
-
-class Units(NamedTuple):
-    """The model sees (pixel − offset) / scale, as `dtype`."""
-
-    offset: float
-    scale: float
-    dtype: torch.dtype
-
-    @property
-    def rescales(self) -> bool:
-        return self[:2] != (0, 1)
-
-
-def model_units(model: Model, tile: Tensor, sigma: float) -> Units:
-    if isinstance(model, PatchPCA):
-        return _prior_units(model, tile.dtype)
-    exact = tile.itemsize < 4 or tile.dtype == torch.float32
-    if exact and _PLAIN_SIGMAS[0] < sigma < _PLAIN_SIGMAS[1]:
-        return Units(0, 1, torch.float32)
-    # The kernels are float32, and the rule sees only differences over σ, which survive that.
-    glance = tile[..., :: tile.shape[2] // 32 + 1, :: tile.shape[3] // 32 + 1].double()
-    middle = glance.masked_fill(
-        ~(glance.abs() < regions.LARGEST_VALUE * sigma), math.nan
-    ).nanmedian()
-    return Units(middle.nan_to_num().item(), sigma if sigma < math.inf else 1, torch.float32)
-
-
-def _prior_units(prior: PatchPCA, dtype: torch.dtype) -> Units:
-    if dtype.is_floating_point:
-        return Units(0, 1, working_dtype(dtype))
-    if prior.value_range is None:
-        raise ValueError(
-            "the prior records no value_range to map integers to: give it one, or pass floats"
-        )
-    limits, (low, high) = torch.iinfo(dtype), prior.value_range
-    scale = (limits.max - limits.min) / (high - low)
-    return Units(
-        limits.min - low * scale, scale, torch.float32 if dtype.itemsize < 4 else torch.float64
-    )
+    halo = model.halo + RIM_REACH * model.allows_retouching
+    return Reach(halo + _CELL, math.lcm(model.period, _CELL))
 
 
 def to_model(tile: Tensor, units: Units) -> Tensor:
@@ -119,16 +64,18 @@ def to_model(tile: Tensor, units: Units) -> Tensor:
     return tile.to(units.dtype, memory_format=torch.contiguous_format)
 
 
-def denoised(model: Model, x: Tensor, noise: PlaneNoise, units: Units) -> Tensor:
+def denoised(
+    model: Denoiser, x: Tensor, noise: PlaneNoise, units: Units, device: torch.device
+) -> Tensor:
     """The model's answer for `x` (N, c, H, W), which is finite and in `units`, as a new tensor."""
     sigma: float | Tensor = noise.sigma / units.scale
     if noise.curve is not None:
         sigma = _sigma_map(x, noise.sigma / units.scale, noise.curve, units)
-    if isinstance(model, PatchPCA):
-        return model(x, sigma)
     shape = None if noise.autocovariance is None else torch.tensor(noise.autocovariance[None])
-    result = model(x, sigma, autocovariance=shape)
-    calm_rim(result, sigma)
+    shown = (x if has_float64(device) else x.float()).to(device)
+    result = model(shown, sigma, autocovariance=shape).to(x.device).to(x.dtype)
+    if model.allows_retouching:
+        calm_rim(result, sigma)
     return result
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from patchpca import array_types
 from patchpca.array_types import Array
 from patchpca.arrays import tiling
-from patchpca.arrays.inference import Model, Settings
+from patchpca.arrays.inference import Settings
 from patchpca.arrays.planes import Axes, ChannelAxis, Color, read_axes
 from patchpca.models.adaptive import QUALITIES
-from patchpca.models.base import MODEL_BACKENDS
+from patchpca.models.base import MODEL_BACKENDS, Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
 from patchpca.ops import checks
@@ -28,7 +28,7 @@ def denoise(
     quality: str = "balanced",
     channel_axis: ChannelAxis = "auto",
     color: Color = "auto",
-    model: Model | None = None,
+    model: Denoiser | None = None,
     device: torch.device | str | None = None,
     backend: str = "auto",
 ) -> Array:
@@ -104,7 +104,7 @@ def _settings(
     checks.choice("backend", backend, MODEL_BACKENDS)
     if not isinstance(strength, Real) or not 0 <= float(strength) < math.inf:
         raise ValueError(f"strength must be a finite number, zero or more, not {strength!r}")
-    if not isinstance(model, Model | None):
+    if not isinstance(model, Denoiser | None):
         raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
     if device is None:
         device = image.device if isinstance(image, Tensor) else "cpu"

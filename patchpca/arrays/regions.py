@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Beyond this a sum over a patch could overflow float32. Such values mark missing data.
-LARGEST_VALUE = 1e30
+from patchpca.precision import LARGEST_VALUE
+
 # A constant region is a union of constant squares, one pixel wider than a JPEG block.
 _SQUARE = 9
 _DOUBLINGS = (1, 2, 4)

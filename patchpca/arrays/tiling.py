@@ -11,11 +11,12 @@ from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
 from patchpca.arrays import inference, regions
-from patchpca.arrays.inference import Model, Reach, Settings
+from patchpca.arrays.inference import Reach, Settings
 from patchpca.geometry import Span, spans
-from patchpca.models.adaptive import AdaptivePatchPCA
+from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.grey import is_grey
+from patchpca.precision import float64_device
 
 # Pixels in a tile, without its halo. Its work holds about five copies of it.
 CPU_TILE = 2**21
@@ -38,8 +39,8 @@ def denoised_tiles(
 ) -> Iterator[tuple[tuple[int | slice, ...], Tensor]]:
     """Yield an index into `planes` (..., c, H, W) and the values that belong there, until done.
 
-    `noises` and `grey` have one entry for each plane. The values, (c or 1, h, w), lie on the
-    working device, and the planes' type can hold them.
+    `noises` and `grey` have one entry for each plane. The values, (c or 1, h, w), may lie on any
+    device, and the planes' type can hold them.
     """
     channels, height, width = planes.shape[-3:]
     budget = CPU_TILE if settings.device.type == "cpu" else GPU_TILE
@@ -74,6 +75,7 @@ def _tiles(height: int, width: int, pixels: int, reach: Reach | None) -> Iterato
 
 
 def _read(sources: list[Array], down: Span, across: Span, device: torch.device) -> Tensor:
+    device = float64_device(device)  # converting pixels to a model's units may take float64
     tiles = [as_tensor(source[:, down.read, across.read]).to(device) for source in sources]
     return tiles[0][None] if len(tiles) == 1 else torch.stack(tiles)
 
@@ -82,21 +84,21 @@ def _denoise_tile(
     sources: list[Array],
     down: Span,
     across: Span,
-    model: Model,
+    model: Denoiser,
     noise: PlaneNoise,
     device: torch.device,
 ) -> Tensor:
     """(N, c, h, w) for the part of each source (c, H, W) that the spans write."""
     tile = _read(sources, down, across, device)
-    units = inference.model_units(model, tile, noise.sigma)
+    units = model.units(tile, noise.sigma)
     if len(sources) > 1 and units.rescales:  # each image needs an offset of its own
         alone = [_denoise_tile([one], down, across, model, noise, device) for one in sources]
         return torch.cat(alone)
     x = inference.to_model(tile, units)
     holes = regions.holes_in(x) if tile.is_floating_point() and regions.may_have_holes(x) else None
     finite = x if holes is None else _filled(sources, down, across, model, units, device)
-    result = inference.denoised(model, finite, noise, units)
-    if isinstance(model, AdaptivePatchPCA):  # a prior gives the paper's formula and no more
+    result = inference.denoised(model, finite, noise, units, device)
+    if model.allows_retouching:
         regions.keep_constant_regions(x, result)
     result = inference.from_model(result, x, tile, units)
     if holes is not None:
@@ -108,8 +110,8 @@ def _filled(
     sources: list[Array],
     down: Span,
     across: Span,
-    model: Model,
-    units: inference.Units,
+    model: Denoiser,
+    units: Units,
     device: torch.device,
 ) -> Tensor:
     """The tile with its holes filled, which takes a second halo around the first."""

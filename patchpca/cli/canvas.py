@@ -13,14 +13,11 @@ from patchpca.diffusion.inputs import check_prior, cover
 from patchpca.diffusion.latents import is_latent, pixels_per_latent
 from patchpca.diffusion.networks import load_pipeline, load_vae
 from patchpca.models.fixed import PatchPCA
+from patchpca.ops.dispatch import best_device
 
 # A layout is smooth and is shown small, so decoding more latents than this only costs time.
 _LAYOUT_SIDE = 24
 _BATCH = 8
-
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 class Canvas:

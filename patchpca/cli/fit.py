@@ -8,11 +8,10 @@ import typer
 
 from patchpca.cli.console import complain
 from patchpca.cli.parsing import check_output, height_and_width
+from patchpca.training import DEFAULT_STEPS, SMALLEST_SIDE
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_ADAPTIVE_SIDE = 40  # of the crops that an adaptive model is fitted on
 
 
 def fit(
@@ -46,7 +45,8 @@ def fit(
         typer.Option(help="With --adaptive: fast, balanced or best. [default: balanced]"),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="With --adaptive: steps of Adam. [default: 3000]")
+        int | None,
+        typer.Option(min=1, help=f"With --adaptive: training steps. [default: {DEFAULT_STEPS}]"),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
 ) -> None:
@@ -60,15 +60,15 @@ def fit(
 
     from patchpca import AdaptivePatchPCA, PatchPCA, diffusion, files
     from patchpca.cli.bars import counting
-    from patchpca.cli.canvas import best_device
     from patchpca.diffusion.networks import load_vae
+    from patchpca.ops.dispatch import best_device
 
     paths, channels = files.find_images(inputs), 1 if gray else 3
-    patch_size, steps = patch_size or 15, steps or 3000
+    patch_size, steps = patch_size or 15, steps or DEFAULT_STEPS
     output.parent.mkdir(parents=True, exist_ok=True)
     model: PatchPCA | AdaptivePatchPCA
     if adaptive:
-        pictures = list(_pictures(paths, channels, pixels, _ADAPTIVE_SIDE))
+        pictures = list(_pictures(paths, channels, pixels, SMALLEST_SIDE))
         with counting("Fitting", steps) as advance:
             model = AdaptivePatchPCA.fit(
                 pictures, quality or "balanced", steps=steps, device=best_device(), progress=advance

@@ -96,7 +96,7 @@ class NoiseLevels:
 
 
 def _per_image(value: float | Tensor) -> np.ndarray:
-    return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach().numpy().reshape(-1)
+    return np.array(value.tolist() if isinstance(value, Tensor) else value, float).reshape(-1)
 
 
 class EDMNetwork(nn.Module):

@@ -10,9 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from patchpca.dct import dct_matrix
 from patchpca.diffusion.sampler import SIGMA_MAX, grey_and_unit
 from patchpca.models.fixed import PatchPCA
-from patchpca.ops.taps import lag_matrix
+from patchpca.ops.taps import patch_matrix, taps_of
 
 # A layout is what survives noise of this many times the prior's deviation of one pixel.
 LAYOUT_NOISE = 1.25
@@ -26,12 +27,8 @@ class DCT:
     """The orthonormal 2-D DCT-II of tensors with the size, dtype and device of `like`."""
 
     def __init__(self, like: Tensor) -> None:
-        self.rows, self.cols = (self._matrix(size).to(like) for size in like.shape[-2:])
-
-    @staticmethod
-    def _matrix(size: int) -> Tensor:
-        waves = _angles(size).outer(torch.arange(size, device="cpu") + 0.5).cos()
-        return waves / waves.norm(dim=1, keepdim=True)
+        matrices = (torch.from_numpy(dct_matrix(size)) for size in like.shape[-2:])
+        self.rows, self.cols = (matrix.to(like) for matrix in matrices)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rows @ (x @ self.cols.T)
@@ -59,11 +56,8 @@ class Response:
     """
 
     def __init__(self, prior: PatchPCA, gains: Tensor, like: Tensor) -> None:
-        p, basis = prior.patch_size, prior.eigenvectors.cpu().double()
-        patch = (prior.channels, p, p)
-        matrix = ((basis * gains) @ basis.T).view(*patch, *patch)
-        lag = lag_matrix(p, basis)
-        taps = torch.einsum("oabicd,yac,xbd->oiyx", matrix, lag, lag)
+        p = prior.patch_size
+        taps = taps_of(patch_matrix(prior.eigenvectors.cpu().double(), gains, p))
         lags = torch.arange(1 - p, p, device="cpu")
         down, across = (_angles(size).outer(lags).cos() for size in like.shape[-2:])
         self.values, self._axes = torch.linalg.eigh((down @ taps @ across.T).permute(2, 3, 0, 1))

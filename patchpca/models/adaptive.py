@@ -1,22 +1,25 @@
 """The denoiser that estimates each patch's own eigenvalues with a small fitted rule."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from math import lcm
+from dataclasses import replace
+from functools import cache
+from math import inf, lcm, nan
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from patchpca import ops, reference
 from patchpca.models import storage
-from patchpca.models.base import MODEL_BACKENDS, Denoiser, Sigma, checked_sigma, sigma_tensor
+from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.cascade import Grid, Pass, noise_profile, run_passes
 from patchpca.ops import checks
-from patchpca.precision import no_autocast
+from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import AdaptiveRule
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = ("rgb", "gray")
+# Within these, σ and its square are far from the ends of float32.
+_PLAIN_SIGMAS = (1e-9, 1e9)
 
 
 class AdaptivePatchPCA(Denoiser):
@@ -31,38 +34,49 @@ class AdaptivePatchPCA(Denoiser):
     torch.Size([2, 3, 32, 32])
     """
 
+    allows_retouching = True
+
     def __init__(self, passes: Sequence[Pass], backend: str = "auto") -> None:
-        super().__init__()
-        checks.choice("backend", backend, MODEL_BACKENDS)
-        self.backend = backend
+        super().__init__(backend)
+        self.rule_type = type(passes[0].rule)
         self.grids = [one.grid for one in passes]
         self.channels = len(passes[0].rule.mix)
         for index, (_, rule, feedback) in enumerate(passes):
-            for name, tensor in (*rule._asdict().items(), ("feedback", feedback)):
+            for name, tensor in (*vars(rule).items(), ("feedback", feedback)):
                 with torch.inference_mode(False):
                     kept = None if tensor is None else tensor.detach().contiguous().clone()
                 self.register_buffer(f"{name}_{index}", kept)
 
     @property
     def halo(self) -> int:
-        """No pixel further than this from a result's pixel affects it."""
         return sum(grid.halo for grid in self.grids)
 
     @property
     def period(self) -> int:
-        """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
         return lcm(*(grid.scale * grid.stride for grid in self.grids))
+
+    def units(self, pixels: Tensor, sigma: float) -> Units:
+        exact = pixels.itemsize < 4 or pixels.dtype == torch.float32
+        if exact and _PLAIN_SIGMAS[0] < sigma < _PLAIN_SIGMAS[1]:
+            return Units(0, 1, torch.float32)
+        # The kernels are float32, and the rule sees only differences over σ, which survive that.
+        glance = pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1].double()
+        middle = glance.masked_fill(~(glance.abs() < LARGEST_VALUE * sigma), nan).nanmedian()
+        return Units(middle.nan_to_num().item(), sigma if sigma < inf else 1, torch.float32)
+
+    def settings(self) -> dict[str, Any]:
+        return {"rule": self.rule_type.name, "grids": self.grids}
 
     def passes(self, dtype: torch.dtype = torch.float32) -> Iterator[Pass]:
         """The passes for white noise, with tensors of `dtype`."""
         for index, grid in enumerate(self.grids):
             *rule, feedback = (
-                getattr(self, f"{name}_{index}") for name in (*AdaptiveRule._fields, "feedback")
+                getattr(self, f"{name}_{index}") for name in (*self.rule_type.fields(), "feedback")
             )
             if rule[0].dtype != dtype:
                 rule = [tensor.to(dtype) for tensor in rule]
                 feedback = None if feedback is None else feedback.to(dtype)
-            yield Pass(grid, AdaptiveRule(*rule), feedback)
+            yield Pass(grid, self.rule_type(*rule), feedback)
 
     def forward(
         self, x: Tensor, sigma: Sigma, *, autocovariance: Tensor | None = None, **ignored: Any
@@ -89,11 +103,6 @@ class AdaptivePatchPCA(Denoiser):
                 passes = [_for_noise(one, autocovariance) for one in passes]
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
 
-    def _shrink(self, x: Tensor, sigma: Tensor, rule: AdaptiveRule, stride: int) -> Tensor:
-        if self._runs_reference():
-            return reference.denoise(x, sigma, rule, stride)
-        return ops.shrink(x, sigma, rule, stride, "reflect", self.backend)
-
     def extra_repr(self) -> str:
         return f"channels={self.channels}, passes={self.grids}, backend={self.backend!r}"
 
@@ -113,7 +122,8 @@ class AdaptivePatchPCA(Denoiser):
 
     def save(self, path: storage.Source) -> None:
         """Write the model, but not the backend, as safetensors."""
-        storage.write(path, "AdaptivePatchPCA", dict(self.named_buffers()), {"layouts": self.grids})
+        tensors = dict(self.named_buffers())
+        storage.write(path, "AdaptivePatchPCA", self.rule_type, tensors, {"grids": self.grids})
 
     @classmethod
     def load(cls, source: storage.Source, quality: str = "balanced", backend: str = "auto") -> Self:
@@ -121,19 +131,25 @@ class AdaptivePatchPCA(Denoiser):
         checks.choice("quality", quality, QUALITIES)
         if source in SHIPPED_MODELS:
             source = storage.SHIPPED / f"{source}-{quality}.safetensors"
-        tensors, settings = storage.read(source, "AdaptivePatchPCA")
+        rule, tensors, settings = storage.read(source, "AdaptivePatchPCA", AdaptiveRule)
         passes = [
             Pass(
                 Grid(*grid),
-                AdaptiveRule(*(tensors[f"{name}_{index}"] for name in AdaptiveRule._fields)),
+                rule(*(tensors[f"{name}_{index}"] for name in rule.fields())),
                 tensors.get(f"feedback_{index}"),
             )
-            for index, grid in enumerate(settings["layouts"])
+            for index, grid in enumerate(settings["grids"])
         ]
         return cls(passes, backend)
+
+
+@cache
+def shipped_model(channels: int, quality: str, backend: str, device: torch.device) -> Denoiser:
+    """The model that `denoise` runs by default. Callers share it, so they must not change it."""
+    return AdaptivePatchPCA.load("gray" if channels == 1 else "rgb", quality, backend).to(device)
 
 
 def _for_noise(white: Pass, autocovariance: Tensor) -> Pass:
     rule, scale = white.rule, white.grid.scale
     relative = noise_profile(autocovariance, rule.mix, rule.basis, scale) * scale
-    return white._replace(rule=rule._replace(profile=rule.profile * relative))
+    return white._replace(rule=replace(rule, profile=rule.profile * relative))

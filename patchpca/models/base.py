@@ -1,37 +1,85 @@
-"""What both denoisers share: checking a call, and keeping their state at full precision."""
+"""What the denoisers share: checking a call, running a rule, and what `denoise` asks of them."""
 
-from collections.abc import Callable
+import json
+from abc import ABC, abstractmethod
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from patchpca import ops, reference
 from patchpca.ops import checks, dispatch
-from patchpca.precision import working_dtype
+from patchpca.precision import no_autocast, working_dtype
+from patchpca.rules import Rule
+from patchpca.torch_private import FullPrecisionModule, transformed
 
 MODEL_BACKENDS = ("auto", "reference", *dispatch.BACKENDS)
 
 Sigma = float | Tensor
 
 
-class Denoiser(nn.Module):
+class Units(NamedTuple):
+    """A model is shown (pixel − offset) / scale, as `dtype`."""
+
+    offset: float
+    scale: float
+    dtype: torch.dtype
+
+    @property
+    def rescales(self) -> bool:
+        return self[:2] != (0, 1)
+
+
+class Denoiser(FullPrecisionModule, ABC):
     """A callable of `(x, sigma)` on float (N, C, H, W) tensors."""
 
     channels: int
-    backend: str
+    # Whether `denoise` may calm the rim of the model's result and put constant regions back.
+    allows_retouching: ClassVar[bool]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def at_least_float32(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            if moved.dtype in (torch.float16, torch.bfloat16):
-                return tensor.to(moved.device)
-            return moved
+    def __init__(self, backend: str) -> None:
+        super().__init__()
+        checks.choice("backend", backend, MODEL_BACKENDS)
+        self.backend = backend
+        self.register_load_state_dict_pre_hook(_refuse_other_settings)
+        self.register_load_state_dict_post_hook(_after_loading)
 
-        return super()._apply(at_least_float32, recurse)
+    @property
+    @abstractmethod
+    def halo(self) -> int | None:
+        """No pixel further than this from a result's pixel affects it. None if any may."""
+
+    @property
+    @abstractmethod
+    def period(self) -> int:
+        """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
+
+    @abstractmethod
+    def units(self, pixels: Tensor, sigma: float) -> Units:
+        """How to show the model `pixels` (N, C, H, W) of any real type, under noise of `sigma`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """All that defines the model besides its tensors."""
+
+    def get_extra_state(self) -> Tensor:
+        """The settings as the bytes of JSON, since safetensors holds nothing but tensors."""
+        return torch.tensor(list(json.dumps(self.settings()).encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """There is nothing to set: other settings are refused before any tensor is copied."""
 
     def _runs_reference(self) -> bool:
-        return self.backend == "reference" or (self.backend == "auto" and checks.transformed())
+        return self.backend == "reference" or (self.backend == "auto" and transformed())
+
+    def _shrink(
+        self, x: Tensor, sigma: Tensor, rule: Rule, stride: int, border: str = "reflect"
+    ) -> Tensor:
+        if not self._runs_reference():
+            return ops.shrink(x, sigma, rule, stride, border, self.backend)
+        with no_autocast(x):
+            return reference.denoise(x, sigma, rule, stride, border)
 
     def _working_copy(self, x: Tensor, state: Tensor) -> Tensor:
         """Check `x`, and return it as float32 or float64."""
@@ -50,6 +98,22 @@ class Denoiser(nn.Module):
         checks.choice("backend", self.backend, MODEL_BACKENDS)
         dtype = working_dtype(x.dtype)
         return x if x.dtype == dtype else x.to(dtype)
+
+
+def _refuse_other_settings(model: Denoiser, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if (saved := state.get(f"{prefix}_extra_state")) is not None:
+        own, other = (
+            json.loads(bytes(s.byte().tolist())) for s in (model.get_extra_state(), saved)
+        )
+        if other != own:
+            raise RuntimeError(
+                f"the state is that of a model with {other}, and this one has {own}: "
+                "make a model like it first, or use save and load"
+            )
+
+
+def _after_loading(model: Denoiser, _incompatible_keys: object) -> None:
+    model._refresh()
 
 
 def checked_sigma(sigma: Any, x: Tensor) -> Sigma:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.rules import ADAPTIVE_PATCH, AdaptiveRule
+from patchpca.rules.adaptive import ADAPTIVE_PATCH, AdaptiveRule
 
 
 class Grid(NamedTuple):

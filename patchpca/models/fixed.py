@@ -1,22 +1,20 @@
 """The paper's denoiser: one Gaussian prior for every patch."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from patchpca import ops, reference
-from patchpca.geometry import BORDERS, reuse_key
+from patchpca.geometry import BORDERS
 from patchpca.models import storage
-from patchpca.models.base import MODEL_BACKENDS, Denoiser, Sigma, checked_sigma, sigma_tensor
+from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.moments import PatchMoments
 from patchpca.ops import checks
-from patchpca.ops.taps import TapMaker
-from patchpca.ops.valid_border import redo_rim, rim_pays
-from patchpca.precision import no_autocast, working_dtype
-from patchpca.rules import FixedRule, wiener_gain
+from patchpca.ops.prior_filter import PriorFilter
+from patchpca.precision import working_dtype
+from patchpca.rules import FixedRule
 
 LARGEST_PATCH = 31
 SHIPPED_PRIORS = ("rgb", "gray", "sd-vae")
@@ -47,7 +45,7 @@ class PatchPCA(Denoiser):
     mean: Tensor
     eigenvalues: Tensor
     eigenvectors: Tensor
-    _last_stencil: tuple[object, tuple[Tensor, Tensor]] | None
+    allows_retouching = False  # a prior gives the paper's formula and no more
 
     def __init__(
         self,
@@ -62,13 +60,11 @@ class PatchPCA(Denoiser):
         value_range: Range | None = None,
         metadata: dict[str, str] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(backend)
         checks.whole_number("patch_size", patch_size, 1, LARGEST_PATCH)
         checks.whole_number("stride", stride, 1, patch_size)
         checks.choice("border", border, BORDERS)
-        checks.choice("backend", backend, MODEL_BACKENDS)
-        self.patch_size, self.stride = int(patch_size), int(stride)
-        self.border, self.backend = border, backend
+        self.patch_size, self.stride, self.border = int(patch_size), int(stride), border
         self.value_range = None if value_range is None else _checked_range(value_range)
         self.metadata = dict(metadata or {})
 
@@ -80,8 +76,8 @@ class PatchPCA(Denoiser):
             for name, part in zip(_STATE, state, strict=True):
                 self.register_buffer(name, part.to(dtype).contiguous().clone())
             self.eigenvalues.clamp_(min=0)
-        self._derive()
-        self.register_load_state_dict_post_hook(_derive_after_loading)
+        self._filter = PriorFilter(self._tensors(_STATE), self.patch_size)
+        self.register_load_state_dict_pre_hook(_allow_tensors_alone)
 
     def forward(self, x: Tensor, sigma: Sigma, **ignored: Any) -> Tensor:
         """Denoise `x` (N, C, H, W), and return the same shape and dtype.
@@ -109,96 +105,51 @@ class PatchPCA(Denoiser):
         if not isinstance(sigma, Tensor):
             sigma = checked_sigma(sigma, self.mean)
         self._refresh()
-        return self._tap_maker(self._gains(sigma, None), self.mean.dtype)
+        maker = self._filter.maker
+        return maker(maker.gains(sigma), self.mean.dtype)
 
     def _denoise(self, x: Tensor, sigma: Sigma, components: slice | None) -> Tensor:
-        p = self.patch_size
-        valid = self.border == "valid" and p > 1
-        if valid:
-            checks.holds_patch(x, p)
-        trained = torch.is_grad_enabled() and any(part.requires_grad for part in self._state())
-        by_patch = self.stride > 1 or trained or self._runs_reference()
-        images_per_sigma = x.shape[0]
-        if isinstance(sigma, Tensor):
-            by_patch = by_patch or sigma.shape[2:] != (1, 1)
-            images_per_sigma = images_per_sigma if sigma.shape[0] == 1 else 1
-        if valid and not by_patch:
-            patches = images_per_sigma * (x.shape[2] - p + 1) * (x.shape[3] - p + 1)
-            by_patch = not rim_pays(patches, x.shape, p)
-        if by_patch or not x.shape[0]:
-            return self._by_patch(x, sigma_tensor(sigma, x), components)
-
-        self._refresh()
-        taps, bias = self._stencil(x, sigma, components)
-        out = ops.stencil(
-            x, taps, bias, "zero" if self.border == "valid" else self.border, self.backend
-        )
-        if valid:
-            gains = self._gains(sigma, components)
-            offsets = self._tap_maker.offsets(gains).to(x.dtype)
-            with no_autocast(x):
-                for i in range(len(gains)):
-                    images = slice(None) if len(gains) == 1 else slice(i, i + 1)
-                    matrix = self._tap_maker.matrix(gains[i]).to(x.dtype)
-                    redo_rim(out[images], x[images], matrix, offsets[i])
-        return out
-
-    def _by_patch(self, x: Tensor, sigma: Tensor, components: slice | None) -> Tensor:
+        if self.border == "valid":
+            checks.holds_patch(x, self.patch_size)
+        mean, eigenvalues, basis = state = self._tensors(_STATE)
+        trained = torch.is_grad_enabled() and any(part.requires_grad for part in state)
+        plain = trained or self._runs_reference()  # the taps carry no gradient to the state
+        if not plain and self._filter.serves(x, sigma, self.stride, self.border):
+            self._refresh()
+            return self._filter(x, sigma, components, self.border, self.backend)
         kept = slice(None) if components is None else components
-        eigenvalues, basis = self.eigenvalues[kept].clamp_min(0), self.eigenvectors[:, kept]
-        rule = FixedRule(*(part.to(x.dtype) for part in (self.mean, eigenvalues, basis)))
-        if not self._runs_reference():
-            return ops.shrink(x, sigma, rule, self.stride, self.border, self.backend)
-        with no_autocast(x):
-            return reference.denoise(x, sigma, rule, self.stride, self.border)
-
-    def _gains(self, sigma: Sigma, components: slice | None) -> Tensor:
-        eigenvalues = self.eigenvalues.detach().to(self._tap_maker.dtype).clamp_min(0)
-        if components is not None:
-            gains = eigenvalues.new_zeros(1, len(eigenvalues))
-            gains[:, components] = 1
-            return gains
-        return wiener_gain(
-            eigenvalues, sigma_tensor(sigma, eigenvalues).to(eigenvalues).view(-1, 1)
-        )
-
-    def _stencil(self, x: Tensor, sigma: Sigma, components: slice | None) -> tuple[Tensor, Tensor]:
-        """Taps and bias, kept from the last call if σ is the same number."""
-        context = None if isinstance(sigma, Tensor) else reuse_key(x)
-        if context is None:
-            return self._tap_maker(self._gains(sigma, components), x.dtype)
-        key, last = (sigma, components, x.dtype, context), self._last_stencil
-        if last is None or last[0] != key:
-            with torch.inference_mode(False):
-                last = key, self._tap_maker(self._gains(sigma, components), x.dtype)
-            self._last_stencil = last
-        return last[1]
-
-    def _state(self) -> list[Tensor]:
-        # The attributes' own lookup would cost a tenth of a small call.
-        held: dict[str, Any] = self._buffers
-        return [held[name] if name in held else getattr(self, name) for name in _STATE]
-
-    def _derive(self) -> None:
-        with torch.inference_mode(False):
-            self._tap_maker = TapMaker(
-                self.mean.detach(), self.eigenvectors.detach(), self.patch_size
-            )
-        self._last_stencil = None
-        self._derived_from = [(part, _edits(part)) for part in self._state()]
+        parts = mean, eigenvalues[kept].clamp_min(0), basis[:, kept]
+        rule = FixedRule(*(part.to(x.dtype) for part in parts))
+        return self._shrink(x, sigma_tensor(sigma, x), rule, self.stride, self.border)
 
     def _refresh(self) -> None:
-        if not torch.compiler.is_compiling() and any(
-            part is not old or _edits(part) != edits
-            for part, (old, edits) in zip(self._state(), self._derived_from, strict=True)
-        ):
-            self._derive()
+        if self._filter.is_stale(state := self._tensors(_STATE)):
+            self._filter = PriorFilter(state, self.patch_size)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with torch.inference_mode(False):
-            super()._apply(fn, recurse)
-        self._refresh()
-        return self
+    @property
+    def halo(self) -> int | None:
+        return None if self.border == "circular" else self.patch_size
+
+    @property
+    def period(self) -> int:
+        return self.stride
+
+    def units(self, pixels: Tensor, sigma: float) -> Units:
+        """Floats are taken as they are, and an integer type's whole range as `value_range`."""
+        if pixels.is_floating_point():
+            return Units(0, 1, working_dtype(pixels.dtype))
+        if self.value_range is None:
+            raise ValueError(
+                "the prior records no value_range to map integers to: give it one, or pass floats"
+            )
+        limits, (low, high) = torch.iinfo(pixels.dtype), self.value_range
+        scale = (limits.max - limits.min) / (high - low)
+        dtype = torch.float32 if pixels.itemsize < 4 else torch.float64
+        return Units(limits.min - low * scale, scale, dtype)
+
+    def settings(self) -> dict[str, Any]:
+        names = ("patch_size", "stride", "border", "value_range", "metadata")
+        return {name: getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:
         names = ("channels", "patch_size", "stride", "border", "backend", "value_range")
@@ -230,9 +181,8 @@ class PatchPCA(Denoiser):
 
     def save(self, path: storage.Source) -> None:
         """Write the prior and its settings, but not the backend, as safetensors."""
-        names = ("patch_size", "stride", "border", "value_range", "metadata")
-        settings = {name: getattr(self, name) for name in names}
-        storage.write(path, "PatchPCA", self.state_dict(), settings)
+        tensors = dict(zip(_STATE, self._tensors(_STATE), strict=True))
+        storage.write(path, "PatchPCA", FixedRule, tensors, self.settings())
 
     @classmethod
     def load(
@@ -250,7 +200,7 @@ class PatchPCA(Denoiser):
             options: `stride`, `border` or `backend`, for the constructor.
         """
         path = storage.SHIPPED / f"{source}.safetensors" if source in SHIPPED_PRIORS else source
-        tensors, settings = storage.read(path, "PatchPCA")
+        _, tensors, settings = storage.read(path, "PatchPCA", FixedRule)
         mean, eigenvalues, basis = (tensors[n].double() for n in _STATE)
 
         saved_size = settings["patch_size"]
@@ -277,12 +227,9 @@ class PatchPCA(Denoiser):
         return cls(mean.to(dtype), eigenvalues.to(dtype), basis.to(dtype), **(settings | options))
 
 
-def _edits(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _derive_after_loading(prior: PatchPCA, _incompatible_keys: object) -> None:
-    prior._derive()
+def _allow_tensors_alone(prior: PatchPCA, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The three tensors are a whole prior, so a state without settings keeps this model's."""
+    state.setdefault(f"{prefix}_extra_state", prior.get_extra_state())
 
 
 def _principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import spans
+from patchpca.precision import float64_device
 
 _BLOCK_NUMBERS = 1 << 21
 
@@ -54,6 +55,7 @@ class PatchMoments:
                     f"a {image.shape[1]}×{image.shape[2]} image holds no {p}×{p} patch"
                 )
             self.dtype = torch.promote_types(self.dtype, image.dtype)
+            image = image.to(float64_device(image.device))
             windows = image.unfold(1, p, 1).unfold(2, p, 1).permute(1, 2, 0, 3, 4)
             per_block = max(_BLOCK_NUMBERS // windows[0, 0].numel(), 1)
             for rows in spans(windows.shape[0], max(per_block // windows.shape[1], 1)):

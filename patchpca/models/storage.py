@@ -4,18 +4,34 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from patchpca.atomic import atomic_path
+from patchpca.rules import Rule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights")
 
 Source = str | os.PathLike[str]
+SomeRule = TypeVar("SomeRule", bound=Rule)
+
+# Format 1 named no rule. These are the ones that its files were made for, and they never change.
+_FORMAT_1_RULES = {
+    "PatchPCA": {"name": "fixed"},
+    "AdaptivePatchPCA": {
+        "name": "adaptive",
+        "adaptive_patch": 8,
+        "features": 32,
+        "energy_floor": 0.5,
+        "own_share": 1 / 64,
+        "smallest_noise": 1e-18,
+        "energy_limit": 1e30,
+    },
+}
 
 
 def _checksum(tensors: dict[str, Tensor], settings: dict[str, Any]) -> str:
@@ -26,7 +42,14 @@ def _checksum(tensors: dict[str, Tensor], settings: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def write(path: Source, kind: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+def _description(rule: type[Rule]) -> dict[str, Any]:
+    return {"name": rule.name, **rule.constants}
+
+
+def write(
+    path: Source, kind: str, rule: type[Rule], tensors: dict[str, Tensor], settings: dict[str, Any]
+) -> None:
+    settings = settings | {"rule": _description(rule)}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     header = {
         "format": FORMAT_VERSION,
@@ -63,8 +86,23 @@ def kind_of(path: Source) -> str:
     return _open(path)[0]["kind"]
 
 
-def read(path: Source, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read(
+    path: Source, kind: str, *rules: type[SomeRule]
+) -> tuple[type[SomeRule], dict[str, Tensor], dict[str, Any]]:
+    """Which of `rules` the file was made for, its tensors, and its settings in today's format."""
     header, tensors = _open(path)
     if header["kind"] != kind:
         raise ValueError(f"'{path}' holds a model for {header['kind']}.load, not {kind}.load")
-    return tensors, header["settings"]
+    settings = header["settings"]
+    if header["format"] == 1:
+        settings.setdefault("rule", _FORMAT_1_RULES[kind])
+        if "layouts" in settings:
+            settings["grids"] = settings.pop("layouts")
+    described = settings.pop("rule", None)
+    for rule in rules:
+        if described == _description(rule):
+            return rule, tensors, settings
+    raise ValueError(
+        f"'{path}' was made for a rule that this version of patchpca does not have, {described}: "
+        "upgrade patchpca"
+    )

@@ -1,13 +1,12 @@
 """Sampled blocks as energies by colour axis and frequency, less those that would mislead."""
 
-import math
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from patchpca.dct import dct_matrix
 from patchpca.noise.sampling import BLOCK
 from patchpca.precision import no_autocast
 
@@ -54,14 +53,6 @@ class Blocks(NamedTuple):
         if shares.mean() <= _PRINTED:
             return False
         return bool(((steps[1:] * steps[:-1]).mean((0, 1)) / power).mean() > _ALONG_STROKES)
-
-
-@cache
-def cosines(size: int) -> np.ndarray:
-    """The orthonormal cosine transform. On three channels, it gives luma and two chroma axes."""
-    index = np.arange(size)
-    waves = np.cos(math.pi * index[:, None] * (index + 0.5) / size)
-    return waves / np.linalg.norm(waves, axis=1, keepdims=True)
 
 
 def usable_blocks(samples: np.ndarray) -> Blocks:
@@ -145,8 +136,8 @@ def _is_clipped(pixels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.nda
 
 def _energy(centred: Tensor, height: int, width: int) -> np.ndarray:
     # In torch, because NumPy's product leaves threads spinning that slow the kernels after it.
-    colour = torch.from_numpy(cosines(len(centred))).float()
-    space = torch.from_numpy(np.kron(cosines(height), cosines(width))).float()
+    colour = torch.from_numpy(dct_matrix(len(centred))).float()
+    space = torch.from_numpy(np.kron(dct_matrix(height), dct_matrix(width))).float()
     with no_autocast(centred):
         return (space @ (colour @ centred.flatten(1)).view_as(centred)).square_().numpy()
 

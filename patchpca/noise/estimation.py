@@ -11,12 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from patchpca.array_types import Array
+from patchpca.dct import dct_matrix
 from patchpca.noise.blocks import (
     HALVES,
     RADIUS,
     TIE,
     Blocks,
-    cosines,
     flattest,
     half_sums,
     usable_blocks,
@@ -148,7 +148,7 @@ def _colour_covariance(spectrum: np.ndarray) -> np.ndarray | None:
     fine, middle = spectrum[:, _FINE].mean(1), spectrum[:, _MIDDLE].mean(1)
     if (np.abs(np.log(middle / fine)) > math.log(_WHITE_CHROMA)).any():
         return None
-    colour = cosines(len(spectrum))
+    colour = dct_matrix(len(spectrum))
     return (colour.T * fine @ colour)[..., None, None]
 
 
@@ -176,5 +176,5 @@ def _autocovariance(spectrum: np.ndarray) -> np.ndarray:
     waves[:, [0, -1]] /= 2
     waves[:, -2] += waves[:, -1]  # the highest frequency stands in for Nyquist's
     by_axis = waves[:, :-1] @ spectrum.reshape(-1, BLOCK, BLOCK) @ waves[:, :-1].T
-    colour = cosines(len(spectrum))
+    colour = dct_matrix(len(spectrum))
     return np.einsum("ka,kb,kij->abij", colour, colour, by_axis)

@@ -5,7 +5,8 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from patchpca.torch_private import transformed
 
 # Kernels count rows, columns and patches in 32 bits; their memory offsets have 64.
 LONGEST_SIDE = 2**30
@@ -58,11 +59,6 @@ def holds_patch(x: Tensor, patch_size: int) -> None:
             f"a {x.shape[2]}×{x.shape[3]} image is smaller than the {patch_size}×{patch_size} "
             'patch that border="valid" needs'
         )
-
-
-def transformed() -> bool:
-    """Whether forward-mode AD or a `torch.func` transform is active."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def refuse_transforms() -> None:

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from patchpca.ops import checks
 from patchpca.ops.backends import cuda, simd, torch_eager, triton_launch
 from patchpca.rules import Rule
 
-# In order of preference. In each module `unavailable`, `refuses_stencil` and `refuses_shrink` give
-# a reason or None, and `stencil` and `shrink` fill their first argument.
+# In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
+# `refuses_stencil` and `refuses_shrink` give a reason or None; and `stencil` and `shrink` fill
+# their first argument.
 BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
     "triton": triton_launch,
@@ -27,6 +29,14 @@ class BackendError(RuntimeError):
 def available_backends() -> dict[str, str | None]:
     """Each backend's name, with None if it is usable here, else the reason that it is not."""
     return {"reference": None} | {name: module.unavailable() for name, module in BACKENDS.items()}
+
+
+def best_device(backend: str = "torch") -> torch.device:
+    """Where a command computes unless told: on a GPU if there is one and `backend` gains by it."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found and (backend == "torch" or (found.type == "cuda" and backend != "simd")):
+        return found
+    return torch.device("cpu")
 
 
 def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -> ModuleType:
@@ -50,4 +60,10 @@ def for_stencil(name: str, x: Tensor, side: int) -> ModuleType:
 
 def for_shrink(name: str, x: Tensor, rule: Rule) -> ModuleType:
     """The backend that applies `rule` to the patches of `x`."""
-    return _choose(name, x, lambda module: module.refuses_shrink(x, rule))
+
+    def refusal(module: ModuleType) -> str | None:
+        if rule.name not in module.RULES:
+            return f"it has no kernel for the {rule.name} rule"
+        return module.refuses_shrink(x, rule)
+
+    return _choose(name, x, refusal)

@@ -1,6 +1,5 @@
 """The `shrink` operator: projection, gain and overlap averaging of patches in one pass."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -9,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.geometry import BORDERS, Crop, covering_axis, gather, scatter_add, source_indices
+from patchpca.geometry import Crop, covering_axis, gather, scatter_add, source_indices
 from patchpca.ops import checks, dispatch
 from patchpca.ops.backends import ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
-from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule, FixedRule, Rule
+from patchpca.rules import RULES, Rule
 
 _ARGUMENTS = (
-    "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] rule, int stride, SymInt[] crop"
+    "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] weights, int stride, "
+    "SymInt[] crop, str rule"
 )
 torch.library.define("patchpca::shrink", f"({_ARGUMENTS}, str backend) -> Tensor")
 torch.library.define("patchpca::shrink_backward", f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]")
@@ -47,7 +47,9 @@ def shrink(
     checks.refuse_transforms()
     if not isinstance(sigma, Tensor):
         raise TypeError(f"shrink takes sigma as a tensor, not {type(sigma).__name__}")
-    checks.choice("border", border, BORDERS if isinstance(rule, FixedRule) else BORDERS[:2])
+    if not isinstance(rule, Rule):
+        raise TypeError(f"shrink takes a rule, such as a FixedRule, not {type(rule).__name__}")
+    checks.choice("border", border, rule.borders)
     if x.ndim != 4 or sigma.ndim != 4 or sigma.shape[1:] not in ((1, 1, 1), (1, *x.shape[2:])):
         raise ValueError(
             "shrink takes x as (N, C, H, W) and sigma as (N or 1, 1, 1, 1) or (N or 1, 1, H, W), "
@@ -59,7 +61,7 @@ def shrink(
     def on_grid(down: tuple[int, int], across: tuple[int, int], crop: Crop) -> Tensor:
         rows, cols = source_indices(x, 2, *down, border), source_indices(x, 3, *across, border)
         per_patch = _patch_sigma(sigma, rows, cols, p, stride)
-        return _shrink(x, rows, cols, per_patch, list(rule), stride, list(crop), backend)
+        return _shrink(x, rows, cols, per_patch, list(rule), stride, list(crop), rule.name, backend)
 
     height, width = x.shape[2:]
     if border != "valid":
@@ -110,30 +112,11 @@ def _patch_sigma(sigma: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int)
     return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
-def _as_rule(tensors: Sequence[Tensor]) -> Rule:
-    for kind in (FixedRule, AdaptiveRule):
-        if len(tensors) == len(kind._fields):
-            return kind(*(tensor.contiguous() for tensor in tensors))
-    raise ValueError(f"{len(tensors)} tensors are neither a FixedRule nor an AdaptiveRule")
-
-
-def _check_rule(rule: Rule, x: Tensor) -> None:
-    c = x.shape[1]
-    shapes: list[tuple[int, ...]]
-    if isinstance(rule, FixedRule):
-        d, m = c * max(rule.patch_size(c), 1) ** 2, rule.eigenvalues.numel()
-        shapes = [(d,), (m,), (d, m)]
-    else:
-        n, f = ADAPTIVE_PATCH**2, FEATURES
-        shapes = [(c, c), (n, n), (c * n,), (c * n, f), (f, f), (f,), (f, c * n), (c * n,)]
-    for name, tensor, shape in zip(rule._fields, rule, shapes, strict=True):
-        checks.operand(name, tensor, x, shape, batched=name == "profile")
-
-
 def _allocate(call: ShrinkCall) -> Tensor:
     x, rows, cols, sigma, rule, stride, crop = call
     checks.image(x, rows, cols)
-    _check_rule(rule, x)
+    for name, tensor, shape in zip(rule.fields(), rule, rule.shapes(x.shape[1]), strict=True):
+        checks.operand(name, tensor, x, shape, batched=name in rule.per_image)
     p = rule.patch_size(x.shape[1])
     checks.whole_number("stride", stride, 1, p)
     for extent, lead, size in (
@@ -149,8 +132,12 @@ def _allocate(call: ShrinkCall) -> Tensor:
 
 def _as_call(*arguments: Any) -> ShrinkCall:
     """The registered operators' `_ARGUMENTS`, with their types."""
-    x, rows, cols, sigma, rule, stride, crop = arguments
-    return ShrinkCall(x, rows, cols, sigma, _as_rule(rule), stride, Crop(*crop))
+    x, rows, cols, sigma, weights, stride, crop, name = arguments
+    checks.choice("rule", name, RULES)
+    if len(weights) != len(fields := RULES[name].fields()):
+        raise ValueError(f"the {name} rule takes {len(fields)} tensors, not {len(weights)}")
+    rule = RULES[name](*(tensor.contiguous() for tensor in weights))
+    return ShrinkCall(x, rows, cols, sigma, rule, stride, Crop(*crop))
 
 
 def _fake(*arguments: Any) -> Tensor:
@@ -176,34 +163,33 @@ def _recompute(grad: Tensor, *arguments: Any) -> list[Tensor]:
     x, rows, cols, sigma, rule, stride, crop = _as_call(*arguments)
     grads = _zero_grads(grad, *arguments)
     grad_x, grad_sigma, *grad_rule = grads
-    p = rule.patch_size(x.shape[1])
-    for tile in unfold.shrink_tiles(x, rows, cols, p, stride, crop):
+
+    def run(crop: Crop, extended: Tensor, sigma: Tensor, *weights: Tensor) -> Tensor:
+        return unfold.shrink_whole(extended, sigma, type(rule)(*weights), stride, crop)
+
+    for tile in unfold.shrink_tiles(x, rows, cols, rule.patch_size(x.shape[1]), stride, crop):
         sources = rows[tile.pixels[0]], cols[tile.pixels[1]]
-        _, pull_back = torch.func.vjp(
-            partial(unfold.shrink_whole, stride=stride, crop=tile.crop),
-            gather(x[tile.batch], *sources),
-            tile.sigma(sigma),
-            tile.rule(rule),
-        )[:2]
-        of_extended, of_sigma, of_rule = pull_back(grad[tile.batch, :, *tile.out])
+        operands = gather(x[tile.batch], *sources), tile.sigma(sigma), *tile.rule(rule)
+        pull_back = torch.func.vjp(partial(run, tile.crop), *operands)[1]
+        of_extended, of_sigma, *of_rule = pull_back(grad[tile.batch, :, *tile.out])
         scatter_add(grad_x[tile.batch], of_extended, *sources)
         tile.sigma(grad_sigma).add_(of_sigma)
-        for total, part in zip(tile.rule(_as_rule(grad_rule)), of_rule, strict=True):
+        for total, part in zip(tile.rule(type(rule)(*grad_rule)), of_rule, strict=True):
             total.add_(part)
     return grads
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, rule, ctx.stride, ctx.crop, _ = inputs
-    ctx.save_for_backward(*tensors, *rule)
+    *tensors, weights, ctx.stride, ctx.crop, ctx.rule, _ = inputs
+    ctx.save_for_backward(*tensors, *weights)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    x, rows, cols, sigma, *rule = ctx.saved_tensors
+    x, rows, cols, sigma, *weights = ctx.saved_tensors
     grad_x, grad_sigma, *grad_rule = torch.ops.patchpca.shrink_backward(
-        grad, x, rows, cols, sigma, rule, ctx.stride, ctx.crop
+        grad, x, rows, cols, sigma, weights, ctx.stride, ctx.crop, ctx.rule
     )
-    return grad_x, None, None, grad_sigma, grad_rule, None, None, None
+    return grad_x, None, None, grad_sigma, grad_rule, None, None, None, None
 
 
 torch.library.impl("patchpca::shrink", "default", _run)

@@ -8,6 +8,7 @@ from torch import Tensor
 from patchpca.geometry import scatter_add, source_indices
 from patchpca.ops import checks, dispatch
 from patchpca.ops.backends.torch_eager import fft
+from patchpca.torch_private import below_autograd
 
 torch.library.define(
     "patchpca::stencil",
@@ -46,7 +47,7 @@ def stencil(
     cols = source_indices(x, 3, -reach, x.shape[3] + reach, border)
     if torch.compiler.is_compiling() or x.requires_grad or taps.requires_grad or bias.requires_grad:
         return _stencil(x, rows, cols, taps, bias, backend)
-    with torch._C._AutoDispatchBelowAutograd():  # its Python wrapper is a fifth of a small call
+    with below_autograd():
         return _stencil(x, rows, cols, taps, bias, backend)
 
 

@@ -1,7 +1,12 @@
 """Multiplying projection, gain and overlap averaging out into the taps of one filter."""
 
+from math import inf
+
 import torch
 from torch import Tensor
+
+from patchpca.precision import has_float64
+from patchpca.rules.fixed import wiener_gain
 
 # Above this many numbers the table of per-component taps costs more than it saves.
 _TABLE_LIMIT = 1 << 23
@@ -14,31 +19,62 @@ def lag_matrix(patch_size: int, like: Tensor) -> Tensor:
     return (a - a[:, None] == lags[:, None, None]).to(like.dtype) / patch_size
 
 
+def patch_matrix(basis: Tensor, gains: Tensor, patch_size: int) -> Tensor:
+    """W = U diag(gains) Uᵀ as (C, p, p, C, p, p), for gains (d,)."""
+    shape = (len(basis) // patch_size**2, patch_size, patch_size)
+    return ((basis * gains) @ basis.T).view(*shape, *shape)
+
+
+def taps_of(matrix: Tensor) -> Tensor:
+    """The filter (C, C, 2p−1, 2p−1) that applies W to every patch and averages the overlaps."""
+    lag = lag_matrix(matrix.shape[1], matrix)
+    return torch.einsum("oabicd,yac,xbd->oiyx", matrix, lag, lag)
+
+
 class TapMaker:
-    """Turns gains, one per component, into the stencil of a fixed mean and basis.
+    """Turns σ, or a choice of components, into the stencil of one prior.
 
     Works in float64 where the device has it, which also keeps autocast and tf32 away.
     """
 
-    def __init__(self, mean: Tensor, basis: Tensor, patch_size: int) -> None:
-        self.dtype = torch.float32 if mean.device.type == "mps" else torch.float64
-        self.mean, self.basis = mean.to(self.dtype), basis.to(self.dtype)
+    def __init__(self, mean: Tensor, eigenvalues: Tensor, basis: Tensor, patch_size: int) -> None:
+        dtype = torch.float64 if has_float64(mean.device) else torch.float32
+        self.mean, self.basis = mean.detach().to(dtype), basis.detach().to(dtype)
+        self.eigenvalues = eigenvalues.detach().to(dtype).clamp_min(0)
         self.patch_size = patch_size
         self.channels = len(mean) // patch_size**2
         self.mean_coefficients = self.mean @ self.basis
-        size = basis.shape[1] * (self.channels * (2 * patch_size - 1)) ** 2
-        self.table = self._autocorrelations() if size <= _TABLE_LIMIT else None
+        self.table: Tensor | None = None
+        if len(mean) * (self.channels * (2 * patch_size - 1)) ** 2 <= _TABLE_LIMIT:
+            self._tabulate()
 
-    def _autocorrelations(self) -> Tensor:
-        p, k = self.patch_size, 2 * self.patch_size - 1
-        spectra = torch.fft.rfft2(self.basis.T.reshape(-1, self.channels, p, p), s=(k + 1, k + 1))
+    def _tabulate(self) -> None:
+        """Taps and bias are linear in the gains: `constant + gains @ table`, read at the places."""
+        c, p, k = self.channels, self.patch_size, 2 * self.patch_size - 1
+        components = self.basis.T.reshape(-1, c, p, p)
+        spectra = torch.fft.rfft2(components, s=(k + 1, k + 1))
         lags = torch.fft.irfft2(spectra[:, :, None].conj() * spectra[:, None], s=(k + 1, k + 1))
-        return (lags.roll((p - 1, p - 1), (3, 4))[..., :k, :k] / p**2).flatten(1)
+        taps = (lags.roll((p - 1, p - 1), (3, 4))[..., :k, :k] / p**2).flatten(1)
+        # taps[c, c', δ] = taps[c', c, −δ]. Keeping one of each pair halves what a new σ reads.
+        index = torch.arange(c * c * k * k, device="cpu").view(c, c, k, k)
+        kept, places = index.minimum(index.transpose(0, 1).flip(2, 3)).unique(return_inverse=True)
+        bias = -self.mean_coefficients[:, None] * components.mean((2, 3))
+        self.table = torch.cat([bias, taps[:, kept.to(taps.device)]], 1)
+        self.constant = torch.cat([self.mean.view(c, -1).mean(1), taps.new_zeros(len(kept))])
+        self.places = (c + places).flatten().to(taps.device)
 
-    def matrix(self, gains: Tensor) -> Tensor:
-        """W = U diag(gains) Uᵀ as (C, p, p, C, p, p), for gains (d,)."""
-        shape = (self.channels, self.patch_size, self.patch_size)
-        return ((self.basis * gains) @ self.basis.T).view(*shape, *shape)
+    def gains(self, sigma: float | Tensor, components: slice | None = None) -> Tensor:
+        """(B, d): the Wiener gain for each σ, or else 1 for `components` and 0 for the rest."""
+        eigenvalues = self.eigenvalues[None]
+        if components is not None:
+            gains = torch.zeros_like(eigenvalues)
+            gains[:, components] = 1
+            return gains
+        if not isinstance(sigma, Tensor):
+            if not torch.compiler.is_compiling() and 1e-18 < sigma < inf:  # no 0/0 to mend
+                return eigenvalues / (eigenvalues + sigma * sigma)
+            sigma = eigenvalues.new_ones(1) * sigma
+        return wiener_gain(eigenvalues, sigma.abs().to(eigenvalues).view(-1, 1))
 
     def offsets(self, gains: Tensor) -> Tensor:
         """μ − Wμ as (B, C, p, p), for gains (B, d)."""
@@ -48,11 +84,8 @@ class TapMaker:
     def __call__(self, gains: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Taps (B, C, C, 2p−1, 2p−1) and bias (B, C), for gains (B, d)."""
         c, k = self.channels, 2 * self.patch_size - 1
-        if self.table is not None:
-            taps = (gains @ self.table).view(-1, c, c, k, k)
-        else:
-            lag = lag_matrix(self.patch_size, gains)
-            taps = torch.stack(
-                [torch.einsum("oabicd,yac,xbd->oiyx", self.matrix(g), lag, lag) for g in gains]
-            )
-        return taps.to(dtype), self.offsets(gains).mean((2, 3)).to(dtype)
+        if self.table is None:
+            taps = [taps_of(patch_matrix(self.basis, one, self.patch_size)) for one in gains]
+            return torch.stack(taps).to(dtype), self.offsets(gains).mean((2, 3)).to(dtype)
+        values = torch.addmm(self.constant, gains, self.table).to(dtype)
+        return values.index_select(1, self.places).view(-1, c, c, k, k), values[:, :c]

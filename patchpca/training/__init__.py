@@ -1,1 +1,5 @@
 """Fitting the adaptive model: clean crops, the optimiser and the loop."""
+
+# Here, so that the command line can show them without importing torch.
+DEFAULT_STEPS = 2500
+SMALLEST_SIDE = 40  # of an image to fit on

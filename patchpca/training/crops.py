@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.models.moments import each_image
+from patchpca.training import SMALLEST_SIDE
 
-SMALLEST_SIDE = 40
 # Crops are scaled to about the contrast of photos in [0, 1], which the noise levels assume.
 _DEVIATION = 0.25
 _STRIPED_SHARE = 0.2

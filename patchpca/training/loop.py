@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from patchpca.dct import dct_matrix
 from patchpca.geometry import Crop, covering_axis
 from patchpca.models.cascade import Grid, Pass, run_passes
 from patchpca.ops import checks
 from patchpca.ops.backends.torch_eager.unfold import shrink_whole
-from patchpca.rules import ADAPTIVE_PATCH, FEATURES, AdaptiveRule
-from patchpca.training.crops import SMALLEST_SIDE, Crops
+from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES, AdaptiveRule
+from patchpca.training import DEFAULT_STEPS, SMALLEST_SIDE
+from patchpca.training.crops import Crops
 from patchpca.training.optimizer import RotatedAdam
 
 # A coarse pass comes first: patch means pass unchanged, so only it removes blotches. One channel
@@ -35,8 +37,7 @@ _LEARNING_RATE = 0.012
 
 def _cosine_basis() -> Tensor:
     """The 2-D DCT, which is what PCA gives for the patches of photos, with its ties settled."""
-    n = torch.arange(ADAPTIVE_PATCH, dtype=torch.float64)
-    waves = F.normalize(torch.cos(math.pi * n[:, None] * (n + 0.5) / ADAPTIVE_PATCH), dim=1)
+    waves = torch.from_numpy(dct_matrix(ADAPTIVE_PATCH))
     return torch.kron(waves, waves).T
 
 
@@ -107,7 +108,7 @@ def train(
     images: Tensor | Iterable[Tensor],
     quality: str,
     *,
-    steps: int = 2500,
+    steps: int = DEFAULT_STEPS,
     batch_size: int = 8,
     seed: int = 0,
     device: torch.device | str = "cpu",

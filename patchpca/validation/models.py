@@ -1,12 +1,10 @@
 """The models that validation runs: seeded random ones, and the shipped adaptive ones."""
 
 import torch
-from torch import Tensor
 
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Grid
 from patchpca.models.fixed import PatchPCA
-from patchpca.rules import AdaptiveRule
 
 Model = PatchPCA | AdaptivePatchPCA
 
@@ -33,30 +31,5 @@ def adaptive_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA
         passes = [passes[-1]._replace(grid=Grid(1, stride))]
     if weights == "random":
         generator = torch.Generator().manual_seed(0)
-        passes = [one._replace(rule=_random_rule(one.rule, generator)) for one in passes]
+        passes = [one._replace(rule=one.rule.random(channels, 8, generator)) for one in passes]
     return AdaptivePatchPCA(passes)
-
-
-def _random_rule(like: AdaptiveRule, generator: torch.Generator) -> AdaptiveRule:
-    """Keeps only what a rule must have, at sizes that spread the gains between 0 and 1."""
-
-    def normal(shaped: Tensor) -> Tensor:
-        return torch.randn(shaped.shape, generator=generator)
-
-    def orthonormal(matrix: Tensor) -> Tensor:
-        return torch.linalg.qr(matrix.double())[0].float()
-
-    # The other columns sum to zero because they are orthogonal to a constant first one.
-    first = torch.tensor([0])
-    basis = orthonormal(normal(like.basis).index_fill(1, first, 1)).index_fill(1, first, 0)
-    pool = normal(like.pool) ** 4
-    return AdaptiveRule(
-        mix=orthonormal(normal(like.mix)),
-        basis=basis,
-        profile=(0.3 * normal(like.profile)).exp(),
-        pool=pool / pool.sum(0),
-        hidden=normal(like.hidden) / len(like.hidden) ** 0.5,
-        hidden_bias=0.5 * normal(like.hidden_bias),
-        head=0.5 * normal(like.head) / len(like.head) ** 0.5,
-        head_bias=0.5 * normal(like.head_bias),
-    )

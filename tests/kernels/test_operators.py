@@ -68,7 +68,7 @@ def test_opcheck_shrink(adaptive):
         else fixed_rule(random_prior(1, 8))
     )
     x, sigma = torch.rand(2, 1, 9, 9, requires_grad=True), torch.rand(2, 2, 3, requires_grad=True)
-    arguments = x, indices(10), indices(12), sigma, list(rule), 2, [1, 1, 9, 9], "auto"
+    arguments = x, indices(10), indices(12), sigma, list(rule), 2, [1, 1, 9, 9], rule.name, "auto"
     assert set(torch.library.opcheck(torch.ops.patchpca.shrink, arguments).values()) == {"SUCCESS"}
 
 
@@ -198,7 +198,9 @@ def test_nothing_reaches_the_stencil_unchecked(position, value, message):
     [
         (1, indices(8), "whole patch grid"),
         (3, torch.zeros(1, 2, 2), "sigma must be"),
-        (4, [torch.zeros(9)], "neither"),
+        (4, [torch.zeros(9)], "takes 3 tensors, not 1"),
+        (7, "adaptive", "takes 8 tensors, not 3"),
+        (7, "other", "rule must be one of"),
         (4, [torch.zeros(9), torch.zeros(9), torch.zeros(9, 8)], "basis must be"),
         (4, [torch.zeros(10), torch.zeros(9), torch.zeros(9, 9)], "mean must be"),
         (5, 0, "stride"),
@@ -216,6 +218,7 @@ def test_nothing_reaches_shrink_unchecked(position, value, message):
         rule,
         2,
         [1, 1, 5, 5],
+        "fixed",
         "auto",
     ]
     arguments[position] = value

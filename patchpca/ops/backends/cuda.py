@@ -4,12 +4,14 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from patchpca.ops.backends import ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule
+from patchpca.torch_private import raw_stream
+
+RULES = ("fixed", "adaptive")
 
 
 @cache
@@ -39,7 +41,7 @@ def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
 def _launch(x: Tensor, kernel: str, args: bytes) -> None:
     index = x.get_device()
     with gpu.card_of(x):
-        getattr(module(), kernel)(args, index, torch._C._cuda_getCurrentRawStream(index))
+        getattr(module(), kernel)(args, index, raw_stream(index))
 
 
 def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor) -> None:

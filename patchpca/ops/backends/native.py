@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from patchpca.ops.backends import ShrinkCall
-from patchpca.rules import FixedRule
 
 
 def refuses_dtype(x: Tensor) -> str | None:
@@ -43,11 +42,9 @@ def stencil_args(
 def shrink_args(out: Tensor, call: ShrinkCall) -> tuple[str, bytes]:
     """The name of the kernel for this rule, and its arguments."""
     x, rows, cols, sigma, rule, stride, crop = call
-    fixed = isinstance(rule, FixedRule)
-    last = rule.basis.shape[1] if isinstance(rule, FixedRule) else batch_stride(rule.profile)
-    return "shrink_fixed" if fixed else "shrink_adaptive", _pack(
+    return f"shrink_{rule.name}", _pack(
         out, x, rows, cols,
         crop.top, crop.left, rule.patch_size(x.shape[1]), stride,
         sigma.data_ptr(), *sigma_strides(sigma),
-        *(tensor.data_ptr() for tensor in rule), last,
+        *(tensor.data_ptr() for tensor in rule), *rule.kernel_sizes(),
     )  # fmt: skip

@@ -1,6 +1,5 @@
 """The "simd" backend: the C++ kernels of csrc/cpu, on torch's own threads."""
 
-import ctypes
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -10,6 +9,9 @@ from torch import Tensor
 
 from patchpca.ops.backends import ShrinkCall, native
 from patchpca.rules import Rule
+from patchpca.torch_private import parallel_for_address
+
+RULES = ("fixed", "adaptive")
 
 # None takes the widest. Validation sets it, to reach the narrower ones.
 instruction_set: str | None = None
@@ -26,10 +28,7 @@ def instruction_sets() -> tuple[str, ...]:
     return module().instruction_sets()
 
 
-@cache
-def _parallel_for() -> int:
-    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+_parallel_for = cache(parallel_for_address)
 
 
 @cache

@@ -13,6 +13,8 @@ from patchpca.ops.backends import ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import FixedRule, Rule
 
+RULES = ("fixed", "adaptive")
+
 
 class Launch(NamedTuple):
     kernel: Any
@@ -132,9 +134,9 @@ def plan_shrink(out: Tensor, call: ShrinkCall) -> Launch:
     # As many patches as keep the overlap sum's terms in registers.
     patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 32), 16, 2 * overlaps)
     if isinstance(rule, FixedRule):
-        kernel, copies, last = shrink_fixed_kernel, channels, rule.basis.shape[1]
+        kernel, copies = shrink_fixed_kernel, channels
     else:
-        kernel, copies, last = shrink_adaptive_kernel, 1, native.batch_stride(rule.profile)
+        kernel, copies = shrink_adaptive_kernel, 1
         patches = 16 if channels > 1 else patches  # three channels of more would spill
 
     cell_rows = _ceil_div(crop.top + crop.height, stride) - crop.top // stride
@@ -158,7 +160,7 @@ def plan_shrink(out: Tensor, call: ShrinkCall) -> Launch:
             tuple(crop),
             (down, across, tile_rows),
             *rule,
-            last,
+            *rule.kernel_sizes(),
         ),
         {
             "CHANNELS": channels,

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from patchpca.ops.backends.torch_eager.fft import stencil as stencil
 from patchpca.ops.backends.torch_eager.unfold import shrink as shrink
+from patchpca.rules import RULES as RULES
 from patchpca.rules import Rule
 
 

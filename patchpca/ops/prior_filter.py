@@ -1,0 +1,71 @@
+"""A prior at stride 1 as one `stencil`: when that is possible, and the taps kept for it."""
+
+import torch
+from torch import Tensor
+
+from patchpca.ops.stencil_op import stencil
+from patchpca.ops.taps import TapMaker, patch_matrix
+from patchpca.ops.valid_border import redo_rim, rim_pays
+from patchpca.precision import no_autocast
+from patchpca.torch_private import edit_count, reuse_key
+
+
+class PriorFilter:
+    """`state` is the prior's mean, eigenvalues and eigenvectors."""
+
+    def __init__(self, state: list[Tensor], patch_size: int) -> None:
+        mean, eigenvalues, basis = state
+        with torch.inference_mode(False):
+            self.maker = TapMaker(mean, eigenvalues, basis, patch_size)
+        self._made_from = [(part, edit_count(part)) for part in state]
+        self._last: tuple[object, tuple[Tensor, Tensor]] | None = None
+
+    def is_stale(self, state: list[Tensor]) -> bool:
+        """Whether a tensor has been replaced or edited since. Traced code cannot ask."""
+        return not torch.compiler.is_compiling() and any(
+            part is not old or edit_count(part) != edits
+            for part, (old, edits) in zip(state, self._made_from, strict=True)
+        )
+
+    def serves(self, x: Tensor, sigma: float | Tensor, stride: int, border: str) -> bool:
+        """Whether the call is one filter for each image, and faster so than patch by patch."""
+        images, p = x.shape[0], self.maker.patch_size
+        if stride > 1 or not images:
+            return False
+        if isinstance(sigma, Tensor):
+            if sigma.shape[2:] != (1, 1):
+                return False
+            images = images if sigma.shape[0] == 1 else 1  # that share their taps
+        if border != "valid" or p == 1:
+            return True
+        return rim_pays(images * (x.shape[2] - p + 1) * (x.shape[3] - p + 1), x.shape, p)
+
+    def __call__(
+        self, x: Tensor, sigma: float | Tensor, components: slice | None, border: str, backend: str
+    ) -> Tensor:
+        maker = self.maker
+        taps, bias = self._stencil(x, sigma, components)
+        out = stencil(x, taps, bias, "zero" if border == "valid" else border, backend)
+        if border == "valid" and maker.patch_size > 1:
+            gains = maker.gains(sigma, components)
+            offsets = maker.offsets(gains).to(x.dtype)
+            with no_autocast(x):
+                for i in range(len(gains)):
+                    images = slice(None) if len(gains) == 1 else slice(i, i + 1)
+                    matrix = patch_matrix(maker.basis, gains[i], maker.patch_size).to(x.dtype)
+                    redo_rim(out[images], x[images], matrix, offsets[i])
+        return out
+
+    def _stencil(
+        self, x: Tensor, sigma: float | Tensor, components: slice | None
+    ) -> tuple[Tensor, Tensor]:
+        """Taps and bias, kept from the last call if σ is the same number."""
+        context = None if isinstance(sigma, Tensor) else reuse_key(x)
+        if context is None:
+            return self.maker(self.maker.gains(sigma, components), x.dtype)
+        # Taps that were made in inference mode cannot serve a call that needs gradients.
+        key = sigma, components, x.dtype, context, torch.is_inference_mode_enabled()
+        last = self._last  # read once, as another thread may replace it
+        if last is None or last[0] != key:
+            last = self._last = key, self.maker(self.maker.gains(sigma, components), x.dtype)
+        return last[1]

@@ -1,0 +1,9 @@
+"""The gain rules: what `shrink` does to each patch. Each has a file here."""
+
+from patchpca.rules.adaptive import AdaptiveRule
+from patchpca.rules.base import Rule
+from patchpca.rules.fixed import FixedRule
+
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (FixedRule, AdaptiveRule)}
+
+__all__ = ["RULES", "AdaptiveRule", "FixedRule", "Rule"]

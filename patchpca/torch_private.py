@@ -1,0 +1,76 @@
+"""Every use of torch's private API, so that a new torch can break only this file."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+# Calls a registered operator without its autograd wrapper, which is a fifth of a small call.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def transformed() -> bool:
+    """Whether forward-mode AD or a `torch.func` transform is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def raw_stream(index: int) -> int:
+    """The address of the current stream on that GPU."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def reuse_key(x: Tensor) -> int | None:
+    """A key under which tensors derived for a call on `x` may be kept, or None if they may not.
+
+    Tracing must see them being made. A CUDA graph must own them, and another stream might read
+    them before they are written.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return None
+    if not x.is_cuda:
+        return 0
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return raw_stream(x.get_device())
+
+
+def edit_count(tensor: Tensor) -> int:
+    """A number that grows whenever `tensor` is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def parallel_for_address() -> int:
+    """The address of the C function that runs a loop on torch's own threads."""
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class FullPrecisionModule(nn.Module):
+    """A module whose state stays at least float32 under `half()` and `to(dtype)`."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def at_least_float32(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            if moved.dtype in (torch.float16, torch.bfloat16):
+                return tensor.to(moved.device)
+            return moved
+
+        with torch.inference_mode(False):
+            super()._apply(at_least_float32, recurse)
+        self._refresh()
+        return self
+
+    def _refresh(self) -> None:
+        """Bring up to date whatever is derived from the state, which may have changed."""
+
+    def _tensors(self, names: tuple[str, ...]) -> list[Tensor]:
+        # Looking them up as attributes would cost a tenth of a small call.
+        held: dict[str, Any] = self._buffers
+        return [held[name] if name in held else getattr(self, name) for name in names]
