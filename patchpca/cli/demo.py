@@ -40,16 +40,16 @@ def _is_earlier_demo(path: Path) -> bool:
 
 def _run(path: Path) -> None:
     import numpy as np
-    import torch
     from skimage.data import astronaut
     from skimage.metrics import peak_signal_noise_ratio
 
     import patchpca
+    from patchpca.ops.dispatch import best_device
 
     clean = astronaut()
     noise = np.random.default_rng(0).normal(0, _SIGMA, clean.shape)
     noisy = (clean + noise).round().clip(0, 255).astype(np.uint8)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = best_device("auto").type
     patchpca.denoise(noisy, device=device)  # loads the model, and on a GPU compiles its kernels
     start = time.perf_counter()
     denoised = patchpca.denoise(noisy, device=device)

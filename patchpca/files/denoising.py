@@ -25,10 +25,9 @@ class Treatment:
     backend: str = "auto"
 
     def arguments(self) -> dict[str, Any]:
-        import torch
+        from patchpca.ops.dispatch import best_device
 
-        on_gpu = self.backend != "simd" and torch.cuda.is_available()
-        return vars(self) | {"device": self.device or ("cuda" if on_gpu else "cpu")}
+        return vars(self) | {"device": self.device or best_device(self.backend).type}
 
     def check(self) -> None:
         """Raise now what an unusable device or backend would raise for every file."""

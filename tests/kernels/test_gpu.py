@@ -77,7 +77,7 @@ def test_offsets_past_32_bits(model):
     corner = model(x, 0.1)[..., -48:, -48:].clone()
     expected = model(x[..., -240:, -240:], 0.1)[..., -48:, -48:]
     torch.testing.assert_close(
-        corner, expected, rtol=0, atol=2e-3 if hasattr(model, "halo") else 1e-6
+        corner, expected, rtol=0, atol=2e-3 if isinstance(model, AdaptivePatchPCA) else 1e-6
     )
 
 

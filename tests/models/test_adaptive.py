@@ -36,6 +36,27 @@ def test_each_quality_beats_the_one_before(name):
     assert fixed_gain + 1.5 < fast < balanced < best
 
 
+@pytest.mark.parametrize(
+    ("name", "quality", "floors"),
+    [
+        ("rgb", None, (32.92, 28.46, 25.63)),
+        ("rgb", "fast", (35.70, 31.16, 27.80)),
+        ("rgb", "balanced", (35.83, 31.30, 28.00)),
+        ("rgb", "best", (36.02, 31.64, 28.42)),
+        ("gray", None, (31.44, 27.20, 24.55)),
+        ("gray", "fast", (33.92, 29.06, 25.72)),
+        ("gray", "balanced", (34.20, 29.54, 26.26)),
+        ("gray", "best", (34.47, 29.89, 26.63)),
+    ],
+)
+def test_each_shipped_model_reaches_its_floor_in_decibels(name, quality, floors):
+    model = AdaptivePatchPCA.load(name, quality) if quality else PatchPCA.load(name, 8, (0, 1))
+    clean = photo(model.channels)
+    noise = torch.randn_like(clean)
+    for sigma, floor in zip((0.04, 0.1, 0.2), floors, strict=True):
+        assert psnr(model(clean + sigma * noise, sigma), clean) > floor
+
+
 @pytest.mark.parametrize(("name", "quality"), SHIPPED)
 def test_noise_far_below_the_fitted_range_does_no_real_harm(name, quality):
     model = AdaptivePatchPCA.load(name, quality)
