@@ -13,6 +13,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 LIMITED_API = "0x030B0000"
 CUDA_TARGETS = [
+    "-gencode=arch=compute_75,code=sm_75",
     "-gencode=arch=compute_80,code=sm_80",
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 ]

@@ -217,7 +217,9 @@ def shrink_fixed_kernel(
 @triton.jit
 def _tf32(x: tl.tensor) -> tl.tensor:
     """Round to tf32. Left alone, the tensor cores would cut the low bits off."""
-    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    # Rounding would carry a NaN's bits into its sign.
+    bits = tl.where(x == x, x.to(tl.int32, bitcast=True) + 0x1000, 0x7FFFFFFF)
+    return (bits & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

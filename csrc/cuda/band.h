@@ -193,9 +193,10 @@ class Band {
   int top_, origin_, row_ = 0;  // the tile's first cell row, the band's first cell, the patch row
 };
 
-// The nearest value with tf32's 10 bits of mantissa.
+// The nearest value with tf32's 10 bits of mantissa. Rounding would carry a NaN's bits into its
+// sign.
 __device__ __forceinline__ uint32_t round_to_tf32(float x) {
-  return (__float_as_uint(x) + 0x1000u) & 0xffffe000u;
+  return (x == x ? __float_as_uint(x) + 0x1000u : 0x7fffffffu) & 0xffffe000u;
 }
 
 }  // namespace patchpca

@@ -58,11 +58,21 @@ PyObject* call(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-// Why this build cannot run under the installed driver, or None.
-PyObject* probe(PyObject*, PyObject*) {
-  int count;
-  const cudaError_t error = cudaGetDeviceCount(&count);
+// (device index): why a kernel of this build does not load on that card, or None.
+PyObject* probe(PyObject*, PyObject* arguments) {
+  int index;
+  if (!PyArg_ParseTuple(arguments, "i", &index)) return nullptr;
+  // Loading may allocate, which would spoil a graph capture in any mode but the relaxed one.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaError_t error = cudaThreadExchangeStreamCaptureMode(&mode);
+  if (error == cudaSuccess) {
+    cudaFuncAttributes attributes;
+    error = cudaSetDevice(index);
+    if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, stencil_kernel<1, 2, 5>);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+  }
   if (error == cudaSuccess) Py_RETURN_NONE;
+  cudaGetLastError();  // or the next launch, on another card, would report it
   return PyUnicode_FromString(cudaGetErrorString(error));
 }
 
@@ -70,7 +80,7 @@ PyMethodDef methods[] = {
     {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<FixedRule>>, METH_VARARGS, nullptr},
     {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>>, METH_VARARGS, nullptr},
-    {"probe", probe, METH_NOARGS, nullptr},
+    {"probe", probe, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 

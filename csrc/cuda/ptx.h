@@ -17,13 +17,21 @@ __device__ __forceinline__ char* shared_memory() {
   return bytes;
 }
 
-#define PATCHPCA_MMA(name, shape_and_types)                                                \
-  __device__ __forceinline__ void name(float(&sum)[4], const uint32_t(&a)[4], uint32_t b0, \
-                                       uint32_t b1) {                                      \
-    asm volatile("mma.sync.aligned." shape_and_types                                       \
-                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
-                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                  \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));          \
+// A kernel that starts with this compiles to a trap for cards before sm_80. Python refuses those.
+__device__ __forceinline__ void require_tensor_cores() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  __trap();
+  __builtin_unreachable();
+#endif
+}
+
+#define PATCHPCA_MMA(name, shape_and_types)                                                  \
+  __device__ __forceinline__ void name(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, \
+                                       uint32_t b1) {                                        \
+    asm volatile("mma.sync.aligned." shape_and_types                                         \
+                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                    \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));            \
   }
 PATCHPCA_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 PATCHPCA_MMA(mma_f16, "m16n8k16.row.col.f32.f16.f16.f32")

@@ -85,6 +85,7 @@ __device__ __forceinline__ void multiply_pair(float (*tiles)[4], const uint32_t 
 template <int C>
 __global__ void __launch_bounds__(32 * kShrinkWarps, 2)
     shrink_adaptive_kernel(const ShrinkArgs<AdaptiveRule> a, const BandPlan plan) {
+  require_tensor_cores();
   auto& weights = *reinterpret_cast<AdaptiveWeights<C>*>(shared_memory());
   Band<AdaptiveRule, C> band(a, plan, shared_memory() + sizeof weights);
   weights.load(a.rule, band.image());

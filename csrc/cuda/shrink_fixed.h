@@ -35,6 +35,7 @@ struct SplitFragment {
 // lanes add to the same pixel. Lane t holds numbers, or components, 2t and 2t + 1 of the 8.
 __global__ void __launch_bounds__(32 * kShrinkWarps, 2)
     shrink_fixed_kernel(const ShrinkArgs<FixedRule> a, const BandPlan plan) {
+  require_tensor_cores();
   Band<FixedRule, 0> band(a, plan, shared_memory());
   const int g = band.lane_row, t = band.lane_col, p = band.p(), second = band.second_patch();
   const int column = band.channels() * p, m = int(a.rule.components);
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2)
 #pragma unroll
           for (int tile = 0; tile < kComponentTiles; ++tile) {
             const int j = first + 8 * tile;
-            const float(&c)[4] = coefficients[tile];
+            const float (&c)[4] = coefficients[tile];
             if (j < m)
               SplitFragment(c[0], c[2], c[1], c[3])
                   .multiply_add(values, basis(base + g, x, j + 2 * t),

@@ -18,6 +18,7 @@ int run(const char* bytes, int multiprocessors, int backwards) {
 }
 
 extern "C" {
+uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits)); }
 int stencil(const char* bytes, int multiprocessors, int backwards) {
   return run<StencilArgs>(bytes, multiprocessors, backwards);
 }

@@ -6,6 +6,8 @@ namespace patchpca {
 
 inline char* shared_memory() { return emulator::shared; }
 
+inline void require_tensor_cores() {}
+
 inline uint32_t pack_f16(float low, float high) {
   auto bits = [](float x) { return uint32_t(__builtin_bit_cast(uint16_t, _Float16(x))); };
   return bits(low) | bits(high) << 16;

@@ -22,7 +22,9 @@
 using std::max;
 using std::min;
 
-inline struct { unsigned x; } threadIdx, blockIdx, blockDim;
+inline struct {
+  unsigned x;
+} threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
@@ -108,7 +110,7 @@ struct Device {
   void launch(void (*function)(Args...), int64_t blocks, int threads, int bytes, Args... args) {
     kernel = [&] { function(args...); };
     blockDim.x = threads;
-    shared_bytes = bytes;
+    shared_bytes = std::max(shared_bytes, bytes);
     for (int thread = 0; thread < threads; ++thread) start(thread);
     for (blockIdx.x = 0; blockIdx.x < blocks && !diverged; ++blockIdx.x) {
       // Exactly as large as asked, for ASan, and full of NaN.

@@ -1,20 +1,31 @@
 """Builds the CUDA source for the CPU, and puts it in the place of the "cuda" backend's GPU."""
 
+import atexit
 import ctypes
 import itertools
+import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
+
+import pytest
 
 from patchpca.ops.backends import cuda, gpu
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import backend_kernel, measure
 
 ROOT = Path(__file__).parents[2]
-SHARED_LIMIT = 99 * 1024  # sm_86 and sm_89 have the least
+SHARED_LIMIT = 99 * 1024  # of the cards that run shrink, sm_86 and sm_89 have the least
+STENCIL_SHARED_LIMIT = 48 * 1024  # more needs a request for SHARED_LIMIT, and sm_75 has 64 KiB
 CASES = [case for operator in OPERATORS for case in cases(operator) if not case.slow]
+
+needs_compiler = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
+)
 
 
 def build(folder, source=ROOT / "csrc", flags=("-O2",)):
@@ -35,6 +46,14 @@ def build(folder, source=ROOT / "csrc", flags=("-O2",)):
     return library
 
 
+@cache
+def shared_library():
+    """The emulator, built once for all the tests of a run."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return build(Path(folder))
+
+
 @contextmanager
 def emulated(library, multiprocessors=1):
     """Launches alternate between the two orders of warps, so a repeat tries the other one."""
@@ -43,11 +62,11 @@ def emulated(library, multiprocessors=1):
     def launch(x, kernel, args):
         shared_bytes = getattr(module, kernel)(args, multiprocessors, next(backwards))
         assert shared_bytes >= 0, "threads diverged at a barrier"
-        assert shared_bytes <= SHARED_LIMIT
+        assert shared_bytes <= (STENCIL_SHARED_LIMIT if kernel == "stencil" else SHARED_LIMIT)
 
     with (
         patch.multiple(cuda, _launch=launch, unavailable=lambda: None),
-        patch.object(gpu, "refuses_device", lambda x: None),
+        patch.object(gpu, "refuses_device", lambda x, refuses_card: None),
     ):
         yield
 

@@ -44,7 +44,7 @@ def extension():
 def test_cuda_kernels_do_not_spill(extension):
     """Their shared memory is dynamic: the emulator holds every launch to the limit."""
     usage = offline.dump("-res-usage", extension)
-    assert set(re.findall(r"arch = (sm_\d+)", usage)) == {"sm_80", "sm_90"}
+    assert set(re.findall(r"arch = (sm_\d+)", usage)) == {"sm_75", "sm_80", "sm_90"}
     kernels = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
     assert len(kernels) == usage.count("Function ") > 0
     assert not [name for name, stack, local in kernels if int(stack) or int(local)]
@@ -53,8 +53,9 @@ def test_cuda_kernels_do_not_spill(extension):
 def test_cuda_shrink_uses_tensor_cores_and_no_atomics(extension):
     functions = offline.dump("-sass", extension).split("Function : ")[1:]
     shrinking = [text for text in functions if "shrink" in text.partition("\n")[0]]
-    assert len(shrinking) == 6  # three kernels for two cards
-    assert all("HMMA" in text for text in shrinking)
+    assert len(shrinking) == 9  # three kernels for three cards
+    for text in shrinking:
+        assert ("BPT.TRAP" if re.search(r"EF_CUDA_SM75\b", text) else "HMMA") in text
     assert not any(re.search(r"\b(ATOM[SG]?|REDG?)\b", text) for text in functions)
 
 

@@ -12,17 +12,12 @@ from emulation import CASES, build, emulated, failures
 
 from patchpca.validation.cases import OPERATORS, Case, cases
 
-pytestmark = [
-    pytest.mark.skipif(
-        sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
-    ),
-    pytest.mark.xdist_group("emulator"),
-]
+pytestmark = [emulation.needs_compiler, pytest.mark.xdist_group("emulator")]
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("emulator"))
+@pytest.fixture
+def library():
+    return emulation.shared_library()
 
 
 def cut_down(case):

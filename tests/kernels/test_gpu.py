@@ -128,6 +128,21 @@ def test_a_cuda_error_becomes_an_exception():
     assert PatchPCA.load("gray", 3, backend="cuda").cuda()(x, 0.1).isfinite().all()
 
 
+def test_the_probe_leaves_a_graph_capture_whole():
+    script = """
+import torch
+from patchpca.ops.backends import cuda
+x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    x += 1
+    reason = cuda.unavailable()
+graph.replay()
+print(x.item(), reason)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.strip() == f"1.0 {patchpca.available_backends()['cuda']}"
+
+
 _SANITIZED = """
 import torch
 from patchpca.validation.cases import OPERATORS, cases

@@ -20,22 +20,41 @@ def module() -> ModuleType:
 
 
 @cache
-def unavailable() -> str | None:
+def _missing_module() -> str | None:
     try:
         module()
     except ModuleNotFoundError:
         return "patchpca was installed without nvcc on the PATH"
     except ImportError as error:
         return f"its module does not load: {error}"
-    return gpu.unavailable() or module().probe()
+    return None
+
+
+@cache
+def _refuses_card(index: int) -> str | None:
+    if reason := _missing_module() or gpu.refuses_capability(index, (7, 5)):
+        return reason
+    with torch.cuda.device(index):
+        error = module().probe(index)
+    return f"its kernels do not load on this GPU: {error}" if error else None
+
+
+def _refuses_tensor_cores(index: int) -> str | None:
+    reason = gpu.refuses_capability(index, (8, 0))
+    return f"its shrink runs on tf32 tensor cores, so {reason}" if reason else _refuses_card(index)
+
+
+@cache
+def unavailable() -> str | None:
+    return _missing_module() or gpu.unavailable(_refuses_card)
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:
-    return gpu.refuses_device(x) or gpu.refuses_stencil(x, side)
+    return gpu.refuses_device(x, _refuses_card) or gpu.refuses_stencil(x, side)
 
 
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
-    return gpu.refuses_device(x) or gpu.refuses_shrink(x, rule)
+    return gpu.refuses_device(x, _refuses_tensor_cores) or gpu.refuses_shrink(x, rule)
 
 
 def _launch(x: Tensor, kernel: str, args: bytes) -> None:

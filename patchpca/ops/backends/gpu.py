@@ -1,5 +1,6 @@
 """What the two GPU backends share: their limits, and the choice of card."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -10,25 +11,34 @@ from torch import Tensor
 from patchpca.ops.backends import native
 from patchpca.rules import FixedRule, Rule
 
+# Why a backend cannot run on the card with this index, or None.
+CardRefusal = Callable[[int], str | None]
 
-@cache
-def unavailable() -> str | None:
+
+def unavailable(refuses_card: CardRefusal) -> str | None:
+    """None if a backend runs on some card of this machine, else why it runs on none."""
     if not torch.cuda.is_available() or torch.version.hip:
         return "torch finds no NVIDIA GPU"
-    return None
+    # Asking a card may claim memory on it, so those that torch already uses go first.
+    current = torch.cuda.current_device()
+    cards = sorted(
+        range(torch.cuda.device_count()),
+        key=lambda index: (not torch.cuda.memory_reserved(index), index != current),
+    )
+    return refuses_card(cards[0]) if all(map(refuses_card, cards)) else None
 
 
 @cache
-def _refuses_card(index: int) -> str | None:
-    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
-        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
-    return None
+def refuses_capability(index: int, least: tuple[int, int]) -> str | None:
+    needs = "it needs an NVIDIA GPU of compute capability {}.{} or later".format(*least)
+    if torch.version.hip:
+        return needs
+    found = torch.cuda.get_device_capability(index)
+    return "{}, and this one has {}.{}".format(needs, *found) if found < least else None
 
 
-def refuses_device(x: Tensor) -> str | None:
-    return (
-        _refuses_card(x.get_device()) if x.is_cuda else f"it runs on a GPU and x is on {x.device}"
-    )
+def refuses_device(x: Tensor, refuses_card: CardRefusal) -> str | None:
+    return refuses_card(x.get_device()) if x.is_cuda else f"it runs on a GPU and x is on {x.device}"
 
 
 def card_of(x: Tensor) -> AbstractContextManager[Any]:

@@ -35,13 +35,17 @@ def interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _refuses_card(index: int) -> str | None:
+    return gpu.refuses_capability(index, (8, 0))  # Triton itself supports no older card
+
+
 @cache
 def unavailable() -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     if interpreted():
         return None
-    if reason := gpu.unavailable():
+    if reason := gpu.unavailable(_refuses_card):
         return f"{reason} (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
     from triton.runtime import driver
 
@@ -53,7 +57,7 @@ def unavailable() -> str | None:
 
 
 def _refuses_device(x: Tensor) -> str | None:
-    return None if interpreted() else gpu.refuses_device(x)
+    return None if interpreted() else gpu.refuses_device(x, _refuses_card)
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:
