@@ -2,13 +2,15 @@
 // the pixels under that row and their overlap sums in two rings in shared memory.
 //
 // Positions are counted in cells of stride × stride extended pixels; patch (i, j) starts at cell
-// (i, j). A warp takes 16 neighbouring patches, the rows of a tensor-core product.
+// (i, j). A warp takes groups of 16 neighbouring patches, the rows of a tensor-core product.
 #pragma once
 #include <algorithm>
 
 #include "../args.h"
 
 namespace patchpca {
+
+#define PATCHPCA_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 constexpr int kWarpPatches = 16, kShrinkWarps = 4;
 // What every card from sm_80 on gives a block.
@@ -22,14 +24,15 @@ struct BandPlan {
   int bytes;
 
   template <class Rule>
-  BandPlan(const ShrinkArgs<Rule>& a, int rule_bytes, int multiprocessors) {
+  BandPlan(const ShrinkArgs<Rule>& a, int rule_bytes, int multiprocessors,
+           int warp_patches = kWarpPatches) {
     const int p = int(a.patch), s = int(a.stride);
     reach = (p - 1) / s;
     for (warps = kShrinkWarps;; warps /= 2) {
-      width = (warps * kWarpPatches - 1) * s + p;
+      width = (warps * warp_patches - 1) * s + p;
       pitch = ceil_div(width - 4, 16) * 16 + (s % 2 ? 4 : 5);  // spreads a fragment over the banks
       const int rings = 2 * int(a.in.channels) * p * pitch,
-                weights = (reach + 1) * warps * kWarpPatches;
+                weights = (reach + 1) * warps * warp_patches;
       bytes = rule_bytes + (rings + weights) * int(sizeof(float));
       if (bytes <= kSharedLimit || warps == 1) break;
     }
@@ -38,18 +41,19 @@ struct BandPlan {
     end_row = int(ceil_div<int64_t>(a.top + a.out.height, s));
     const int rows = end_row - first_row;
     across = ceil_div(int(ceil_div<int64_t>(a.left + a.out.width, s)) - first_col,
-                      warps * kWarpPatches - reach);
+                      warps * warp_patches - reach);
     // Whole waves of tiles, each tall enough that its first `reach` rows cost little.
     const int64_t columns = a.in.batch * across, slots = 2 * multiprocessors;
-    const int64_t waves = ceil_div(columns * rows, slots * 32 * (reach + 1));
+    const int64_t waves = ceil_div(columns * rows, slots * 64 * (reach + 1));
     tile_rows = ceil_div(rows, int(std::clamp<int64_t>(slots * waves / columns, 1, rows)));
     down = ceil_div(rows, tile_rows);
   }
 };
 
 // `Channels` is 0 for the fixed rule, which takes any count and stores its result. The adaptive
-// rule works on rotated colours, and its result is subtracted from the image.
-template <class Rule, int Channels>
+// rule works on rotated colours, and its result is subtracted from the image. `Stride` is 0
+// if it is known only at run time.
+template <class Rule, int Channels, int WarpPatches = kWarpPatches, int Stride = 0>
 class Band {
  public:
   const int lane_row = threadIdx.x % 32 / 4, lane_col = threadIdx.x % 4;  // g and t of a fragment
@@ -61,6 +65,7 @@ class Band {
     pixels = reinterpret_cast<float*>(memory);
     sums = pixels + ring;
     weights_ = sums + ring;
+#pragma unroll 1
     for (int i = threadIdx.x; i < ring; i += blockDim.x) sums[i] = 0;
     image_ = blockIdx.x / (plan.across * plan.down);
     top_ = plan.first_row + blockIdx.x / plan.across % plan.down * plan.tile_rows;
@@ -69,13 +74,16 @@ class Band {
 
   __device__ int64_t image() const { return image_; }
   __device__ int p() const { return Channels ? kAdaptivePatch : int(a_.patch); }
-  __device__ int stride() const { return int(a_.stride); }
+  __device__ int stride() const { return Stride ? Stride : int(a_.stride); }
   __device__ int channels() const { return Channels ? Channels : int(a_.in.channels); }
 
-  // Where row y of channel c of this lane's first patch starts. The second is 8 patches on.
-  __device__ int at(int c, int y) const {
-    return (c * p() + unsigned(row_ * stride() + y) % p()) * plan_.pitch + patch(0) * stride();
+  // Where row y of channel c starts in a ring, and where this lane's first patch starts in that
+  // row. Its second is 8 patches on.
+  __device__ int ring_row(int c, int y) const {
+    return (c * p() + unsigned(row_ * stride() + y) % p()) * plan_.pitch;
   }
+  __device__ int first_patch() const { return patch(0) * stride(); }
+  __device__ int at(int c, int y) const { return ring_row(c, y) + first_patch(); }
   __device__ int second_patch() const { return 8 * stride(); }
 
   __device__ bool exists(int half) const {
@@ -99,6 +107,7 @@ class Band {
   template <class AddPatches>
   __device__ void march(AddPatches add_patches) {
     const int first = max(top_ - plan_.reach, 0), end = min(top_ + plan_.tile_rows, plan_.end_row);
+#pragma unroll 1
     for (row_ = first; row_ < end; ++row_) {
       read_rows(row_ == first ? 0 : p() - stride());
       __syncthreads();
@@ -108,9 +117,9 @@ class Band {
   }
 
  private:
-  __device__ int patches() const { return plan_.warps * kWarpPatches; }
+  __device__ int patches() const { return plan_.warps * WarpPatches; }
   __device__ int patch(int half) const {
-    return threadIdx.x / 32 * kWarpPatches + 8 * half + lane_row;
+    return threadIdx.x / 32 * WarpPatches + 8 * half + lane_row;
   }
 
   __device__ float source(int c, int64_t row, int64_t col) const {
@@ -120,12 +129,14 @@ class Band {
   }
 
   __device__ void read_rows(int from) const {
+#pragma unroll 1
     for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
       const int64_t col = a_.in.col_offset(origin_ * stride() + x);
-#pragma unroll 2
+#pragma unroll(Channels ? 2 : 1)
       for (int y = row_ * stride() + from; y < row_ * stride() + p(); ++y) {
         const int64_t row = a_.in.row_offset(y);
         float* to = pixels + unsigned(y) % p() * plan_.pitch + x;
+#pragma unroll(Channels ? Channels : 1)
         for (int c = 0; c < channels(); ++c) {
           float value = 0;
           if constexpr (Channels > 0) {
@@ -138,6 +149,12 @@ class Band {
         }
       }
     }
+  }
+
+  // How many of an axis's `count` patches reach this pixel of this cell.
+  __device__ int covering(int cell, int phase, int count) const {
+    const int back = plan_.reach - (plan_.reach * stride() + phase >= p());
+    return min(cell, count - 1) - max(cell - back, 0) + 1;
   }
 
   __device__ float total_weight(int phase_y, int cell, int phase_x) const {
@@ -155,18 +172,20 @@ class Band {
   __device__ void write_rows() const {
     const int plane = p() * plan_.pitch;
     const int64_t out_plane = a_.out.height * a_.out.width;
+#pragma unroll 1
     for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
       const int cell = x / stride(), out_x = origin_ * stride() + x - int(a_.left);
       const bool owned = row_ >= top_ && cell >= plan_.reach && cell < patches() && out_x >= 0 &&
                          out_x < a_.out.width;
       const int64_t col = a_.in.col_offset(origin_ * stride() + x);
+#pragma unroll 1
       for (int phase = 0; phase < stride(); ++phase) {
         const int y = row_ * stride() + phase, out_y = y - int(a_.top);
         float* from = sums + unsigned(y) % p() * plan_.pitch + x;
         if (owned && out_y >= 0 && out_y < a_.out.height) {
           float* out = a_.out.data + image_ * channels() * out_plane + out_y * a_.out.width + out_x;
-          const float total = total_weight(phase, cell, x - cell * stride());
           if constexpr (Channels > 0) {
+            const float total = total_weight(phase, cell, x - cell * stride());
             const int64_t row = a_.in.row_offset(y);
             float result[Channels];
             for (int c = 0; c < Channels; ++c) {
@@ -177,9 +196,14 @@ class Band {
             }
             for (int c = 0; c < Channels; ++c) out[c * out_plane] = result[c];
           } else {
-            for (int c = 0; c < channels(); ++c) out[c * out_plane] = from[c * plane] / total;
+            const float share =
+                fast_reciprocal(float(covering(row_, phase, patch_rows_) *
+                                      covering(origin_ + cell, x - cell * stride(), patch_cols_)));
+#pragma unroll 1
+            for (int c = 0; c < channels(); ++c) out[c * out_plane] = from[c * plane] * share;
           }
         }
+#pragma unroll(Channels ? Channels : 1)
         for (int c = 0; c < channels(); ++c) from[c * plane] = 0;
       }
     }
@@ -193,10 +217,12 @@ class Band {
   int top_, origin_, row_ = 0;  // the tile's first cell row, the band's first cell, the patch row
 };
 
-// The nearest value with tf32's 10 bits of mantissa. Rounding would carry a NaN's bits into its
-// sign.
+constexpr uint32_t kTf32Bits = 0xffffe000u;  // tensor cores ignore the others
+
+// The nearest value with tf32's 10 bits of mantissa. A NaN is set apart, since the carry from its
+// low bits could turn it into zero.
 __device__ __forceinline__ uint32_t round_to_tf32(float x) {
-  return (x == x ? __float_as_uint(x) + 0x1000u : 0x7fffffffu) & 0xffffe000u;
+  return (x == x ? __float_as_uint(x) + 0x1000u : 0x7fffffffu) & kTf32Bits;
 }
 
 }  // namespace patchpca

@@ -78,7 +78,7 @@ PyObject* probe(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
-    {"shrink_fixed", call<ShrinkArgs<FixedRule>>, METH_VARARGS, nullptr},
+    {"shrink_fixed", call<ShrinkArgs<SplitRule>>, METH_VARARGS, nullptr},
     {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>>, METH_VARARGS, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -54,6 +54,9 @@ __device__ __forceinline__ float unpack_f16(uint32_t pair, int half) {
   return __half2float(__ushort_as_half(uint16_t(pair >> 16 * half)));
 }
 
+// Keeps the compiler from moving the computation of `value` into a later loop or branch.
+__device__ __forceinline__ void compute_here(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

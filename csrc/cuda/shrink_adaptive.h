@@ -59,8 +59,6 @@ struct AdaptiveWeights {
   }
 };
 
-#define PATCHPCA_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
 // Two neighbouring tiles of sums, as the 16-bit left-hand operand of the next product.
 template <bool Bf16>
 __device__ __forceinline__ void as_operand(uint32_t (&operand)[4], const float (*tiles)[4]) {
@@ -199,8 +197,6 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2)
     }
   });
 }
-
-#undef PATCHPCA_EACH
 
 template <int C, class Device>
 void launch_adaptive(const ShrinkArgs<AdaptiveRule>& a, Device& device) {

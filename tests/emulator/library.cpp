@@ -23,7 +23,7 @@ int stencil(const char* bytes, int multiprocessors, int backwards) {
   return run<StencilArgs>(bytes, multiprocessors, backwards);
 }
 int shrink_fixed(const char* bytes, int multiprocessors, int backwards) {
-  return run<ShrinkArgs<FixedRule>>(bytes, multiprocessors, backwards);
+  return run<ShrinkArgs<SplitRule>>(bytes, multiprocessors, backwards);
 }
 int shrink_adaptive(const char* bytes, int multiprocessors, int backwards) {
   return run<ShrinkArgs<AdaptiveRule>>(bytes, multiprocessors, backwards);

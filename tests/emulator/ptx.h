@@ -30,6 +30,11 @@ inline float unpack_bf16(uint32_t pair, int half) {
 }
 inline float unpack_tf32(uint32_t bits, int) { return __uint_as_float(bits & 0xffffe000u); }
 
+inline float toward_zero(double x) {
+  constexpr uint64_t beyond_float = (uint64_t(1) << 29) - 1;
+  return float(__builtin_bit_cast(double, __builtin_bit_cast(uint64_t, x) & ~beyond_float));
+}
+
 // A register holds `Packed` neighbours along the inner dimension. Lane 4g + t has those from
 // Packed · t on, and again half the dimension further, of rows g and g + 8 of A and column g of B.
 template <int Packed>
@@ -47,10 +52,15 @@ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int element = 0; element < 4; ++element) {
     const int lower = element / 2, col = 2 * t + element % 2;
-    for (int k = 0; k < 8 * Packed; ++k) {
-      const int half = k / (4 * Packed), holder = k / Packed % 4, i = k % Packed;
-      sum[element] +=
-          lanes[4 * g + holder].a[2 * half + lower][i] * lanes[4 * col + holder].b[half][i];
+    // Products are exact, and the sum is rounded toward zero after each half of them.
+    for (int half = 0; half < 2; ++half) {
+      double exact = sum[element];
+      for (int k = 0; k < 4 * Packed; ++k) {
+        const int holder = k / Packed, i = k % Packed;
+        exact += double(lanes[4 * g + holder].a[2 * half + lower][i]) *
+                 lanes[4 * col + holder].b[half][i];
+      }
+      sum[element] = toward_zero(exact);
     }
   }
 }
@@ -65,6 +75,7 @@ inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint3
   mma<2>(sum, a, b0, b1, unpack_bf16);
 }
 
+inline void compute_here(uint32_t&) {}
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_log(float x) { return std::log(x); }
 inline float from_lane(float value, int lane) { return emulator::exchange(value)[lane]; }

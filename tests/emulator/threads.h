@@ -36,7 +36,7 @@ struct Fiber {
   unsigned exchanges;
 };
 
-constexpr int kMostThreads = 256, kStackBytes = 256 << 10;
+constexpr int kMostThreads = 320, kStackBytes = 256 << 10;
 inline Fiber fibers[kMostThreads];
 inline jmp_buf scheduler;
 inline std::function<void()> kernel;

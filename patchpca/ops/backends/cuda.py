@@ -2,16 +2,20 @@
 
 from functools import cache
 from importlib import import_module
+from struct import pack
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from patchpca.ops.backends import ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
-from patchpca.rules import Rule
+from patchpca.rules import FixedRule, Rule
 from patchpca.torch_private import raw_stream
 
 RULES = ("fixed", "adaptive")
+
+_LARGEST_CHUNK = 80  # components that the fixed rule's kernel takes at a time
 
 
 @cache
@@ -67,5 +71,16 @@ def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bi
     _launch(x, "stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
+def _room_for_split_basis(x: Tensor, rule: FixedRule) -> Tensor:
+    """Both tf32 halves of the basis, twice, padded as csrc/cuda/shrink_fixed.h lays them out."""
+    numbers, components = rule.basis.shape
+    rows = 2 * numbers + 7 * (rule.patch_size(x.shape[1]) + 1)
+    return x.new_empty(2 * rows * (components + _LARGEST_CHUNK))
+
+
 def shrink(out: Tensor, call: ShrinkCall) -> None:
-    _launch(out, *native.shrink_args(out, call))
+    kernel, args = native.shrink_args(out, call)
+    if isinstance(call.rule, FixedRule):
+        room = _room_for_split_basis(call.x, call.rule)
+        args += pack("q", room.data_ptr())
+    _launch(out, kernel, args)
