@@ -21,8 +21,8 @@ from PIL import Image
 from skimage import data
 
 import patchpca
-from patchpca.files import access
-from patchpca.files.document import Reading
+from patchpca.files import formats
+from patchpca.files.document import ReadOptions
 
 ZARR_SIDE, ZARR_CHUNK = 32_768, 1024
 LARGE_TIFF, SMALL_TIFF = (10_000, 10_000), (3162, 3162)
@@ -33,7 +33,7 @@ PHOTOS, PHOTO_SHAPE, TIMED_PHOTOS = 200, (960, 1280), 10
 _MEASURED = """
 import json, re, sys, time
 from pathlib import Path
-import numpy, patchpca, patchpca.files.batch, patchpca.files.formats.tiff_write, rich.progress
+import numpy, patchpca, patchpca.files.batch, patchpca.files.formats.tiff, rich.progress
 from patchpca.cli import app
 patchpca.denoise(numpy.random.default_rng(0).random((64, 64, 3)))
 start = time.perf_counter()
@@ -101,7 +101,7 @@ def tiff_memory_and_scaling(folder: Path) -> None:
 def seconds_on_one_core(path: Path, scratch: Path) -> float:
     """Decoding, denoising and encoding one photo, with nothing else done."""
     start = time.process_time()
-    with access.opened(path, Reading()) as document:
+    with formats.opened(path, ReadOptions()) as document:
         pixels = document.rasters[0].load()[0]
     Image.fromarray(patchpca.denoise(pixels)).save(scratch, quality=95, subsampling=0)
     return time.process_time() - start

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from patchpca.cli.console import complain, plain, reason, say
-from patchpca.files.limits import MAX_MEGAPIXELS
+from patchpca.files.document import MAX_MEGAPIXELS
 
 if TYPE_CHECKING:
     from patchpca.files.batch import Outcome
@@ -82,12 +82,12 @@ def denoise(
     ] = MAX_MEGAPIXELS,
 ) -> None:
     """Denoise images, keeping their depth, alpha, pages and metadata."""
-    from patchpca.files import axes as axis_letters
+    from patchpca.files import axis_letters
     from patchpca.files.batch import Batch
     from patchpca.files.cluster import connected
-    from patchpca.files.denoising import Treatment
-    from patchpca.files.document import Reading
-    from patchpca.files.finding import format_of
+    from patchpca.files.denoised import DenoiseOptions
+    from patchpca.files.document import ReadOptions
+    from patchpca.files.formats import format_of
     from patchpca.files.planning import plan
 
     for name, value in (("--sigma", sigma or 0), ("--strength", strength)):
@@ -95,7 +95,7 @@ def denoise(
             raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
-    reading = Reading(None if axes is None else axis_letters.checked(axes), max_megapixels)
+    read_options = ReadOptions(None if axes is None else axis_letters.checked(axes), max_megapixels)
     work = plan(inputs, output)
     formats = {format_of(job.source) for job in work.jobs}
     if axes and not formats & {"NumPy", "Zarr"}:
@@ -105,13 +105,13 @@ def denoise(
 
     # This machine's GPU says nothing about a cluster's.
     device = device or ("cpu" if cluster else None)
-    treatment = Treatment(sigma, strength, quality.value, _load(model), device, backend.value)
+    options = DenoiseOptions(sigma, strength, quality.value, _load(model), device, backend.value)
     if not cluster and (device or backend != Backend.auto):
-        treatment.check()
+        options.check()
     with ExitStack() as stack:
         sources = [job.source for job in work.jobs]
         check_shared = stack.enter_context(connected(cluster, sources)) if cluster else None
-        batch = Batch(reading, treatment, overwrite, check_shared)
+        batch = Batch(read_options, options, overwrite, check_shared)
         outcomes = stack.enter_context(closing(batch.run(work.jobs)))
         failures = _follow(outcomes, len(work.jobs), "estimated" if sigma is None else "given")
     _conclude(work, failures)

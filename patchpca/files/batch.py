@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from patchpca.files import access
-from patchpca.files.denoising import Denoised, Treatment
-from patchpca.files.document import Reading
+from patchpca.files import formats
+from patchpca.files.denoised import Denoised, DenoiseOptions
+from patchpca.files.document import ReadOptions
 from patchpca.files.planning import Job
 from patchpca.files.threads import worker_pool
 
@@ -24,8 +24,8 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    reading: Reading
-    treatment: Treatment
+    read_options: ReadOptions
+    denoise_options: DenoiseOptions
     overwrite: bool = False
     check_scratch: Callable[[Path], None] | None = None  # sees a job's scratch folder first
 
@@ -52,13 +52,13 @@ class Batch:
             raise PermissionError("there is no permission to look inside it")
         # In this order, the input is closed before an output of the same name replaces it.
         with (
-            access.destination(job.target, job.format, self.overwrite) as partial,
-            access.opened(job.source, self.reading) as noisy,
+            formats.destination(job.target, job.format, self.overwrite) as partial,
+            formats.opened(job.source, self.read_options) as noisy,
         ):
             if self.check_scratch:
                 self.check_scratch(partial.parent)
-            denoised = Denoised(noisy, self.treatment)
-            access.write(partial, denoised.document, job.format)
+            denoised = Denoised(noisy, self.denoise_options)
+            formats.write(partial, denoised.document, job.format)
         return denoised.sigma
 
 

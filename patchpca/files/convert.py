@@ -4,36 +4,41 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from patchpca.files import axes as axis_letters
+from patchpca.files import axis_letters
 from patchpca.files.document import COLOR_SAMPLES, Document, Raster
-
-_BITS = {"PNG": (8, 16), "JPEG": (8,), "WebP": (8,)}
-_LONGEST_SIDE = {"PNG": 10_000_000, "JPEG": 65_500, "WebP": 16_383}
 
 
 def cannot_hold(format: str, what: str) -> ValueError:
     return ValueError(f"{format} cannot hold {what}; write a .tif file instead")
 
 
-def check_fits(document: Document, format: str) -> None:
-    """Refuse what PNG, JPEG or WebP would have to lose."""
-    animates = format != "JPEG" and document.metadata.durations
-    if document.planes > 1 and not animates:
-        raise cannot_hold(format, f"{document.planes} pages or frames")
+def frames(
+    document: Document,
+    format: str,
+    bits: tuple[int, ...],
+    longest_side: int,
+    *,
+    alpha: bool = True,
+    cmyk: bool = False,
+    animates: bool = True,
+) -> Iterator[np.ndarray]:
+    """The planes as they are displayed, for a photo format. Refuses what it would have to lose."""
     raster = document.full_size[0]
     height, width, samples = raster.shape[-3:]
-    if raster.dtype.kind != "u" or raster.dtype.itemsize * 8 not in _BITS[format]:
-        raise cannot_hold(format, f"{raster.dtype.name} samples")
-    if raster.color == "cmyk" and format != "JPEG":
-        raise cannot_hold(format, "CMYK")
-    if samples != COLOR_SAMPLES[raster.color] + len(raster.alpha[:1]):
-        raise cannot_hold(format, f"{samples} channels that are not just colour and alpha")
-    if raster.alpha and format == "JPEG":
-        raise cannot_hold(format, "alpha")
-    if raster.premultiplied:
-        raise cannot_hold(format, "premultiplied alpha")
-    if max(height, width) > _LONGEST_SIDE[format]:
-        raise cannot_hold(format, f"a side of over {_LONGEST_SIDE[format]:,} pixels")
+    is_animation = animates and document.metadata.durations
+    has_extras = samples != COLOR_SAMPLES[raster.color] + len(raster.alpha[:1])
+    for lost, what in (
+        (document.planes > 1 and not is_animation, f"{document.planes} pages or frames"),
+        (raster.dtype.name not in [f"uint{n}" for n in bits], f"{raster.dtype.name} samples"),
+        (raster.color == "cmyk" and not cmyk, "CMYK"),
+        (has_extras, f"{samples} channels that are not just colour and alpha"),
+        (raster.alpha and not alpha, "alpha"),
+        (raster.premultiplied, "premultiplied alpha"),
+        (max(height, width) > longest_side, f"a side of over {longest_side:,} pixels"),
+    ):
+        if lost:
+            raise cannot_hold(format, what)
+    return (displayed(plane, one) for one in document.full_size for plane in planes(one))
 
 
 def planes(raster: Raster) -> Iterator[np.ndarray]:
@@ -56,12 +61,6 @@ def displayed(plane: np.ndarray, raster: Raster) -> np.ndarray:
     return plane
 
 
-def frames(document: Document) -> Iterator[np.ndarray]:
-    for raster in document.full_size:
-        for plane in planes(raster):
-            yield displayed(plane, raster)
-
-
 def upright(array: np.ndarray, orientation: int, y: int = 0, x: int = 1) -> np.ndarray:
     """`array` as an EXIF orientation says to show it."""
     if orientation in (5, 6, 7, 8):
@@ -72,7 +71,7 @@ def upright(array: np.ndarray, orientation: int, y: int = 0, x: int = 1) -> np.n
 
 def as_array(document: Document) -> tuple[np.ndarray, str]:
     """Everything as one array, turned upright as it can carry no tag, and its axis letters."""
-    axes, shape = document.layout()
+    axes, shape = document.axes_and_shape()
     rasters = document.full_size
     if len(rasters) == 1:
         pixels = np.asarray(rasters[0].load())

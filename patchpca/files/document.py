@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from patchpca.files.limits import MAX_MEGAPIXELS
+MAX_MEGAPIXELS = 1000.0
 
 Color = Literal["gray", "rgb", "cmyk", "separate"]
 COLOR_SAMPLES: dict[Color, int] = {"gray": 1, "rgb": 3, "cmyk": 4, "separate": 0}
@@ -48,7 +48,7 @@ class Document:
     format: str
     rasters: list[Raster]
     # The axis letters and the shape of the one array that the full-size rasters make up.
-    layout: Callable[[], tuple[str, tuple[int, ...]]]
+    axes_and_shape: Callable[[], tuple[str, tuple[int, ...]]]
     metadata: Metadata = field(default_factory=Metadata)
     original: Any = None  # what the format's own writer needs to keep everything else
 
@@ -62,8 +62,44 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read a file."""
-
+class ReadOptions:
     axes: str | None = None  # for NumPy and Zarr arrays
     max_megapixels: float = MAX_MEGAPIXELS
+
+    def check_size(self, shape: tuple[int, ...]) -> None:
+        """Refuse (..., H, W, S) before memory is set aside. Every four samples count as a pixel."""
+        megapixels = prod(shape[:-1]) * max(1, shape[-1] / 4) / 1e6
+        if megapixels > self.max_megapixels:
+            raise ValueError(
+                f"it has {megapixels:,.6g} megapixels, over the limit of {self.max_megapixels:,g}; "
+                "--max-megapixels raises the limit"
+            )
+
+
+def squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """Without the axes of length 1, other than Y and X."""
+    sizes = {axis: size for axis, size in zip(axes, shape, strict=True) if size > 1 or axis in "YX"}
+    return "".join(sizes), tuple(sizes.values())
+
+
+def photo(
+    format: str,
+    shape: tuple[int, ...],
+    decode: Callable[[], np.ndarray],
+    metadata: Metadata,
+    original: Any = None,
+    bits: int = 8,
+    cmyk: bool = False,
+) -> Document:
+    """A picture or an animation, (T, H, W, S). Two or four samples include alpha, unless CMYK."""
+
+    def load() -> np.ndarray:
+        try:
+            return decode().reshape(shape)
+        except (OSError, RuntimeError) as error:
+            raise ValueError(f"it is truncated or damaged ({error})") from error
+
+    color: Color = "cmyk" if cmyk else "rgb" if shape[-1] > 2 else "gray"
+    alpha = tuple(range(COLOR_SAMPLES[color], shape[-1]))
+    raster = Raster(shape, np.dtype(np.uint16 if bits > 8 else np.uint8), load, color, alpha)
+    return Document(format, [raster], lambda: squeezed("TYXS", shape), metadata, original)

@@ -1,26 +1,10 @@
-"""Which files are images, by their extensions."""
+"""Finding the images in folders."""
 
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-FORMATS = {
-    **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), "JPEG"),
-    **dict.fromkeys((".png", ".apng"), "PNG"),
-    **dict.fromkeys((".tif", ".tiff", ".btf", ".tf8"), "TIFF"),
-    ".webp": "WebP",
-    ".npy": "NumPy",
-    ".zarr": "Zarr",
-}
-EXTENSIONS = ".png, .jpg, .webp, .tif, .npy or .zarr"
-
-
-def is_zarr(path: Path) -> bool:
-    return any(os.access(path / name, os.F_OK) for name in ("zarr.json", ".zarray", ".zgroup"))
-
-
-def format_of(path: Path) -> str | None:
-    return "Zarr" if is_zarr(path) else FORMATS.get(path.suffix.lower())
+from patchpca.files.formats import EXTENSIONS, format_of, is_zarr
 
 
 def is_folder(path: Path) -> bool:
@@ -52,7 +36,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The files among `paths` and the images anywhere inside its folders. None is an error."""
     paths = [Path(path) for path in paths]
     found: list[Path] = []
-    for path in map(Path, paths):
+    for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
         found += filter(format_of, walk(path)) if is_folder(path) else [path]

@@ -7,8 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from patchpca.files.access import output_format
-from patchpca.files.finding import EXTENSIONS, FORMATS, format_of, is_folder, is_zarr, walk
+from patchpca.files.finding import is_folder, walk
+from patchpca.files.formats import EXTENSIONS, format_of, is_zarr, output_format
 
 
 class Job(NamedTuple):
@@ -29,11 +29,10 @@ def plan(inputs: Sequence[Path], output: Path) -> Plan:
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
     single = len(inputs) == 1 and not is_folder(inputs[0])
     if single and format_of(inputs[0]) is None:
-        raise ValueError(f"'{inputs[0]}' does not end in {EXTENSIONS}")
-    names_image = output.suffix.lower() in FORMATS or is_zarr(output)
+        raise ValueError(f"'{inputs[0]}' does not end in one of {EXTENSIONS}")
+    names_image = format_of(output) is not None
     if single and (names_image or (output.suffix and not output.is_dir())):
-        format = "Zarr" if is_zarr(output) and not output.suffix else output_format(output)
-        result = Plan([Job(inputs[0], output, format)], [])
+        result = Plan([Job(inputs[0], output, output_format(output))], [])
     elif output.is_file() or (names_image and not is_folder(output)):
         raise ValueError(f"'{output}' names one file, where a folder is needed")
     else:

@@ -15,7 +15,7 @@ from patchpca.cli import main
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch, rgb):
     """A folder with photos/0.png to 2.png, the layouts of those seeds at 64×64."""
-    pytest.importorskip("pyvips")
+    pytest.importorskip("imagecodecs")
     monkeypatch.chdir(tmp_path)
     for seed, layout in enumerate(diffusion.preview(diffusion.noise(range(3), (3, 64, 64)), rgb)):
         files.write_picture(f"photos/{seed}.png", layout / 2 + 0.5)

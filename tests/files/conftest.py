@@ -14,8 +14,7 @@ class Result(NamedTuple):
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     """Call the command line in this process, from an empty folder."""
-    for library in ("pyvips", "imagecodecs"):
-        pytest.importorskip(library)
+    pytest.importorskip("imagecodecs")
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):

@@ -17,10 +17,24 @@ def noisy(*shape, dtype=np.uint8, seed=0):
     return (np.random.default_rng(seed).normal(0.5, 0.04, shape) * white).astype(dtype)
 
 
-def is_smoothed(after, before):
+def ramp(height, width, *samples):
+    """Values from 0.2 to 0.8 that change along every axis, so that no flip leaves them alike."""
+    rows, columns = np.linspace(0, 0.25, height), np.linspace(0, 0.2, width)
+    plane = 0.2 + np.add.outer(rows, columns)
+    return np.add.outer(plane, np.linspace(0, 0.15, *samples)) if samples else plane
+
+
+def with_noise(clean, sigma, dtype):
+    return np.random.default_rng(0).normal(clean, sigma).round().astype(dtype)
+
+
+def is_smoothed(after, before, clean):
+    """Whether `after` is at most half as far from `clean` as `before` is."""
     after, before = np.asarray(after, float), np.asarray(before, float)
-    assert after.shape == before.shape
-    return after.std() < before.std() / 2 and abs(after.mean() - before.mean()) < before.std() / 4
+    assert after.shape == before.shape == clean.shape
+    allowed = np.mean((before - clean) ** 2) / 4
+    assert clean.var() > 4 * allowed, "a constant image would pass"
+    return np.mean((after - clean) ** 2) < allowed
 
 
 def camera_exif(orientation=6):
@@ -53,7 +67,7 @@ def png_chunks(data):
 
 
 def raw_png(samples, color_type, depth, interlaced=False, before=(), after=()):
-    """A PNG of any of the standard's layouts, of which libraries write only some."""
+    """A PNG of any of the standard's kinds, of which libraries write only some."""
     adam7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2)]
     rows = b""
     for top, left, down, across in [*adam7, (1, 0, 2, 1)] if interlaced else [(0, 0, 1, 1)]:

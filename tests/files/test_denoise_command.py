@@ -16,7 +16,7 @@ from file_samples import noisy, png_bytes, png_chunks
 from PIL import Image
 
 import patchpca
-from patchpca.files import access, planning
+from patchpca.files import formats, planning
 
 IMAGE = noisy(32, 40, 3)
 EXTENSIONS = ("png", "jpg", "webp", "tif", "npy")
@@ -173,7 +173,7 @@ def test_two_inputs_never_land_on_one_output(run, monkeypatch):
 
 def test_file_that_appears_meanwhile_is_not_overwritten(run, monkeypatch):
     monkeypatch.setattr(
-        access,
+        formats,
         "write",
         lambda partial, *_: [p.write_text(str(p)) for p in (partial, Path("b.png"))],
     )
@@ -261,8 +261,8 @@ def test_limit_is_adjustable(denoise, refuse, extension):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], "torch pyvips imagecodecs tifffile dask zarr"),
-        (["denoise", "--help"], "torch pyvips imagecodecs tifffile dask zarr"),
+        (["--help"], "torch imagecodecs tifffile dask zarr"),
+        (["denoise", "--help"], "torch imagecodecs tifffile dask zarr"),
         (["denoise", "a.png", "-o", "b.png"], "torch dask"),  # refusing a header is quick, too
     ],
 )

@@ -12,11 +12,10 @@ from PIL import Image
 
 import patchpca
 from patchpca.files.batch import Batch
-from patchpca.files.denoising import Treatment
-from patchpca.files.document import Reading
+from patchpca.files.denoised import DenoiseOptions
+from patchpca.files.document import ReadOptions
 from patchpca.files.planning import plan
 
-pytest.importorskip("pyvips")
 imagecodecs = pytest.importorskip("imagecodecs")
 
 seeded = settings(max_examples=50, derandomize=True, deadline=None, database=None)
@@ -38,7 +37,7 @@ def random_array(seed, shape, dtype):
 
 
 def convert(source, target, sigma):
-    batch = Batch(Reading(), Treatment(sigma, quality="fast", device="cpu"))
+    batch = Batch(ReadOptions(), DenoiseOptions(sigma, quality="fast", device="cpu"))
     (outcome,) = batch.run(plan([source], target).jobs)
     assert outcome.error is None
     return target

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from file_samples import ICC, XMP, camera_exif, exif_fields, is_smoothed, noisy
+from file_samples import ICC, XMP, camera_exif, exif_fields, is_smoothed, noisy, ramp, with_noise
 from PIL import Image, ImageOps, PngImagePlugin
 
 import patchpca
@@ -24,6 +24,15 @@ def jpeg_bytes(pixels, **options):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "JPEG", quality=98, **options)
     return file.getvalue()
+
+
+def test_only_the_right_picture_counts_as_smoothed():
+    clean = 255 * ramp(40, 40, 3)
+    before = with_noise(clean, 10, np.uint8)
+    assert is_smoothed(clean, before, clean)
+    flipped = [np.flip(clean, axis) for axis in range(3)]
+    for wrong in (before, np.full_like(clean, clean.mean()), clean + 6, *flipped):
+        assert not is_smoothed(wrong, before, clean)
 
 
 @pytest.mark.parametrize(("source", "target"), list(product(EXTENSIONS, EXTENSIONS)))
@@ -61,13 +70,13 @@ def test_orientation_as_displayed(denoise, orientation):
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
 def test_jpeg_keeps_its_mode_at_high_quality(denoise, mode, progressive):
-    pixels = noisy(64, 64, len(mode)) // 2
-    image = Image.frombytes(mode, (64, 64), pixels.tobytes())
+    clean = 255 * ramp(64, 64, len(mode)).squeeze()
+    image = Image.frombytes(mode, (64, 64), with_noise(clean, 5, np.uint8).tobytes())
     image.save("a.jpg", quality=100, subsampling=0, progressive=progressive)
     denoise("a.jpg", "b.jpg", "--sigma", 5)
     with Image.open("b.jpg") as result:
         assert result.mode == mode
-        assert is_smoothed(result, image)
+        assert is_smoothed(result, image, clean)
         assert max(result.quantization[0]) <= 12
 
 
@@ -136,12 +145,13 @@ def test_lossless_webp_stays_lossless(denoise):
 
 
 def test_lossy_webp_keeps_alpha_exactly(denoise):
-    pixels = noisy(40, 40, 4)
+    clean = 255 * ramp(40, 40, 4)
+    pixels = with_noise(clean, 10, np.uint8)
     Image.fromarray(pixels).save("a.webp", quality=100)
     denoise("a.webp", "b.webp", "--sigma", 10)
     assert b"VP8 " in Path("b.webp").read_bytes()
     np.testing.assert_array_equal(shown("b.webp")[..., 3], pixels[..., 3])
-    assert is_smoothed(shown("b.webp")[..., :3], shown("a.webp")[..., :3])
+    assert is_smoothed(shown("b.webp")[..., :3], shown("a.webp")[..., :3], clean[..., :3])
 
 
 @pytest.mark.parametrize(("source", "target"), list(product(["webp", "png"], ["webp", "png"])))

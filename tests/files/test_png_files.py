@@ -4,7 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from file_samples import ICC, camera_exif, is_smoothed, noisy, png_bytes, png_chunks, raw_png
+from file_samples import (
+    ICC,
+    camera_exif,
+    is_smoothed,
+    noisy,
+    png_bytes,
+    png_chunks,
+    ramp,
+    raw_png,
+    with_noise,
+)
 from PIL import Image
 
 import patchpca
@@ -22,7 +32,7 @@ def pixels_of(name):
 @pytest.mark.parametrize("transparent", [False, True])
 @pytest.mark.parametrize("interlaced", [False, True])
 @pytest.mark.parametrize(("kind", "depth"), [(k, d) for k in DEPTHS for d in DEPTHS[k]])
-def test_every_layout_keeps_its_values(denoise, kind, depth, interlaced, transparent):
+def test_every_kind_of_pixel_keeps_its_values(denoise, kind, depth, interlaced, transparent):
     rng = np.random.default_rng(depth)
     samples = rng.integers(0, 2**depth, (9, 11, SAMPLES[kind]))
     expected, before = samples * (255 // (2**depth - 1) if depth < 8 else 1), []
@@ -48,13 +58,15 @@ def test_every_layout_keeps_its_values(denoise, kind, depth, interlaced, transpa
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize(("colors", "alpha"), [(1, 0), (1, 1), (3, 0), (3, 1)])
 def test_result_is_the_functions_and_alpha_is_untouched(denoise, dtype, colors, alpha):
-    image = noisy(48, 40, colors + alpha, dtype=dtype)
+    white = np.iinfo(dtype).max
+    clean = white * ramp(48, 40, colors + alpha)
+    image = with_noise(clean, 0.04 * white, dtype)
     Path("a.png").write_bytes(imagecodecs.png_encode(image))
     denoise("a.png", "b.png")
     result = pixels_of("b.png")
     np.testing.assert_array_equal(result[..., :colors], patchpca.denoise(image[..., :colors]))
     np.testing.assert_array_equal(result[..., colors:], image[..., colors:])
-    assert is_smoothed(result[..., :colors], image[..., :colors])
+    assert is_smoothed(result[..., :colors], image[..., :colors], clean[..., :colors])
 
 
 def test_descriptive_chunks_survive_byte_for_byte(denoise):

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from file_samples import ICC, XMP, camera_exif, exif_fields, is_smoothed, noisy
+from file_samples import ICC, XMP, camera_exif, exif_fields, is_smoothed, noisy, ramp, with_noise
 from PIL import Image
 
 import patchpca
@@ -24,10 +24,10 @@ def assert_same_tags(source, target):
                 if tag.code not in PLACES:
                     kept = [one.astuple()[3] for one in new.tags.getall(tag.code, [])]
                     assert tag.astuple()[3] in kept, tag.name
-        layouts = [
+        series = [
             [(s.shape, s.axes, s.kind, len(s.levels)) for s in t.series] for t in (before, after)
         ]
-        assert layouts[0] == layouts[1]
+        assert series[0] == series[1]
 
 
 def plane_by_plane(stack):
@@ -229,24 +229,29 @@ def test_twelve_bit_samples_do_not_wrap(denoise):
 
 @pytest.mark.parametrize("shape", [(64, 64), (64, 64, 3)])
 def test_jpeg_compressed(denoise, shape):
-    tifffile.imwrite("a.tif", noisy(*shape) // 2, compression="jpeg", compressionargs={"level": 99})
+    clean = 255 * ramp(*shape)
+    image = with_noise(clean, 5, np.uint8)
+    tifffile.imwrite("a.tif", image, compression="jpeg", compressionargs={"level": 99})
     denoise("a.tif", "b.tif", "--sigma", 5)
-    assert is_smoothed(tifffile.imread("b.tif"), tifffile.imread("a.tif"))
+    assert is_smoothed(tifffile.imread("b.tif"), tifffile.imread("a.tif"), clean)
     with Image.open("b.tif") as result:
-        assert is_smoothed(result, tifffile.imread("a.tif"))
+        assert is_smoothed(result, tifffile.imread("a.tif"), clean)
 
 
 def test_lab_near_grey_stays_near_grey(denoise):
-    signed = np.random.default_rng(0).normal(0, 5, (48, 48, 3)).round().astype(np.int8)
-    signed[..., 0] += 100
+    clean = 100 * ramp(48, 48, 3) - [-20, 50, 50]  # a and b cross zero
+    signed = with_noise(clean, 5, np.int8)
     tifffile.imwrite("a.tif", signed.view(np.uint8), photometric="cielab")
     denoise("a.tif", "b.tif")
-    assert is_smoothed(tifffile.imread("b.tif").view(np.int8)[..., 1:], signed[..., 1:])
+    assert is_smoothed(
+        tifffile.imread("b.tif").view(np.int8)[..., 1:], signed[..., 1:], clean[..., 1:]
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
 def test_missing_pixels_of_a_map_stay_missing(denoise, dtype):
-    heights = np.random.default_rng(0).normal(500, 20, (64, 64)).astype(dtype)
+    clean = 1000 * ramp(64, 64)
+    heights = with_noise(clean, 20, dtype)
     missing = np.random.default_rng(1).random(heights.shape) < 0.01
     missing[:20, :20] = True
     tifffile.imwrite(
@@ -256,7 +261,7 @@ def test_missing_pixels_of_a_map_stay_missing(denoise, dtype):
     result = tifffile.imread("b.tif")
     assert result.dtype == dtype
     np.testing.assert_array_equal(result == -9999, missing)
-    assert is_smoothed(result[~missing], heights[~missing])
+    assert is_smoothed(result[~missing], heights[~missing], clean[~missing])
 
 
 def test_transparency_mask_is_copied(denoise):

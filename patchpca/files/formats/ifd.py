@@ -1,97 +1,74 @@
-"""Copying tag directories, of which TIFF and EXIF are made, with no value or type changed."""
+"""Copying the tag directories (IFDs) that TIFF and EXIF are made of, with no value changed.
+
+tifffile parses them. They are written here, since Pillow's writer changes types and text.
+"""
 
 import io
+import logging
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
-from typing import IO, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from tifffile import DATATYPE, TIFF, TiffFile, TiffFormat, TiffTag
+
+from patchpca.files.document import Metadata
+
+# What tifffile logs of damage is found here too, and raised.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT = 274, 282, 283, 296
-BYTE, ASCII, SHORT, LONG, RATIONAL, UNDEFINED, SIGNED_RATIONAL, LONG8 = 1, 2, 3, 4, 5, 7, 10, 16
+EXIF_PREFIX = b"Exif\0\0"
 
 _DIRECTORIES = (34665, 34853, 40965)  # EXIF, GPS and interoperability
-_DTYPES = dict(
-    enumerate(["u1", "u1", "u2", "u4", "u4", "i1", "u1", "i2", "i4", "i4", "f4", "f8", "u4"], 1)
-)
-_DTYPES |= {16: "u8", 17: "i8", 18: "u8"}
-
-
-class Dialect(NamedTuple):
-    order: Literal["<", ">"]
-    big: bool = False
-
-    @property
-    def entries(self) -> struct.Struct:
-        return struct.Struct(self.order + ("Q" if self.big else "H"))
-
-    @property
-    def offset(self) -> struct.Struct:
-        return struct.Struct(self.order + ("Q" if self.big else "I"))
-
-    @property
-    def entry(self) -> struct.Struct:
-        return struct.Struct(self.order + ("HHQ8s" if self.big else "HHI4s"))
 
 
 class Tag(NamedTuple):
     code: int
     kind: int
-    values: np.ndarray  # a fraction is two of them
+    values: np.ndarray  # a row for each value: a fraction's has two numbers
     children: Sequence["Tag"] = ()  # of a tag that points to another directory
 
-    @property
-    def length(self) -> int:
-        return len(self.values) // _numbers_per_value(self.kind)
 
-
-def _numbers_per_value(kind: int) -> int:
-    return 2 if kind in (RATIONAL, SIGNED_RATIONAL) else 1
-
-
-def tag(code: int, kind: int, values: bytes | Sequence[int]) -> Tag:
-    return Tag(code, kind, np.array(list(values), _DTYPES[kind]))
+def tag(code: int, kind: int, values: bytes | Sequence[int], order: str = "=") -> Tag:
+    """A tag of numbers, or of bytes as a file with this byte order stores them."""
+    width, letter = TIFF.DATA_FORMATS[kind].replace("s", "B")
+    array: Any = np.frombuffer if isinstance(values, bytes) else np.array
+    return Tag(code, kind, array(values, order + letter).reshape(-1, int(width)))
 
 
 def find(tags: Sequence[Tag], code: int) -> np.ndarray | None:
     return next((tag.values for tag in tags if tag.code == code and len(tag.values)), None)
 
 
-def read(file: IO[bytes], offset: int, dialect: Dialect, depth: int = 0) -> tuple[list[Tag], int]:
-    """The directory at `offset`, and the offset of the next. EOFError if it is cut short."""
-    size = file.seek(0, io.SEEK_END) or file.tell()
-
-    def take(start: int, length: int) -> bytes:
-        if start + length > size:
-            raise EOFError
-        file.seek(start)
-        return file.read(length)
-
-    (count,) = dialect.entries.unpack(take(offset, dialect.entries.size))
-    entries = take(offset + dialect.entries.size, count * dialect.entry.size)
-    pointer = file.read(dialect.offset.size)
-    following = dialect.offset.unpack(pointer)[0] if len(pointer) == dialect.offset.size else size
+def read(tiff: TiffFile, offset: int, depth: int = 0) -> list[Tag]:
+    """The directory at `offset`. Raises EOFError or struct.error if it is cut short."""
+    file, form = tiff.filehandle, tiff.tiff
+    file.seek(offset)
+    (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
     tags = []
-    for code, kind, length, stored in dialect.entry.iter_unpack(entries):
-        if kind not in _DTYPES:
-            continue
-        dtype = np.dtype(dialect.order + _DTYPES[kind])
-        length *= _numbers_per_value(kind) * dtype.itemsize
-        if length > len(stored):
-            stored = take(dialect.offset.unpack(stored)[0], length)
-        values = np.frombuffer(stored[:length], dtype)
-        if code not in _DIRECTORIES:
-            tags.append(Tag(code, kind, values))
-        elif depth < 2 and len(values):
-            with suppress(EOFError):  # editors often leave such a pointer behind with no target
-                if children := read(file, int(values[0]), dialect, depth + 1)[0]:
-                    tags.append(Tag(code, kind, values, children))
-    return tags, following
+    for index in range(count):
+        place = offset + form.tagnosize + index * form.tagsize
+        entry = TiffTag.fromfile(tiff, offset=place, validate=False)
+        if entry.code in _DIRECTORIES:
+            with suppress(EOFError, struct.error):  # editors leave pointers with no target behind
+                if depth < 2 and entry.valueoffset:
+                    children = read(tiff, entry.valueoffset, depth + 1)
+                    tags += [Tag(entry.code, entry.dtype, np.empty(0), children)] * bool(children)
+        elif entry.dtype in TIFF.DATA_FORMATS:
+            inline = entry.valuebytecount <= form.offsetsize
+            start = place + form.tagsize - form.offsetsize if inline else entry.valueoffset
+            if start + entry.valuebytecount > file.size:
+                raise EOFError("a tag lies past the end")
+            file.seek(start)
+            stored = file.read(entry.valuebytecount)
+            tags.append(tag(entry.code, entry.dtype, stored, form.byteorder))
+    return tags
 
 
-def append(file: IO[bytes], tags: Sequence[Tag], dialect: Dialect) -> int:
+def append(file: Any, tags: Sequence[Tag], form: TiffFormat) -> int:
     """Write a directory at the end of `file`, and return its offset."""
 
     def put(data: bytes) -> int:
@@ -99,82 +76,65 @@ def append(file: IO[bytes], tags: Sequence[Tag], dialect: Dialect) -> int:
         file.write(bytes(file.tell() % 2) + data)  # offsets must be even
         return file.tell() - len(data)
 
-    entries = b""
-    for tag in sorted(linked(file, tags, dialect), key=lambda tag: tag.code):
-        stored = tag.values.astype(dialect.order + _DTYPES[tag.kind]).tobytes()
-        if len(stored) > dialect.offset.size:
-            stored = dialect.offset.pack(put(stored))
-        entries += dialect.entry.pack(tag.code, tag.kind, tag.length, stored)
-    return put(dialect.entries.pack(len(tags)) + entries + dialect.offset.pack(0))
+    entries = struct.pack(form.tagnoformat, len(tags))
+    for code, kind, values, _ in sorted(linked(file, tags, form), key=lambda tag: tag.code):
+        stored = values.astype(values.dtype.newbyteorder(form.byteorder)).tobytes()
+        if len(stored) > form.offsetsize:
+            stored = struct.pack(form.offsetformat, put(stored))
+        entries += struct.pack(form.tagheaderformat, code, kind, len(values), stored)
+    return put(entries + bytes(form.offsetsize))
 
 
-def linked(file: IO[bytes], tags: Sequence[Tag], dialect: Dialect) -> list[Tag]:
+def linked(file: Any, tags: Sequence[Tag], form: TiffFormat) -> list[Tag]:
     """Append the directories that `tags` point to, and return `tags` pointing at those."""
-    kind = LONG8 if dialect.big else LONG
-    return [
-        tag(one.code, kind, [append(file, one.children, dialect)]) if one.children else one
-        for one in tags
-    ]
+    kind = DATATYPE.LONG8 if form.is_bigtiff else DATATYPE.LONG
+    return [tag(t.code, kind, [append(file, t.children, form)]) if t.children else t for t in tags]
 
 
 def read_exif(exif: bytes | None) -> list[Tag]:
     if not exif:
         return []
-    dialect = Dialect("<" if exif.startswith(b"II") else ">")
     try:
-        return read(io.BytesIO(exif), dialect.offset.unpack(exif[4:8])[0], dialect)[0]
-    except (EOFError, struct.error) as error:
+        tiff = TiffFile(io.BytesIO(exif))
+        return read(tiff, tiff.pages.first.offset)
+    except (ValueError, TypeError, LookupError, EOFError, struct.error) as error:
         raise ValueError("its EXIF data is damaged") from error
 
 
 def pack_exif(tags: Sequence[Tag]) -> bytes | None:
-    if not tags:
-        return None
     # A camera maker's notes may be in the byte order of what surrounds them.
     swapped = any(tag.values.dtype.byteorder == ">" for tag in tags)
-    dialect, file = Dialect(">" if swapped else "<"), io.BytesIO(bytes(8))
-    start = dialect.offset.pack(append(file, tags, dialect))
-    return (b"MM\0*" if swapped else b"II*\0") + start + file.getvalue()[8:]
-
-
-def readable_tags(exif: bytes | None) -> list[Tag]:
-    """No tags if the EXIF is damaged, as a viewer sees it. It can still be copied whole."""
-    with suppress(ValueError):
-        return read_exif(exif)
-    return []
-
-
-def orientation(tags: Sequence[Tag]) -> int:
-    values = find(tags, ORIENTATION)
-    return 1 if values is None else int(values[0])
+    form, file = TIFF.CLASSIC_BE if swapped else TIFF.CLASSIC_LE, io.BytesIO(bytes(8))
+    start = struct.pack(form.offsetformat, append(file, tags, form))
+    return (b"MM\0*" if swapped else b"II*\0") + start + file.getvalue()[8:] if tags else None
 
 
 def resolution(tags: Sequence[Tag]) -> tuple[list[Fraction], int] | None:
     """Pixels per unit along x and y, and the unit: 1 for none, 2 the inch, 3 the centimetre."""
-    found = []
-    for code in (X_RESOLUTION, Y_RESOLUTION):
-        values = find(tags, code)
-        if values is None or not values.all():
-            return None
-        found.append(Fraction(values[0].item()) / Fraction(values[1:].prod().item()))
-    unit = find(tags, RESOLUTION_UNIT)
-    return found, 2 if unit is None else int(unit[0])
+    x, y, unit = (find(tags, code) for code in (X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT))
+    if x is None or y is None or not (x.all() and y.all()):
+        return None
+    return [Fraction(*dots[0].tolist()) for dots in (x, y)], 2 if unit is None else unit.item(0)
 
 
-def dpi(tags: Sequence[Tag]) -> tuple[float, float] | None:
+def metadata(exif: bytes | None, dpi: tuple[float, float] | None = None, **rest: Any) -> Metadata:
+    """Metadata with the orientation of `exif`, and its pixel size unless `dpi` is given."""
+    exif, tags = (exif or b"").removeprefix(EXIF_PREFIX) or None, []
+    with suppress(ValueError):  # viewers pass over damaged EXIF, and it can still be copied whole
+        tags = read_exif(exif)
     (x, y), unit = resolution(tags) or ((0, 0), 1)
-    per_inch = {2: 1.0, 3: 2.54}.get(unit)
-    return (float(x * per_inch), float(y * per_inch)) if per_inch else None
+    if dpi is None and (per_inch := {2: 1.0, 3: 2.54}.get(unit)):
+        dpi = x * per_inch, y * per_inch
+    turn = find(tags, ORIENTATION)
+    return Metadata(exif=exif, dpi=dpi, orientation=1 if turn is None else turn.item(0), **rest)
 
 
-def with_dpi(exif: bytes | None, dots: tuple[float, float] | None) -> bytes | None:
-    """`exif`, with a pixel size if it has none."""
-    if dots is None or not all(dots) or resolution(tags := read_exif(exif)):
-        return exif
-    x, y = (Fraction(one).limit_denominator(max(1, int(2**31 / max(one, 1)))) for one in dots)
-    added = [
-        tag(X_RESOLUTION, RATIONAL, x.as_integer_ratio()),
-        tag(Y_RESOLUTION, RATIONAL, y.as_integer_ratio()),
-        tag(RESOLUTION_UNIT, SHORT, [2]),
-    ]
+def exif_with_dpi(metadata: Metadata) -> bytes | None:
+    """The EXIF, with the pixel size added if it has none."""
+    if not (metadata.dpi and all(metadata.dpi)) or resolution(tags := read_exif(metadata.exif)):
+        return metadata.exif
+    added = [tag(RESOLUTION_UNIT, DATATYPE.SHORT, [2])]
+    for code, dots in zip((X_RESOLUTION, Y_RESOLUTION), metadata.dpi, strict=True):
+        fraction = Fraction(dots).limit_denominator(max(1, int(2**31 / max(dots, 1))))
+        added.append(tag(code, DATATYPE.RATIONAL, fraction.as_integer_ratio()))
     return pack_exif([one for one in tags if find(added, one.code) is None] + added)

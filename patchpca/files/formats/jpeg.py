@@ -1,30 +1,35 @@
 """JPEG: a new picture between the file's own metadata segments and whatever followed it."""
 
+import io
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from patchpca.files import convert
-from patchpca.files.document import Document, Metadata
-from patchpca.files.formats import ifd, vips
+from patchpca.files.document import Document, ReadOptions, photo
+from patchpca.files.formats import ifd
 
 QUALITY = 95
 
-_START, _END, _COMMENT = 0xD8, 0xD9, 0xFE
-_JFIF, _APP1, _APP2, _ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
+_END, _SCAN, _COMMENT, _APP2, _ADOBE = 0xD9, 0xDA, 0xFE, 0xE2, 0xEE
 _DESCRIPTIVE = {*range(0xE0, 0xF0), _COMMENT} - {_ADOBE}  # Adobe's says how pixels are stored
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers are part of a scan
-_LONGEST_SEGMENT = 65533
+_LONGEST_METADATA = 65504
 _PICTURE_INDEX = 0xB002
+_FILLER = bytes(range(255)) * 4  # holds no marker
 
 
 class Segment(NamedTuple):
     marker: int
     body: bytes
-    start: int = 0
+    start: int
 
 
 class Original(NamedTuple):
@@ -37,85 +42,86 @@ def _segments(data: bytes) -> Iterator[Segment]:
     position = 2
     while found := _MARKER.search(data, position):
         marker, position = found[0][1], found.end()
-        if marker == _END:
-            yield Segment(marker, b"", found.start())
-            return
         end = position + int.from_bytes(data[position : position + 2])
         yield Segment(marker, data[position + 2 : end], found.start())
+        if marker == _END:
+            return
         position = end
     raise ValueError("it is truncated")
 
 
-def read(data: bytes, max_megapixels: float) -> Document:
-    document = vips.read(data, "JPEG", max_megapixels)
+def read(file: IO[bytes], options: ReadOptions) -> Document:
+    data = file.read()
     *segments, end = _segments(data)
-    segments = [segment for segment in segments if segment.marker in _DESCRIPTIVE]
-    metadata = replace(document.metadata, dpi=_dpi(segments) or document.metadata.dpi, lossy=True)
-    original = Original(segments, end.start + 2, data[end.start + 2 :])
-    if original.trailer.startswith(bytes([0xFF, _START, 0xFF])):
-        list(_segments(original.trailer))  # a second picture has to be whole too
-    return replace(document, metadata=metadata, original=original)
+    trailer = data[end.start + 2 :]
+    if trailer.startswith(b"\xff\xd8\xff"):
+        list(_segments(trailer))  # a second picture has to be whole too
+    header = JpegImageFile(io.BytesIO(data))
+    info, scans = header.info, sum(segment.marker == _SCAN for segment in segments)
+    dpi = info["dpi"] if info.get("jfif_unit") in (1, 2) else None
+    icc, xmp = info.get("icc_profile"), info.get("xmp")
+    metadata = ifd.metadata(info.get("exif"), dpi, icc=icc, xmp=xmp, lossy=True)
+    original = Original([s for s in segments if s.marker in _DESCRIPTIVE], end.start + 2, trailer)
+    options.check_size(shape := (1, header.height, header.width, len(header.mode)))
+    decode = partial(_decode, data[: end.start], scans)
+    return photo("JPEG", shape, decode, metadata, original, cmyk=header.mode == "CMYK")
 
 
-def _dpi(segments: list[Segment]) -> tuple[float, float] | None:
-    for marker, body, _ in segments:
-        if marker == _JFIF and body.startswith(b"JFIF\0") and len(body) >= 12 and body[7] in (1, 2):
-            x, y = struct.unpack_from(">2H", body, 8)
-            return (x, y) if body[7] == 1 else (x * 2.54, y * 2.54)
-    return None
+def _decode(picture: bytes, scans: int) -> np.ndarray:
+    """libjpeg paints what is missing grey and goes on, so a picture cut short has to be caught."""
+
+    def decode(ending: bytes) -> np.ndarray:
+        return np.atleast_3d(JpegImageFile(io.BytesIO(picture + ending + b"\xff\xd9")))
+
+    pixels = decode(b"")
+    may_be_short = scans > 1 or np.isin(pixels[-1, -1], (127, 128)).all()
+    if may_be_short and not np.array_equal(pixels, decode(_FILLER)):  # a whole one reads no further
+        raise ValueError("it is truncated")
+    return pixels
 
 
 def write(path: Path, document: Document) -> None:
-    convert.check_fits(document, "JPEG")
-    same_format = document.format == "JPEG"
-    original = (
-        document.original if same_format else Original([*_described(document.metadata)], 0, b"")
+    (frame,) = convert.frames(
+        document, "JPEG", (8,), 65_500, alpha=False, cmyk=True, animates=False
     )
-    (frame,) = convert.frames(document)
-    color = document.full_size[0].color
-    encoded = vips.encode(frame, color, ".jpg", Q=QUALITY, subsample_mode="off")
+    mode = {1: "L", 3: "RGB", 4: "CMYK"}[frame.shape[2]]
+    image = Image.frombytes(mode, frame.shape[1::-1], frame.tobytes())
+    described = {} if document.format == "JPEG" else _metadata_options(document)
+    # Pillow lets other threads run while it encodes into a file, but not into memory.
+    image.save(path, "JPEG", quality=QUALITY, subsampling=0, **described)
+    if document.format == "JPEG":
+        path.write_bytes(_spliced(path.read_bytes(), document.original))
+
+
+def _spliced(encoded: bytes, original: Original) -> bytes:
     tables = next(s.start for s in _segments(encoded) if s.marker not in _DESCRIPTIVE)
     length = 2 + sum(4 + len(segment.body) for segment in original.segments) + len(encoded) - tables
-    with path.open("wb") as file:
-        file.write(bytes([0xFF, _START]))
-        for marker, body, start in original.segments:
-            if marker == _APP2 and body.startswith(b"MPF\0"):
-                growth = (length - file.tell()) - (original.picture_length - start)
-                body = body[:4] + _moved_index(body[4:], length, growth)
-            file.write(struct.pack(">2BH", 0xFF, marker, len(body) + 2) + body)
-        file.write(encoded[tables:] + original.trailer)
+    head = bytearray(encoded[:2])
+    for marker, body, start in original.segments:
+        if marker == _APP2 and body.startswith(b"MPF\0"):
+            growth = (length - len(head)) - (original.picture_length - start)
+            body = body[:4] + _moved_index(body[4:], length, growth)
+        head += struct.pack(">2BH", 0xFF, marker, len(body) + 2) + body
+    return b"".join([head, encoded[tables:], original.trailer])
 
 
 def _moved_index(index: bytes, first_length: int, growth: int) -> bytes:
     """The index of the pictures in the trailer, now that they lie `growth` bytes further on."""
-    order = "<" if index.startswith(b"II") else ">"
-    for tag in ifd.read_exif(index):
-        if tag.code == _PICTURE_INDEX:
-            entry, old = struct.Struct(f"{order}4I"), tag.values.tobytes()
-            new = b"".join(
-                entry.pack(kind, *((size, offset + growth) if offset else (first_length, 0)), links)
-                for kind, size, offset, links in entry.iter_unpack(old)
-            )
-            return index.replace(old, new)
-    return index
+    if (table := ifd.find(ifd.read_exif(index), _PICTURE_INDEX)) is None:
+        return index
+    entries = table.copy().reshape(-1, 16).view("<u4" if index.startswith(b"II") else ">u4")
+    entries[0, 1] = first_length  # a row has the kind, length, offset and links of a picture
+    entries[1:, 2] = entries[1:, 2].astype(int) + growth
+    return index.replace(table.tobytes(), entries.tobytes())
 
 
-def _described(metadata: Metadata) -> Iterator[Segment]:
-    dpi = [round(dots) for dots in metadata.dpi or ()]
-    density = (1, *dpi) if dpi and 0 < min(dpi) <= max(dpi) < 2**16 else (0, 1, 1)
-    yield Segment(_JFIF, b"JFIF\0\1\2" + struct.pack(">B2H2x", *density))
-    exact = metadata.dpi is None or metadata.dpi == density[1:]
-    exif = metadata.exif if exact else ifd.with_dpi(metadata.exif, metadata.dpi)
-    for name, prefix, body in (
-        ("EXIF", vips.EXIF_PREFIX, exif),
-        ("XMP", b"http://ns.adobe.com/xap/1.0/\0", metadata.xmp),
-    ):
-        if body and len(prefix + body) > _LONGEST_SEGMENT:
+def _metadata_options(document: Document) -> dict:
+    metadata = document.metadata
+    dpi = metadata.dpi if metadata.dpi and max(metadata.dpi) < 2**16 - 1 else (0, 0)
+    whole = metadata.dpi == tuple(map(round, dpi))  # JFIF holds only whole numbers
+    exif = metadata.exif if whole else ifd.exif_with_dpi(metadata)
+    for name, body in (("EXIF", exif), ("XMP", metadata.xmp)):
+        if len(body or b"") > _LONGEST_METADATA:
             raise convert.cannot_hold("JPEG", f"over 64 kB of {name}")
-        if body:
-            yield Segment(_APP1, prefix + body)
-    icc, room = metadata.icc or b"", _LONGEST_SEGMENT - 14
-    starts = range(0, len(icc), room)
-    for number, start in enumerate(starts, 1):
-        prefix = b"ICC_PROFILE\0" + bytes([number, len(starts)])
-        yield Segment(_APP2, prefix + icc[start : start + room])
+    exif = ifd.EXIF_PREFIX + exif if exif else b""
+    return {"exif": exif, "xmp": metadata.xmp, "icc_profile": metadata.icc, "dpi": dpi}

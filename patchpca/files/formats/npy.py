@@ -1,23 +1,22 @@
 """NumPy's .npy files."""
 
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from patchpca.files import axes as axis_letters
-from patchpca.files import convert
-from patchpca.files.document import Document, Reading
-from patchpca.files.limits import check_size
+from patchpca.files import axis_letters, convert
+from patchpca.files.document import Document, ReadOptions
 
 
-def read(path: Path, reading: Reading) -> Document:
+def read(file: IO[bytes], options: ReadOptions) -> Document:
     try:
-        array = np.lib.format.open_memmap(path, mode="r")  # never runs a pickle
+        array = np.lib.format.open_memmap(file.name, mode="r")  # never runs a pickle
     except ValueError as error:
         raise ValueError(f"it is truncated or is not an array of numbers ({error})") from error
-    axes = axis_letters.resolve(reading.axes, array.shape)
+    axes = axis_letters.resolve(options.axes, array.shape)
     raster = axis_letters.to_raster(axes, array.shape, array.dtype, lambda: np.asarray(array))
-    check_size(raster.shape[-3:], reading.max_megapixels)
+    options.check_size(raster.shape[-3:])
     return Document("NumPy", [raster], lambda: (axes, array.shape))
 
 

@@ -1,23 +1,29 @@
 """PNG and animated PNG: new pixel chunks among the file's own descriptive ones."""
 
+import logging
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
-import numpy as np
+import imagecodecs
 
 from patchpca.files import convert
-from patchpca.files.document import Document, Metadata, Raster
-from patchpca.files.formats import ifd, vips
-from patchpca.files.limits import check_size
+from patchpca.files.document import Document, Metadata, ReadOptions, photo
+from patchpca.files.formats import ifd
+
+# libpng warns of descriptive chunks, which are copied as they are.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 Chunk = tuple[bytes, bytes]
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _INCH = 0.0254
 _PALETTE = 3
+_SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}  # by the header's kind of pixel
+_LONGEST_METADATA = 2**27
+_XMP = b"XML:com.adobe.xmp\0"
 _FRAME_CONTROL = struct.Struct(">5I2H2B")
 # Chunks that the standard calls unsafe to copy, but that say nothing of how pixels are stored.
 _STILL_TRUE = b"gAMA cHRM sRGB iCCP cICP mDCV cLLI tIME sPLT sCAL pCAL sTER".split()
@@ -40,45 +46,50 @@ def _chunks(data: bytes) -> Iterator[Chunk]:
         position = end
 
 
-def read(data: bytes, max_megapixels: float) -> Document:
-    document = vips.read(data, "PNG", max_megapixels)
-    raster, metadata = document.rasters[0], document.metadata
+def read(file: IO[bytes], options: ReadOptions) -> Document:
+    data = file.read()
     chunks = [(kind, b"" if kind in (b"IDAT", b"fdAT") else body) for kind, body in _chunks(data)]
     named = dict(chunks)
-    if exif := named.get(b"eXIf", b"").removeprefix(vips.EXIF_PREFIX):  # it may follow the pixels
-        metadata = replace(
-            metadata, exif=exif, orientation=ifd.orientation(ifd.readable_tags(exif))
-        )
-    if named.get(b"pHYs", b"")[8:] == b"\x01":
-        x, y = struct.unpack(">2I", named[b"pHYs"][:8])
-        metadata = replace(metadata, dpi=(x * _INCH, y * _INCH))
-    if b"acTL" in named:
-        controls = [_FRAME_CONTROL.unpack(body) for kind, body in chunks if kind == b"fcTL"]
-        durations = tuple(round(1000 * c[5] / (c[6] or 100)) for c in controls)
-        metadata = replace(metadata, durations=durations, plays=int.from_bytes(named[b"acTL"][4:]))
-        raster = _animation(data, raster, len(controls) + _has_cover(chunks))
-        check_size(raster.shape, max_megapixels)
-    return replace(vips.document_of("PNG", raster, metadata), original=chunks)
+    width, height, depth, kind_of_pixel = struct.unpack_from(">2I2B", named[b"IHDR"])
+    samples = _SAMPLES[kind_of_pixel]
+    samples += samples % 2 and b"tRNS" in named
+    # An image before the first frame's control chunk is a cover, for viewers that cannot animate.
+    order = [kind for kind, _ in chunks if kind in (b"IDAT", b"fcTL")]
+    count = len(_delays(chunks)) + (order[0] == b"IDAT") if b"acTL" in named else 1
+    options.check_size(shape := (count, height, width, samples))
+    decode = imagecodecs.apng_decode if count > 1 else imagecodecs.png_decode
+    return photo("PNG", shape, lambda: decode(data), _metadata(chunks), chunks, depth)
 
 
-def _has_cover(chunks: list[Chunk]) -> bool:
-    """Whether the first image is only for viewers that cannot animate."""
-    return next(kind for kind, _ in chunks if kind in (b"IDAT", b"fcTL")) == b"IDAT"
+def _delays(chunks: list[Chunk]) -> list[tuple[int, ...]]:
+    """Each frame's time on screen, as a fraction of a second."""
+    return [_FRAME_CONTROL.unpack(body)[5:7] for kind, body in chunks if kind == b"fcTL"]
 
 
-def _animation(data: bytes, first: Raster, count: int) -> Raster:
-    shape = (count, *first.shape[1:])
+def _metadata(chunks: list[Chunk]) -> Metadata:
+    # Pillow's parser would decode the pixels to reach the chunks after them, and limits text.
+    named = dict(chunks)
+    icc = _inflated(named[b"iCCP"].partition(b"\0")[2][1:]) if b"iCCP" in named else None
+    xmp = next((body for kind, body in chunks if kind == b"iTXt" and body.startswith(_XMP)), None)
+    if xmp:
+        text = xmp[len(_XMP) + 2 :].split(b"\0", 2)[2]
+        xmp = _inflated(text) if xmp[len(_XMP)] else text
+    x, y, in_metres = struct.unpack(">2IB", named.get(b"pHYs", bytes(9)))
+    return ifd.metadata(
+        named.get(b"eXIf"),
+        (x * _INCH, y * _INCH) if in_metres else None,
+        icc=icc,
+        xmp=xmp,
+        durations=tuple(round(1000 * time / (unit or 100)) for time, unit in _delays(chunks)),
+        plays=int.from_bytes(named.get(b"acTL", b"")[4:]),
+    )
 
-    def load() -> np.ndarray:
-        import imagecodecs
 
-        return imagecodecs.apng_decode(data).reshape(shape)
-
-    return replace(first, shape=shape, load=load)
+def _inflated(data: bytes) -> bytes:
+    return zlib.decompressobj().decompress(data, _LONGEST_METADATA)
 
 
 def write(path: Path, document: Document) -> None:
-    convert.check_fits(document, "PNG")
     with path.open("wb") as file:
         file.write(_SIGNATURE)
         for kind, body in _new_chunks(document):
@@ -86,17 +97,18 @@ def write(path: Path, document: Document) -> None:
 
 
 def _new_chunks(document: Document) -> Iterator[Chunk]:
-    metadata, raster = document.metadata, document.full_size[0]
-    height, width = raster.shape[-3:-1]
-    delays = _delays(document)
+    metadata, same_format = document.metadata, document.format == "PNG"
+    delays = [(ms, 1000) if ms < 2**16 else (round(ms / 1000), 1) for ms in metadata.durations]
+    delays = _delays(document.original) if same_format else delays
     cover = document.planes - len(delays)
     sequence = iter(range(2**31))
-    for index, frame in enumerate(convert.frames(document)):
-        encoded = vips.encode(frame, raster.color, ".png", compression=4, filter="paeth")
+    for index, frame in enumerate(convert.frames(document, "PNG", (8, 16), 1_000_000)):
+        height, width = frame.shape[:2]
+        packed = frame.ravel().reshape(frame.shape)  # the encoder checks even unused strides
+        encoded = bytes(imagecodecs.png_encode(packed, 4, filter=imagecodecs.PNG.FILTER.PAETH))
         header, *rest = _chunks(encoded)
         if index == 0:
             yield header
-            same_format = document.format == "PNG"
             yield from _kept(document.original, header[1]) if same_format else _described(metadata)
             if delays:
                 yield b"acTL", struct.pack(">2I", len(delays), metadata.plays)
@@ -106,14 +118,6 @@ def _new_chunks(document: Document) -> Iterator[Chunk]:
         for body in (body for kind, body in rest if kind == b"IDAT"):
             yield (b"fdAT", next(sequence).to_bytes(4) + body) if index else (b"IDAT", body)
     yield b"IEND", b""
-
-
-def _delays(document: Document) -> list[tuple[int, ...]]:
-    """Each frame's time on screen, as a fraction of a second."""
-    durations = document.metadata.durations
-    if durations and document.format == "PNG":
-        return [_FRAME_CONTROL.unpack(b)[5:7] for kind, b in document.original if kind == b"fcTL"]
-    return [(ms, 1000) if ms < 2**16 else (round(ms / 1000), 1) for ms in durations]
 
 
 def _kept(chunks: list[Chunk], new_header: bytes) -> Iterator[Chunk]:
@@ -137,7 +141,7 @@ def _described(metadata: Metadata) -> Iterator[Chunk]:
     if metadata.exif:
         yield b"eXIf", metadata.exif
     if metadata.xmp:
-        yield b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + metadata.xmp
+        yield b"iTXt", _XMP + bytes(4) + metadata.xmp
     if metadata.dpi:
         x, y = (round(dots / _INCH) for dots in metadata.dpi)
         if max(x, y) >= 2**31:

@@ -1,42 +1,54 @@
-"""WebP, still or animated. Pillow writes it, since libvips would rewrite the EXIF."""
+"""WebP, still or animated."""
 
-from dataclasses import replace
+import io
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageSequence
+from PIL.WebPImagePlugin import WebPImageFile
 
 from patchpca.files import convert
-from patchpca.files.document import Document
-from patchpca.files.formats import ifd, vips
+from patchpca.files.document import Document, ReadOptions, photo
+from patchpca.files.formats import ifd
 
 QUALITY = 95
 
 
-def read(data: bytes, max_megapixels: float) -> Document:
+def read(file: IO[bytes], options: ReadOptions) -> Document:
+    data = file.read()
     if 8 + int.from_bytes(data[4:8], "little") > len(data):
         raise ValueError("it is truncated")
-    document = vips.read(data, "WebP", max_megapixels)
-    # Finding the name of the lossless chunk by chance costs only a larger output.
-    return replace(document, metadata=replace(document.metadata, lossy=b"VP8L" not in data))
+    image = WebPImageFile(io.BytesIO(data))
+    shape = (image.n_frames, image.height, image.width, len(image.mode))
+    options.check_size(shape)
+    pixels, durations, info = np.empty(shape, np.uint8), [], image.info
+    for index, frame in enumerate(ImageSequence.Iterator(image)):
+        pixels[index] = frame  # only decoding a frame tells its duration
+        durations.append(info["duration"])
+    metadata = ifd.metadata(
+        info.get("exif"),
+        icc=info.get("icc_profile"),
+        xmp=info.get("xmp"),
+        durations=tuple(durations) if len(durations) > 1 else (),
+        plays=info["loop"],
+        lossy=b"VP8L" not in data,  # finding this chunk's name by chance costs only a larger output
+    )
+    return photo("WebP", shape, lambda: pixels, metadata)
 
 
 def write(path: Path, document: Document) -> None:
-    from PIL import Image
-
-    convert.check_fits(document, "WebP")
-    metadata = document.metadata
+    frames, metadata = convert.frames(document, "WebP", (8,), 16_383), document.metadata
     if metadata.icc and document.full_size[0].color == "gray":
         raise convert.cannot_hold("WebP", "a grey ICC profile")
     options: dict[str, Any] = {
         "icc_profile": metadata.icc,
-        "exif": ifd.with_dpi(metadata.exif, metadata.dpi) or b"",
+        "exif": ifd.exif_with_dpi(metadata) or b"",
         "xmp": metadata.xmp or b"",
     }
     # In a lossless file "quality" is the effort spent on making it small.
     options |= {"quality": QUALITY} if metadata.lossy else {"lossless": True, "quality": 25}
-    images = [
-        Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
-        for frame in convert.frames(document)
-    ]
+    images = [Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame) for frame in frames]
     if len(images) > 1:
         if len(images) != len(metadata.durations):
             raise convert.cannot_hold("WebP", "a cover image that is not part of the animation")

@@ -8,11 +8,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from patchpca.files import axes as axis_letters
-from patchpca.files import convert
-from patchpca.files.document import Document, Raster, Reading
-from patchpca.files.finding import is_zarr
-from patchpca.files.limits import check_size
+from patchpca.files import axis_letters, convert
+from patchpca.files.document import Document, Raster, ReadOptions
+from patchpca.files.formats import is_zarr
 from patchpca.files.threads import worker_pool
 
 try:
@@ -41,16 +39,16 @@ class Original(NamedTuple):
     members: list[Member]
 
 
-def read(path: Path, reading: Reading) -> Document:
+def read(path: Path, options: ReadOptions) -> Document:
     if not is_zarr(path):
         raise ValueError("it is not a Zarr store: it has no zarr.json, .zarray or .zgroup")
     path = path.resolve()  # a cluster's workers have another working folder
     members, shapes = [], []
     rasters: list[Raster] = []
     for name, array, names, level in _images(zarr.open(path, mode="r")):
-        axes = axis_letters.resolve(reading.axes or axis_letters.from_names(names), array.shape)
+        axes = axis_letters.resolve(options.axes or axis_letters.from_names(names), array.shape)
         chunks = _task_chunks(array.shards or array.chunks, array.shape, axes)
-        check_size((*chunks, 1), reading.max_megapixels)
+        options.check_size((*chunks, 1))
         lazy = da.from_array(array, chunks, name=False, inline_array=True)
         raster = axis_letters.to_raster(axes, array.shape, array.dtype, lazy.copy)
         if level:
@@ -60,12 +58,12 @@ def read(path: Path, reading: Reading) -> Document:
         rasters.append(raster)
         shapes.append(array.shape)
 
-    def layout() -> tuple[str, tuple[int, ...]]:
+    def axes_and_shape() -> tuple[str, tuple[int, ...]]:
         if sum(raster.scale == 1 for raster in rasters) > 1:
             raise ValueError("it holds several images, which only another .zarr can hold")
         return members[0].axes, shapes[0]
 
-    return Document("Zarr", rasters, layout, original=Original(path, members))
+    return Document("Zarr", rasters, axes_and_shape, original=Original(path, members))
 
 
 def _images(root: Any) -> list[tuple[str, Any, Any, int]]:

@@ -63,12 +63,6 @@ def raster_shape(axes: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*(shape[axis] for axis in raster_order(axes)), *added)
 
 
-def squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """Without the axes of length 1, other than Y and X."""
-    sizes = {axis: size for axis, size in zip(axes, shape, strict=True) if size > 1 or axis in "YX"}
-    return "".join(sizes), tuple(sizes.values())
-
-
 def to_raster(axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable) -> Raster:
     """The array that `load` gives, seen as a raster."""
     if dtype.kind not in "uif":

@@ -14,7 +14,7 @@ from patchpca.files.document import Document, Raster
 
 
 @dataclass(frozen=True)
-class Treatment:
+class DenoiseOptions:
     """The arguments of `patchpca.denoise` that are the same for every file."""
 
     sigma: float | None = None
@@ -41,8 +41,8 @@ class Treatment:
 class Denoised:
     """A document whose pixels are denoised as a writer asks for them."""
 
-    def __init__(self, noisy: Document, treatment: Treatment) -> None:
-        self._treatment = treatment
+    def __init__(self, noisy: Document, options: DenoiseOptions) -> None:
+        self._options = options
         self._variance = self._samples = 0.0
         rasters = [replace(one, load=partial(self._load, one)) for one in noisy.rasters]
         self.document = replace(noisy, rasters=rasters)
@@ -79,18 +79,18 @@ class Denoised:
         return np.minimum(result, raster.largest) if raster.largest else result
 
     def _denoise(self, pixels: Any, raster: Raster, color: bool) -> Any:
-        options = self._treatment.arguments()
+        options = self._options.arguments()
         options |= {"channel_axis": -1, "color": color}
         if (model := options["model"]) is not None:  # its channels settle what belongs together
             options["color"] = "auto" if model.channels > 1 else False
-        if self._treatment.sigma is None:
+        if self._options.sigma is None:
             options["sigma"] = patchpca.estimate_noise(
                 pixels, channel_axis=-1, color=options["color"]
             )
             level = options["sigma"].sigma
         else:
             # Reducing an image averages its noise down by as much.
-            level = options["sigma"] = self._treatment.sigma * raster.scale
+            level = options["sigma"] = self._options.sigma * raster.scale
         if raster.scale == 1:
             self._variance += level * level * pixels.size
             self._samples += pixels.size

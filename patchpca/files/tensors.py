@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from patchpca.files import access, convert
-from patchpca.files.document import COLOR_SAMPLES, Metadata, Raster, Reading
-from patchpca.files.formats.vips import document_of
+from patchpca.files import convert, formats
+from patchpca.files.document import COLOR_SAMPLES, Metadata, Raster, ReadOptions, photo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +39,7 @@ def read_pictures(
     if not path.exists():
         raise FileNotFoundError(f"there is no file named '{path}'")
     try:
-        with access.opened(path, Reading()) as document:
+        with formats.opened(path, ReadOptions()) as document:
             for raster in document.full_size:
                 for plane in convert.planes(raster):
                     shown = _shown(convert.displayed(plane, raster), raster, channels)
@@ -79,11 +78,9 @@ def write_picture(path: str | os.PathLike[str], tensor: "Tensor", overwrite: boo
     if tensor.ndim != 3 or len(tensor) not in (1, 3):
         raise ValueError(f"a picture is (1, H, W) or (3, H, W), not {tuple(tensor.shape)}")
     path = Path(path)
-    format = access.output_format(path)
+    format = formats.output_format(path)
     levels = tensor.detach().float().clamp(0, 1).mul(255).round().byte()
     pixels = levels.permute(1, 2, 0)[None].cpu().numpy()
-    raster = Raster(
-        pixels.shape, pixels.dtype, lambda: pixels, "rgb" if len(tensor) > 1 else "gray"
-    )
-    with access.destination(path, format, overwrite) as partial:
-        access.write(partial, document_of("pixels", raster, Metadata()), format)
+    document = photo("pixels", pixels.shape, lambda: pixels, Metadata())
+    with formats.destination(path, format, overwrite) as partial:
+        formats.write(partial, document, format)

@@ -12,12 +12,19 @@ import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffWriter
 
 from patchpca.files import convert
-from patchpca.files.axes import raster_order
+from patchpca.files.axis_letters import raster_order
 from patchpca.files.document import COLOR_SAMPLES, Document, Raster
 from patchpca.files.formats import ifd, jpeg
-from patchpca.files.formats.tiff_read import ICC, JPEG_COMPRESSIONS, XMP, Sheet, flip_lab_signs
+from patchpca.files.formats.tiff.reader import (
+    ICC,
+    JPEG_COMPRESSIONS,
+    XMP,
+    PageBlock,
+    flip_lab_signs,
+)
 
 _DESCRIPTION = 270
+_BYTE, _UNDEFINED = 1, 7
 _CLASSIC_BYTES = 2**32 - 2**26  # leaves room for the tags
 _LOSSLESS = ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "ZSTD", "LZMA")
 _PHOTOMETRICS = {"rgb": "rgb", "cmyk": "separated"}
@@ -42,29 +49,28 @@ def _bytes(rasters: Sequence[Raster]) -> int:
 
 
 def _write_again(path: Path, document: Document) -> None:
-    sheets, dialect, old_name = document.original
+    blocks: list[PageBlock] = document.original
+    source, rasters = blocks[0].page.parent, iter(document.rasters)
+    growth = 1.5 if blocks[0].page.compression == COMPRESSION.LZW else 1  # it can, on noise
     # ImageJ's stacks of over 4 GB stay classic TIFF, with only their first page's tags.
-    if not (len(sheets) == 1 and sheets[0].truncated):
-        growth = 1.5 if sheets[0].page.compression == COMPRESSION.LZW else 1  # it can, on noise
-        too_large = growth * _bytes(document.rasters) > _CLASSIC_BYTES
-        dialect = dialect._replace(big=dialect.big or too_large)
-    rasters = iter(document.rasters)
-    with TiffWriter(path, byteorder=dialect.order, bigtiff=dialect.big, ome=False) as writer:
-        for sheet in sheets:
-            tags = [_renamed(tag, old_name, path.name) for tag in _still_true(sheet)]
-            options = _tag_options(writer, tags, dialect, sheet.repeated or ())
-            _write_sheet(writer, sheet, list(islice(rasters, sheet.planes)), options)
+    one_page = len(blocks) == 1 and blocks[0].truncated
+    big = source.is_bigtiff or (growth * _bytes(document.rasters) > _CLASSIC_BYTES and not one_page)
+    with TiffWriter(path, byteorder=source.byteorder, bigtiff=big, ome=False) as writer:
+        for block in blocks:
+            tags = [_renamed(tag, source.filename, path.name) for tag in _still_true(block)]
+            options = _tag_options(writer, tags, block.repeated or ())
+            _write_block(writer, block, list(islice(rasters, block.planes)), options)
 
 
-def _still_true(sheet: Sheet) -> Iterator[ifd.Tag]:
-    for tag in sheet.tags:
-        if tag.code in _YCBCR_TAGS and sheet.page.compression in JPEG_COMPRESSIONS:
+def _still_true(block: PageBlock) -> Iterator[ifd.Tag]:
+    for tag in block.tags:
+        if tag.code in _YCBCR_TAGS and block.page.compression in JPEG_COMPRESSIONS:
             continue
-        if sheet.expanded and tag.code == _DESCRIPTION:
+        if block.expanded and tag.code == _DESCRIPTION:
             text = tag.values.tobytes().replace(b' Type="bit"', b' Type="uint8"')
-            if not (text.startswith(b'{"shape":') and sheet.page.colormap is not None):
+            if not (text.startswith(b'{"shape":') and block.page.colormap is not None):
                 yield ifd.tag(tag.code, tag.kind, text)
-        elif not (sheet.expanded and tag.code in _DEPTH_TAGS):
+        elif not (block.expanded and tag.code in _DEPTH_TAGS):
             yield tag
 
 
@@ -75,29 +81,29 @@ def _renamed(tag: ifd.Tag, old: str, new: str) -> ifd.Tag:
     before, after = (
         os.fsencode('FileName="' + escape(name, {'"': "&quot;"}) + '"') for name in (old, new)
     )
-    return tag._replace(values=np.frombuffer(tag.values.tobytes().replace(before, after), "u1"))
+    return ifd.tag(tag.code, tag.kind, tag.values.tobytes().replace(before, after))
 
 
-def _tag_options(
-    writer: TiffWriter, tags: list[ifd.Tag], dialect: ifd.Dialect, repeated: Container[int]
-) -> dict[str, Any]:
+def _tag_options(writer: TiffWriter, tags: list[ifd.Tag], repeated: Container[int]) -> dict:
     options: dict[str, Any] = {"software": False, "extratags": []}
     if found := ifd.resolution(tags):
         options["resolution"] = tuple(dots.as_integer_ratio() for dots in found[0])
         options["resolutionunit"] = found[1] if 1 <= found[1] <= 5 else 1
     dropped = _STORAGE_TAGS | _POINTER_TAGS
     tags = [t for t in tags if t.children or not (t.code in dropped or t.kind in _POINTER_KINDS)]
-    file: Any = writer.filehandle
-    for tag in ifd.linked(file, tags, dialect):
+    for tag in ifd.linked(writer.filehandle, tags, writer.tiff):
         # tifffile takes a pointer to EXIF only by name.
         code = TIFF.TAGS[tag.code] if tag.code in TIFF.TAG_FILTERED else tag.code
-        values = tag.values.tobytes() if tag.values.itemsize == 1 else tag.values.tolist()
-        options["extratags"].append((code, tag.kind, tag.length, values, tag.code not in repeated))
+        values = tag.values.tobytes() if tag.values.itemsize == 1 else tag.values.ravel().tolist()
+        once = tag.code not in repeated
+        options["extratags"].append((code, tag.kind, len(tag.values), values, once))
     return options
 
 
-def _write_sheet(writer: TiffWriter, sheet: Sheet, rasters: list[Raster], options: dict) -> None:
-    page, raster = sheet.page, rasters[0]
+def _write_block(
+    writer: TiffWriter, block: PageBlock, rasters: list[Raster], options: dict
+) -> None:
+    page, raster = block.page, rasters[0]
     planar = page.shaped[0] > 1
 
     def stored(raster: Raster) -> np.ndarray:
@@ -110,12 +116,13 @@ def _write_sheet(writer: TiffWriter, sheet: Sheet, rasters: list[Raster], option
             return pixels[..., 0]
         return np.moveaxis(pixels, -1, 0) if planar else pixels
 
-    options |= _pixel_options(sheet, raster) | _compression_options(sheet, raster)
-    options |= {"metadata": None, "subfiletype": page.subfiletype, "subifds": sheet.sub_pages}
+    options |= _pixel_options(block, raster) | _compression_options(block, raster)
+    options |= {"metadata": None, "subfiletype": page.subfiletype}
+    options["subifds"] = 0 if page.is_subifd else len(page.pages or ())
     if raster.shape[-1] > 1:
         options["planarconfig"] = "separate" if planar else "contig"
     first = stored(raster)
-    if sheet.planes == 1 or sheet.truncated:
+    if block.planes == 1 or block.truncated:
         writer.write(first, **options)
         for following in rasters[1:]:
             writer.filehandle.seek(0, os.SEEK_END)
@@ -127,12 +134,12 @@ def _write_sheet(writer: TiffWriter, sheet: Sheet, rasters: list[Raster], option
         writer.write(planes, shape=(len(rasters), *first.shape), dtype=first.dtype, **options)
 
 
-def _pixel_options(sheet: Sheet, raster: Raster) -> dict[str, Any]:
-    page = sheet.page
+def _pixel_options(block: PageBlock, raster: Raster) -> dict[str, Any]:
+    page = block.page
     options = {"photometric": page.photometric, "volumetric": page.imagedepth > 1}
     if raster.color == "rgb":
         options["photometric"] = "rgb"
-    elif page.colormap is not None and not sheet.expanded:
+    elif page.colormap is not None and not block.expanded:
         options["colormap"] = page.colormap
     if page.extrasamples:
         options["extrasamples"] = page.extrasamples
@@ -143,28 +150,25 @@ def _pixel_options(sheet: Sheet, raster: Raster) -> dict[str, Any]:
     return options
 
 
-def _compression_options(sheet: Sheet, raster: Raster) -> dict[str, Any]:
-    page = sheet.page
-    if raster.largest or sheet.planes > 1:  # tifffile compresses no packed samples
+def _compression_options(block: PageBlock, raster: Raster) -> dict[str, Any]:
+    page = block.page
+    if raster.largest or block.planes > 1:  # tifffile compresses no packed samples
         return {}
     plain = raster.color in ("gray", "rgb") and raster.shape[-1] == COLOR_SAMPLES[raster.color]
     if page.compression in JPEG_COMPRESSIONS and plain and raster.dtype == np.uint8:
-        options: dict[str, Any] = {
-            "compression": "jpeg",
-            "compressionargs": {"level": jpeg.QUALITY},
-        }
+        options = {"compression": "jpeg", "compressionargs": {"level": jpeg.QUALITY}}
         return options | ({"subsampling": (1, 1)} if page.shaped[4] == 3 else {})
     if getattr(page.compression, "name", None) in _LOSSLESS:
         predictor = page.predictor > 1 and page.compression != COMPRESSION.NONE
-        return {"compression": page.compression, "predictor": predictor and not sheet.expanded}
+        return {"compression": page.compression, "predictor": predictor and not block.expanded}
     return {"compression": "zlib"}
 
 
 def _write_stack(path: Path, document: Document) -> None:
-    metadata, (axes, shape) = document.metadata, document.layout()
+    metadata, (axes, shape) = document.metadata, document.axes_and_shape()
     (raster,) = document.full_size
-    tags = ifd.read_exif(ifd.with_dpi(metadata.exif, metadata.dpi))
-    for code, kind, body in ((ICC, ifd.UNDEFINED, metadata.icc), (XMP, ifd.BYTE, metadata.xmp)):
+    tags = ifd.read_exif(ifd.exif_with_dpi(metadata))
+    for code, kind, body in ((ICC, _UNDEFINED, metadata.icc), (XMP, _BYTE, metadata.xmp)):
         if body:
             tags = [tag for tag in tags if tag.code != code] + [ifd.tag(code, kind, body)]
 
@@ -178,23 +182,15 @@ def _write_stack(path: Path, document: Document) -> None:
             EXTRASAMPLE.UNASSALPHA if sample in raster.alpha else EXTRASAMPLE.UNSPECIFIED
             for sample in range(max(1, COLOR_SAMPLES[raster.color]), samples)
         ]
-    if (description := ifd.find(tags, _DESCRIPTION)) is not None and not _is_ome(path):
+    is_ome = path.stem.lower().endswith(".ome")
+    if (description := ifd.find(tags, _DESCRIPTION)) is not None and not is_ome:
         options["description"] = description.tobytes().rstrip(b"\0")
     tags = [tag for tag in tags if tag.code not in {_DESCRIPTION, *_YCBCR_TAGS}]
 
-    dialect = ifd.Dialect("<", _bytes([raster]) > _CLASSIC_BYTES)
-    planes = (np.moveaxis(plane, -1, 0) if planar else plane for plane in convert.planes(raster))
-    with TiffWriter(
-        path, byteorder=dialect.order, bigtiff=dialect.big, ome=_is_ome(path)
-    ) as writer:
-        options |= _tag_options(writer, tags, dialect, (ICC, ifd.ORIENTATION)) | {
-            "metadata": {"axes": axes}
-        }
-        dtype = raster.dtype.newbyteorder("=")
-        writer.write(
-            (p.astype(dtype, copy=False) for p in planes), shape=shape, dtype=dtype, **options
-        )
-
-
-def _is_ome(path: Path) -> bool:
-    return path.stem.lower().endswith(".ome")
+    options["metadata"] = {"axes": axes}
+    dtype = raster.dtype.newbyteorder("=")
+    planes = (plane.astype(dtype, copy=False) for plane in convert.planes(raster))
+    stored = (np.moveaxis(plane, -1, 0) if planar else plane for plane in planes)
+    with TiffWriter(path, bigtiff=_bytes([raster]) > _CLASSIC_BYTES, ome=is_ome) as writer:
+        options |= _tag_options(writer, tags, (ICC, ifd.ORIENTATION))
+        writer.write(stored, shape=shape, dtype=dtype, **options)

@@ -1,22 +1,16 @@
 """Reading TIFF page by page, so that pages of any size and kind, and pyramids, all survive."""
 
-import logging
+import struct
 from dataclasses import replace
 from functools import partial
 from math import prod
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffFileError
 
-from patchpca.files.axes import squeezed
-from patchpca.files.document import Color, Document, Metadata, Raster
+from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, squeezed
 from patchpca.files.formats import ifd
-from patchpca.files.limits import check_size
-
-# What tifffile logs of damage is found here too, and raised.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 XMP, ICC, GDAL_NODATA = 700, 34675, 42113
 JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG)
@@ -37,7 +31,7 @@ _COLORS: dict[int, Color] = {
 _EXIF_TAGS = (270, 271, 272, 274, 282, 283, 296, 305, 306, 315, 318, 319, 33432, 34665, 34853)
 
 
-class Sheet(NamedTuple):
+class PageBlock(NamedTuple):
     """A page, and the planes that lie in one block with its own, as readers of stacks expect."""
 
     page: Any
@@ -45,81 +39,71 @@ class Sheet(NamedTuple):
     expanded: bool  # from a palette or from under 8 bits
     planes: int = 1
     repeated: frozenset[int] | None = None  # the tags of the further planes, if they have pages
-    sub_pages: int = 0
 
     @property
     def truncated(self) -> bool:
         return self.planes > 1 and self.repeated is None
 
 
-class Original(NamedTuple):
-    sheets: list[Sheet]
-    dialect: ifd.Dialect
-    name: str
-
-
-def open_file(path: Path) -> TiffFile:
-    # Of these two kinds of file, tifffile would otherwise skip most pages' tags.
+def read(file: IO[bytes], options: ReadOptions) -> Document:
     try:
-        return TiffFile(path, is_scanimage=False, is_lsm=False)
+        # Of these two kinds of file, tifffile would otherwise skip most pages' tags.
+        tiff = TiffFile(file, is_scanimage=False, is_lsm=False)
     except TiffFileError as error:
         raise ValueError(f"it is truncated or damaged ({error})") from error
-
-
-def read(tiff: TiffFile, max_megapixels: float) -> Document:
-    dialect = ifd.Dialect(tiff.byteorder, tiff.is_bigtiff)
-    sheets = _sheets(tiff, dialect)
+    blocks = _blocks(tiff)
     rasters: list[Raster] = []
-    full_width = sheets[0].page.imagewidth
-    for sheet in sheets:
-        page = sheet.page
-        raster = _raster(sheet)
-        check_size(raster.shape, max_megapixels)
-        check_size((prod(page.chunks) // page.shaped[4], page.shaped[4]), max_megapixels)
+    full_width = blocks[0].page.imagewidth
+    for block in blocks:
+        page, raster = block.page, _raster(block)
+        options.check_size(raster.shape)
+        options.check_size((prod(page.chunks) // page.shaped[4], page.shaped[4]))
         if (page.is_reduced or page.is_subifd) and page.imagewidth < full_width:
             raster = replace(raster, scale=page.imagewidth / full_width)
         else:
             full_width = page.imagewidth
-        rasters += [replace(raster, load=partial(_load, sheet, i)) for i in range(sheet.planes)]
-    layout = partial(_layout, tiff, [raster for raster in rasters if raster.scale == 1])
-    original = Original(sheets, dialect, tiff.filename)
-    return Document("TIFF", rasters, layout, _metadata(sheets[0]), original)
+        rasters += [replace(raster, load=partial(_load, block, i)) for i in range(block.planes)]
+    as_array = partial(_axes_and_shape, tiff, [raster for raster in rasters if raster.scale == 1])
+    return Document("TIFF", rasters, as_array, _metadata(blocks[0]), blocks)
 
 
-def _sheets(tiff: TiffFile, dialect: ifd.Dialect) -> list[Sheet]:
+def _blocks(tiff: TiffFile) -> list[PageBlock]:
     pages: list[Any] = list(tiff.pages)
     if not pages:
         raise ValueError("it is truncated or has no pages")
-    if _directory(pages[-1], dialect)[1] not in (0, *(page.offset for page in pages)):
+    file, form = tiff.filehandle, tiff.tiff
+    file.seek(tiff.pages.next_page_offset or 0)
+    (following,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
+    if following not in (0, *(page.offset for page in pages)):
         raise ValueError(f"it is truncated or damaged after page {len(pages)}")
-    blocks = _blocks_without_pages(tiff, pages)
-    sheets: list[Sheet] = []
+    counts = _planes_without_pages(tiff, pages)
+    blocks: list[PageBlock] = []
     for page in pages:
-        sheet = _sheet(page, dialect, blocks.get(page.offset, 1))
-        if sheets and _continues(sheets[-1], sheet):
-            repeated = frozenset(tag.code for tag in sheet.tags)
-            sheets[-1] = sheets[-1]._replace(planes=sheets[-1].planes + 1, repeated=repeated)
+        block = _block(page, counts.get(page.offset, 1))
+        if blocks and _continues(blocks[-1], block):
+            repeated = frozenset(tag.code for tag in block.tags)
+            blocks[-1] = blocks[-1]._replace(planes=blocks[-1].planes + 1, repeated=repeated)
             continue
-        sub_pages = [_sheet(sub_page, dialect, 1) for sub_page in page.pages or ()]
+        sub_pages = [_block(sub_page, 1) for sub_page in page.pages or ()]
         if len(sub_pages) < len(page.subifds or ()):
             raise ValueError("it is truncated")
-        sheets += [sheet._replace(sub_pages=len(sub_pages)), *sub_pages]
-    return sheets
+        blocks += [block, *sub_pages]
+    return blocks
 
 
-def _continues(block: Sheet, sheet: Sheet) -> bool:
-    """Whether `sheet` is the next plane of `block`, and has nothing of its own to say."""
-    first, page = block.page, sheet.page
+def _continues(block: PageBlock, following: PageBlock) -> bool:
+    """Whether `following` is the next plane of `block`, and has nothing of its own to say."""
+    first, page = block.page, following.page
     if not first.is_final or first.hash != page.hash or first.is_subifd or page.subifds:
         return False
     if page.dataoffsets[0] != first.dataoffsets[0] + block.planes * first.nbytes:
         return False
     known = {(tag.code, tag.values.tobytes()) for tag in block.tags}
-    own = [tag for tag in sheet.tags if (tag.code, tag.values.tobytes()) not in known]
-    return sheet.planes == 1 and all(tag.code == _STRIP_OFFSETS for tag in own)
+    own = [tag for tag in following.tags if (tag.code, tag.values.tobytes()) not in known]
+    return following.planes == 1 and all(tag.code == _STRIP_OFFSETS for tag in own)
 
 
-def _blocks_without_pages(tiff: TiffFile, pages: list[Any]) -> dict[int, int]:
+def _planes_without_pages(tiff: TiffFile, pages: list[Any]) -> dict[int, int]:
     """By a page's offset, how many planes it stands for, as in ImageJ's stacks of over 4 GB."""
     first = pages[0]
     if tiff.is_imagej and len(pages) == 1 and first.is_final:
@@ -132,14 +116,7 @@ def _blocks_without_pages(tiff: TiffFile, pages: list[Any]) -> dict[int, int]:
     return {}
 
 
-def _directory(page: Any, dialect: ifd.Dialect) -> tuple[list[ifd.Tag], int]:
-    try:
-        return ifd.read(page.parent.filehandle, page.offset, dialect)
-    except EOFError as error:
-        raise ValueError("it is truncated") from error
-
-
-def _sheet(page: Any, dialect: ifd.Dialect, planes: int) -> Sheet:
+def _block(page: Any, planes: int) -> PageBlock:
     if page.dtype is None or page.dtype.kind not in "buif":
         found = page.dtype or f"{page.bitspersample}-bit"
         raise TypeError(f"it holds {found} values, and only integers and real floats are denoised")
@@ -155,7 +132,7 @@ def _sheet(page: Any, dialect: ifd.Dialect, planes: int) -> Sheet:
         raise ValueError("it is truncated")
     low_bit = not isinstance(page.bitspersample, int) or page.bitspersample < 8
     expanded = low_bit or (page.photometric == PHOTOMETRIC.PALETTE and not _is_tinted(page))
-    return Sheet(page, _directory(page, dialect)[0], expanded, planes)
+    return PageBlock(page, ifd.read(page.parent, page.offset), expanded, planes)
 
 
 def _is_tinted(page: Any) -> bool:
@@ -170,14 +147,14 @@ def _palette(page: Any) -> np.ndarray:
     return (colors >> 8 if colors.max() > 255 else colors).astype(np.uint8)
 
 
-def _raster(sheet: Sheet) -> Raster:
-    page = sheet.page
+def _raster(block: PageBlock) -> Raster:
+    page = block.page
     separate, depth, height, width, samples = page.shaped
     samples *= separate
     color = _COLORS[page.photometric]
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression in JPEG_COMPRESSIONS:
         color = "rgb"
-    elif page.photometric == PHOTOMETRIC.PALETTE and sheet.expanded:
+    elif page.photometric == PHOTOMETRIC.PALETTE and block.expanded:
         color, samples = "rgb", samples + 2
     elif color == "cmyk" and samples - len(page.extrasamples) != 4:
         color = "separate"
@@ -185,24 +162,24 @@ def _raster(sheet: Sheet) -> Raster:
         (EXTRASAMPLE.UNASSALPHA,) if (color, samples) == ("rgb", 4) else ()
     )
     alpha = tuple(i for i, extra in enumerate(extras, samples - len(extras)) if extra)
-    dtype = np.dtype(np.uint8) if sheet.expanded else page.dtype
-    packed = not sheet.expanded and dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize
+    dtype = np.dtype(np.uint8) if block.expanded else page.dtype
+    packed = not block.expanded and dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize
     return Raster(
         shape=(*([depth] if depth > 1 else []), height, width, samples),
         dtype=dtype,
-        load=partial(_load, sheet, 0),
+        load=partial(_load, block, 0),
         color=color,
         alpha=(0,) if page.photometric == PHOTOMETRIC.MASK else alpha,
         premultiplied=EXTRASAMPLE.ASSOCALPHA in extras,
         inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
         largest=2**page.bitspersample - 1 if packed else None,
-        nodata=page.nodata if GDAL_NODATA in page.tags and not sheet.expanded else None,
+        nodata=page.nodata if GDAL_NODATA in page.tags and not block.expanded else None,
     )
 
 
-def _load(sheet: Sheet, plane: int) -> np.ndarray:
-    page = sheet.page
-    if sheet.planes > 1:
+def _load(block: PageBlock, plane: int) -> np.ndarray:
+    page = block.page
+    if block.planes > 1:
         file, dtype = page.parent.filehandle, page.parent.byteorder + page.dtype.char
         stored = file.read_array(dtype, page.size, page.dataoffsets[0] + plane * page.nbytes)
     else:
@@ -213,7 +190,7 @@ def _load(sheet: Sheet, plane: int) -> np.ndarray:
     pixels = pixels if depth > 1 else pixels[0]
     if page.photometric == PHOTOMETRIC.CIELAB:
         return flip_lab_signs(pixels)
-    return _expand(pixels, page) if sheet.expanded else pixels
+    return _expand(pixels, page) if block.expanded else pixels
 
 
 def flip_lab_signs(pixels: np.ndarray) -> np.ndarray:
@@ -234,7 +211,7 @@ def _expand(pixels: np.ndarray, page: Any) -> np.ndarray:
     return widened
 
 
-def _layout(tiff: TiffFile, rasters: list[Raster]) -> tuple[str, tuple[int, ...]]:
+def _axes_and_shape(tiff: TiffFile, rasters: list[Raster]) -> tuple[str, tuple[int, ...]]:
     first, series = rasters[0], tiff.series[0]
     if any((raster.shape, raster.dtype) != (first.shape, first.dtype) for raster in rasters):
         raise ValueError("one array cannot hold pages of different sizes or types; write a .tif")
@@ -246,16 +223,11 @@ def _layout(tiff: TiffFile, rasters: list[Raster]) -> tuple[str, tuple[int, ...]
     return squeezed("IZYXS", (len(rasters), *(1, *first.shape)[-4:]))
 
 
-def _metadata(sheet: Sheet) -> Metadata:
-    icc, xmp = ifd.find(sheet.tags, ICC), ifd.find(sheet.tags, XMP)
-    exif = [tag for tag in sheet.tags if tag.code in _EXIF_TAGS]
-    if sheet.page.is_shaped or sheet.page.is_ome:  # these describe the TIFF, not the picture
+def _metadata(block: PageBlock) -> Metadata:
+    found = ifd.find(block.tags, ICC), ifd.find(block.tags, XMP)
+    exif = [tag for tag in block.tags if tag.code in _EXIF_TAGS]
+    if block.page.is_shaped or block.page.is_ome:  # these describe the TIFF, not the picture
         exif = [tag for tag in exif if tag.code != 270]
-    return Metadata(
-        icc=None if icc is None else icc.tobytes(),
-        exif=ifd.pack_exif(exif),
-        xmp=None if xmp is None else xmp.tobytes(),
-        dpi=ifd.dpi(sheet.tags),
-        orientation=ifd.orientation(sheet.tags),
-        lossy=sheet.page.compression in JPEG_COMPRESSIONS,
-    )
+    icc, xmp = (None if values is None else values.tobytes() for values in found)
+    lossy = block.page.compression in JPEG_COMPRESSIONS
+    return ifd.metadata(ifd.pack_exif(exif), icc=icc, xmp=xmp, lossy=lossy)

@@ -1,0 +1,4 @@
+from patchpca.files.formats.tiff.reader import read
+from patchpca.files.formats.tiff.writer import write
+
+__all__ = ["read", "write"]
