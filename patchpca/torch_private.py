@@ -8,8 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-# Calls a registered operator without its autograd wrapper, which is a fifth of a small call.
-below_autograd = torch._C._AutoDispatchBelowAutograd
+
+def unobserved(*tensors: Tensor) -> bool:
+    """Whether these are ordinary data, and no gradient, tracer or profiler follows their use."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.requires_grad or tensor.is_neg():
+            return False
+    return tensors[0].is_cpu or tensors[0].is_cuda
 
 
 def transformed() -> bool:

@@ -85,17 +85,14 @@ class PatchPCA(Denoiser):
         `sigma` is the noise's standard deviation in x's units: a number, or a tensor that is 0-d,
         (N,), (N, 1, 1, 1) or a map (N, 1, H, W). Keywords that samplers pass on are ignored.
         """
-        work = self._working_copy(x, self.mean)
-        out = self._denoise(work, checked_sigma(sigma, work), None)
-        return out if work is x else out.to(x.dtype)
+        return self._denoise(x, sigma, None)
 
     def project(self, x: Tensor, components: int | slice) -> Tensor:
         """Project each patch on the top `components`, or on a slice of them, and average."""
-        work = self._working_copy(x, self.mean)
         if not isinstance(components, slice):
             checks.whole_number("components", components, 0, len(self.mean))
             components = slice(components)
-        return self._denoise(work, 0.0, components).to(x.dtype)
+        return self._denoise(x, 0.0, components)
 
     def taps(self, sigma: Sigma) -> tuple[Tensor, Tensor]:
         """This denoiser as a filter at stride 1: taps (B, C, C, 2p−1, 2p−1) and bias (B, C).
@@ -105,22 +102,27 @@ class PatchPCA(Denoiser):
         if not isinstance(sigma, Tensor):
             sigma = checked_sigma(sigma, self.mean)
         self._refresh()
-        maker = self._filter.maker
-        return maker(maker.gains(sigma), self.mean.dtype)
+        return self._filter.maker(sigma, None, self.mean.dtype)
 
     def _denoise(self, x: Tensor, sigma: Sigma, components: slice | None) -> Tensor:
+        mean, eigenvalues, basis = state = self._tensors(_STATE)
+        work = self._working_copy(x, mean)
+        sigma = checked_sigma(sigma, work)
         if self.border == "valid":
             checks.holds_patch(x, self.patch_size)
-        mean, eigenvalues, basis = state = self._tensors(_STATE)
-        trained = torch.is_grad_enabled() and any(part.requires_grad for part in state)
-        plain = trained or self._runs_reference()  # the taps carry no gradient to the state
-        if not plain and self._filter.serves(x, sigma, self.stride, self.border):
-            self._refresh()
-            return self._filter(x, sigma, components, self.border, self.backend)
-        kept = slice(None) if components is None else components
-        parts = mean, eigenvalues[kept].clamp_min(0), basis[:, kept]
-        rule = FixedRule(*(part.to(x.dtype) for part in parts))
-        return self._shrink(x, sigma_tensor(sigma, x), rule, self.stride, self.border)
+        trained = mean.requires_grad or eigenvalues.requires_grad or basis.requires_grad
+        # The taps carry no gradient to the state.
+        patchwise = (trained and torch.is_grad_enabled()) or self._runs_reference()
+        if not patchwise and self._filter.serves(work, sigma, self.stride, self.border):
+            if self._filter.is_stale(state):
+                self._refresh()
+            out = self._filter(work, sigma, components, self.border, self.backend)
+        else:
+            kept = slice(None) if components is None else components
+            parts = mean, eigenvalues[kept].clamp_min(0), basis[:, kept]
+            rule = FixedRule(*(part.to(work.dtype) for part in parts))
+            out = self._shrink(work, sigma_tensor(sigma, work), rule, self.stride, self.border)
+        return out if work is x else out.to(x.dtype)
 
     def _refresh(self) -> None:
         if self._filter.is_stale(state := self._tensors(_STATE)):

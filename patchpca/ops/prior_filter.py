@@ -7,7 +7,7 @@ from patchpca.ops.stencil_op import stencil
 from patchpca.ops.taps import TapMaker, patch_matrix
 from patchpca.ops.valid_border import redo_rim, rim_pays
 from patchpca.precision import no_autocast
-from patchpca.torch_private import edit_count, reuse_key
+from patchpca.torch_private import edit_count, reuse_key, unobserved
 
 
 class PriorFilter:
@@ -22,10 +22,11 @@ class PriorFilter:
 
     def is_stale(self, state: list[Tensor]) -> bool:
         """Whether a tensor has been replaced or edited since. Traced code cannot ask."""
-        return not torch.compiler.is_compiling() and any(
-            part is not old or edit_count(part) != edits
-            for part, (old, edits) in zip(state, self._made_from, strict=True)
-        )
+        if not torch.compiler.is_compiling():
+            for part, (old, edits) in zip(state, self._made_from, strict=True):
+                if part is not old or edit_count(part) != edits:
+                    return True
+        return False
 
     def serves(self, x: Tensor, sigma: float | Tensor, stride: int, border: str) -> bool:
         """Whether the call is one filter for each image, and faster so than patch by patch."""
@@ -60,12 +61,13 @@ class PriorFilter:
         self, x: Tensor, sigma: float | Tensor, components: slice | None
     ) -> tuple[Tensor, Tensor]:
         """Taps and bias, kept from the last call if σ is the same number."""
-        context = None if isinstance(sigma, Tensor) else reuse_key(x)
-        if context is None:
-            return self.maker(self.maker.gains(sigma, components), x.dtype)
+        if isinstance(sigma, Tensor) and sigma.is_cpu and sigma.numel() == 1 and unobserved(sigma):
+            sigma = abs(sigma.item())
+        if isinstance(sigma, Tensor) or (context := reuse_key(x)) is None:
+            return self.maker(sigma, components, x.dtype)
         # Taps that were made in inference mode cannot serve a call that needs gradients.
         key = sigma, components, x.dtype, context, torch.is_inference_mode_enabled()
         last = self._last  # read once, as another thread may replace it
         if last is None or last[0] != key:
-            last = self._last = key, self.maker(self.maker.gains(sigma, components), x.dtype)
+            last = self._last = key, self.maker.for_number(sigma, components, x.dtype)
         return last[1]

@@ -8,7 +8,7 @@ from torch import Tensor
 from patchpca.geometry import scatter_add, source_indices
 from patchpca.ops import checks, dispatch
 from patchpca.ops.backends.torch_eager import fft
-from patchpca.torch_private import below_autograd
+from patchpca.torch_private import unobserved
 
 torch.library.define(
     "patchpca::stencil",
@@ -45,10 +45,8 @@ def stencil(
     reach = taps.shape[-1] // 2
     rows = source_indices(x, 2, -reach, x.shape[2] + reach, border)
     cols = source_indices(x, 3, -reach, x.shape[3] + reach, border)
-    if torch.compiler.is_compiling() or x.requires_grad or taps.requires_grad or bias.requires_grad:
-        return _stencil(x, rows, cols, taps, bias, backend)
-    with below_autograd():
-        return _stencil(x, rows, cols, taps, bias, backend)
+    # Going through torch's dispatcher would add a quarter to a small call.
+    return (_run if unobserved(x, taps, bias) else _stencil)(x, rows, cols, taps, bias, backend)
 
 
 def _allocate(x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor, _: str) -> Tensor:

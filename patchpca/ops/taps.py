@@ -1,7 +1,8 @@
 """Multiplying projection, gain and overlap averaging out into the taps of one filter."""
 
-from math import inf
+from math import inf, log
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,18 @@ def taps_of(matrix: Tensor) -> Tensor:
     return torch.einsum("oabicd,yac,xbd->oiyx", matrix, lag, lag)
 
 
+def gain_span(eigenvalues: Tensor) -> Tensor:
+    """A few dozen orthonormal columns (d, r) that span the gains of every σ to float32 accuracy."""
+    values = eigenvalues.cpu().double()
+    low, high = log(values[values > 0].min()), log(values.max())
+    variances = torch.arange(low - 9, high + 9, 0.25, dtype=values.dtype, device="cpu").exp()
+    # One minus each gain is sampled too, which keeps the derivative accurate at a small σ.
+    total = values + variances[:, None]
+    samples = torch.cat([values / total, variances[:, None] / total])
+    _, sizes, axes = torch.linalg.svd(samples / samples.amax(1, True), full_matrices=False)
+    return axes[sizes > 1e-9].T.to(eigenvalues).contiguous()
+
+
 class TapMaker:
     """Turns σ, or a choice of components, into the stencil of one prior.
 
@@ -40,11 +53,13 @@ class TapMaker:
     def __init__(self, mean: Tensor, eigenvalues: Tensor, basis: Tensor, patch_size: int) -> None:
         dtype = torch.float64 if has_float64(mean.device) else torch.float32
         self.mean, self.basis = mean.detach().to(dtype), basis.detach().to(dtype)
-        self.eigenvalues = eigenvalues.detach().to(dtype).clamp_min(0)
+        self.eigenvalues = eigenvalues.detach().to(dtype).clamp_min(0)[None]
         self.patch_size = patch_size
         self.channels = len(mean) // patch_size**2
         self.mean_coefficients = self.mean @ self.basis
         self.table: Tensor | None = None
+        self.span: Tensor | None = None
+        self.arrays: list[np.ndarray] = []
         if len(mean) * (self.channels * (2 * patch_size - 1)) ** 2 <= _TABLE_LIMIT:
             self._tabulate()
 
@@ -62,10 +77,17 @@ class TapMaker:
         self.table = torch.cat([bias, taps[:, kept.to(taps.device)]], 1)
         self.constant = torch.cat([self.mean.view(c, -1).mean(1), taps.new_zeros(len(kept))])
         self.places = (c + places).flatten().to(taps.device)
+        if taps.dtype != torch.float64 or taps.is_meta or not self.eigenvalues.any():
+            return
+        self.span = gain_span(self.eigenvalues[0])
+        self.short_table = self.span.T @ self.table
+        if taps.is_cpu:
+            parts = self.eigenvalues[0], self.span, self.short_table, self.constant
+            self.arrays = [part.numpy() for part in (*parts, self.places.view(1, c, c, k, k))]
 
     def gains(self, sigma: float | Tensor, components: slice | None = None) -> Tensor:
         """(B, d): the Wiener gain for each σ, or else 1 for `components` and 0 for the rest."""
-        eigenvalues = self.eigenvalues[None]
+        eigenvalues = self.eigenvalues
         if components is not None:
             gains = torch.zeros_like(eigenvalues)
             gains[:, components] = 1
@@ -81,11 +103,28 @@ class TapMaker:
         offsets = torch.addmm(self.mean, gains * self.mean_coefficients, self.basis.T, alpha=-1)
         return offsets.view(-1, self.channels, self.patch_size, self.patch_size)
 
-    def __call__(self, gains: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Taps (B, C, C, 2p−1, 2p−1) and bias (B, C), for gains (B, d)."""
+    def __call__(
+        self, sigma: float | Tensor, components: slice | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Taps (B, C, C, 2p−1, 2p−1) and bias (B, C)."""
         c, k = self.channels, 2 * self.patch_size - 1
-        if self.table is None:
+        gains, table = self.gains(sigma, components), self.table
+        if table is None:
             taps = [taps_of(patch_matrix(self.basis, one, self.patch_size)) for one in gains]
             return torch.stack(taps).to(dtype), self.offsets(gains).mean((2, 3)).to(dtype)
-        values = torch.addmm(self.constant, gains, self.table).to(dtype)
-        return values.index_select(1, self.places).view(-1, c, c, k, k), values[:, :c]
+        if self.span is not None and components is None and dtype == torch.float32:
+            gains, table = gains.mm(self.span), self.short_table
+        values = torch.addmm(self.constant, gains, table).to(dtype=dtype)
+        return values.index_select(1, self.places).view(-1, c, c, k, k), values.narrow(1, 0, c)
+
+    def for_number(
+        self, sigma: float, components: slice | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The same, never traced. On the CPU, NumPy does steps this small three times as fast."""
+        if components or not (self.arrays and dtype == torch.float32 and 1e-18 < sigma < inf):
+            return self(sigma, components, dtype)
+        eigenvalues, span, table, constant, places = self.arrays
+        gains = eigenvalues / (eigenvalues + sigma * sigma)
+        values = (gains.dot(span).dot(table) + constant).astype(np.float32)
+        taps, bias = values.take(places), values[None, : self.channels]
+        return torch.from_numpy(taps), torch.from_numpy(bias)

@@ -7,8 +7,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from patchpca import PatchPCA
+from patchpca.ops.taps import gain_span
+from patchpca.rules.fixed import wiener_gain
 from patchpca.validation.cases import random_prior
 
 
@@ -129,6 +132,13 @@ def test_a_call_under_inference_mode_does_not_spoil_later_gradients():
     assert torch.equal(out, expected) and x.grad.abs().sum() > 0
 
 
+@pytest.mark.parametrize("trace", [make_fx, lambda f: lambda *args: torch.jit.trace(f, args)])
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_call_follows_its_inputs(prior, x, trace):
+    traced = trace(lambda x, sigma: prior(x, sigma))(torch.zeros_like(x), torch.tensor(0.1))
+    torch.testing.assert_close(traced(x, torch.tensor(0.3)), prior(x, 0.3))
+
+
 def test_pickles(prior, x):
     assert torch.equal(prior(x, 0.1), pickle.loads(pickle.dumps(prior))(x, 0.1))
 
@@ -184,3 +194,30 @@ def test_bad_construction(changes, message):
     }
     with pytest.raises(ValueError, match=message):
         PatchPCA(**good | changes)
+
+
+@pytest.mark.parametrize("decades", [0, 3, 8, 30])
+@pytest.mark.parametrize("zeros", [0, 20])
+def test_a_few_directions_span_the_gains_of_every_sigma(decades, zeros):
+    eigenvalues = 10 ** (2 - decades * torch.rand(300, dtype=torch.float64))
+    eigenvalues[:zeros] = 0
+    sigma = torch.logspace(-22, 12, 1000, dtype=torch.float64)[:, None]
+    sigma[0], sigma[-1] = 0, math.inf
+    gains, span = wiener_gain(eigenvalues, sigma), gain_span(eigenvalues)
+    assert span.shape[1] < 12 + 6 * decades
+    assert ((gains @ span @ span.T - gains).abs() <= 1e-8 * gains.amax(1, True)).all()
+
+
+@pytest.mark.parametrize("sigma", [0, 1e-20, 1e-5, 0.125, 80, 1e30, 1e200, math.inf])
+def test_a_number_and_a_batch_of_sigmas_give_the_same_filter(sigma):
+    prior, x = PatchPCA.load("rgb", 7), torch.rand(2, 3, 9, 9)
+    expected = prior(x, torch.tensor([sigma, sigma], dtype=torch.float64))
+    for form in (sigma, -torch.tensor(sigma, dtype=torch.float64)):
+        torch.testing.assert_close(prior(x, form), expected, rtol=0, atol=2e-7)
+
+
+def test_float32_taps_are_the_rounded_float64_taps():
+    prior, sigma = PatchPCA.load("rgb", 7), torch.logspace(-5, 3, 50)
+    torch.testing.assert_close(
+        prior.taps(sigma), prior.double().taps(sigma), rtol=2**-23, atol=1e-10, check_dtype=False
+    )
