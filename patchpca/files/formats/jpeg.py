@@ -71,7 +71,8 @@ def _decode(picture: bytes, scans: int) -> np.ndarray:
     """libjpeg paints what is missing grey and goes on, so a picture cut short has to be caught."""
 
     def decode(ending: bytes) -> np.ndarray:
-        return np.atleast_3d(JpegImageFile(io.BytesIO(picture + ending + b"\xff\xd9")))
+        image = JpegImageFile(io.BytesIO(picture + ending + b"\xff\xd9"))
+        return np.atleast_3d(np.asarray(image))
 
     pixels = decode(b"")
     may_be_short = scans > 1 or np.isin(pixels[-1, -1], (127, 128)).all()

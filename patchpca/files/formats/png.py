@@ -61,7 +61,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     return photo("PNG", shape, lambda: decode(data), _metadata(chunks), chunks, depth)
 
 
-def _delays(chunks: list[Chunk]) -> list[tuple[int, ...]]:
+def _delays(chunks: list[Chunk]) -> list[tuple[int, int]]:
     """Each frame's time on screen, as a fraction of a second."""
     return [_FRAME_CONTROL.unpack(body)[5:7] for kind, body in chunks if kind == b"fcTL"]
 
