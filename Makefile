@@ -32,17 +32,12 @@ bench: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.publish
 
-# Offline: uses $(PYTHON) as it is, which must have torch, triton, pytest and pytest-benchmark.
-# A step that fails does not stop the later ones. To rehearse without a GPU, add
-# REPORT=build/rehearsal.json ARGS="--device cpu --size 32x32".
-REPORT ?= benchmarks/results/gpu.json
+# Offline, with $(PYTHON) as it is. A step that fails does not stop the later ones.
+REPORT ?= build/gpu-report
 gpu-report:
-	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation -e .
-	status=0; \
-	$(PYTHON) -m patchpca validate || status=1; \
-	$(PYTHON) -m pytest benchmarks -q --benchmark-quiet --device cuda --seconds 0.3 --save $(REPORT) $(ARGS) || status=1; \
-	$(PYTHON) -m pytest -q -m gpu || status=1; \
-	exit $$status
+	status=0; for step in validate time test; do \
+		$(PYTHON) -m benchmarks.gpu_report $$step $(REPORT) $(ARGS) || status=1; \
+	done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -31,6 +31,25 @@ def unfold_fold(prior: PatchPCA) -> Filter:
     return run
 
 
+def compiled_unfold_fold(prior: PatchPCA) -> Filter:
+    return torch.compile(unfold_fold(prior))
+
+
+def unfold_fold_map(prior: PatchPCA) -> Callable[[Tensor, Tensor], Tensor]:
+    """The same with a σ map. Each patch has its own gains, so it takes two products."""
+    p, basis, eigenvalues = prior.patch_size, prior.eigenvectors, prior.eigenvalues[:, None]
+    mean, pad = prior.mean[:, None], (p - 1,) * 4
+
+    def run(x: Tensor, sigma: Tensor) -> Tensor:
+        extended = F.pad(x, pad, mode="reflect")
+        variance = F.avg_pool2d(F.pad(sigma.square(), pad, mode="reflect"), p, 1).flatten(2)
+        coefficients = (basis.T @ F.unfold(extended, p).sub_(mean)).div_(eigenvalues + variance)
+        patches = ((basis * eigenvalues.T) @ coefficients).add_(mean)
+        return F.pad(F.fold(patches, extended.shape[2:], p), (1 - p,) * 4) / p**2
+
+    return run
+
+
 # The filters below get their taps, and their spectra, ready-made and for nothing.
 
 
@@ -105,3 +124,41 @@ def bm3d(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
     from bm3d import bm3d_rgb  # non-commercial, so never a dependency
 
     return partial(bm3d_rgb, image, sigma)
+
+
+def bm3dcpu(block_step: int, image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
+    """Both stages of VapourSynth's BM3DCPU, on orthonormal opponent colours.
+
+    VapourSynth gives a frame one thread, so the image is cut into a strip for each thread.
+    """
+    import vapoursynth as vs
+
+    core, (height, width, _) = vs.core, image.shape
+    core.num_threads = count = torch.get_num_threads()
+    colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+    edges = np.linspace(0, height, count + 1).astype(int)
+    overlap = 16  # a block and about its search range
+    rows = min(int(np.diff(edges).max()) + 2 * overlap, height)
+    tops = (edges[:-1] - overlap).clip(0, height - rows)
+    # The plugin's σ is on a scale of 255, and it scores best at 1.55 times the true one.
+    settings = {"sigma": [1.55 * 255 * sigma] * 3, "block_step": block_step, "chroma": True}
+
+    def run() -> np.ndarray:
+        planes = (colours @ torch.from_numpy(image).view(-1, 3).T).view(3, height, width).numpy()
+
+        def strip(n: int, f: vs.VideoFrame) -> vs.VideoFrame:
+            frame = f.copy()
+            for c in range(3):
+                np.asarray(frame[c])[:] = planes[c, tops[n] : tops[n] + rows]
+            return frame
+
+        blank = core.std.BlankClip(width=width, height=rows, format=vs.YUV444PS, length=count)
+        noisy = core.std.ModifyFrame(blank, blank, strip)
+        final = core.bm3dcpu.BM3D(noisy, core.bm3dcpu.BM3D(noisy, **settings), **settings)
+        out = np.empty_like(planes)
+        for frame, top, (start, end) in zip(final.frames(), tops, pairwise(edges), strict=True):
+            for c in range(3):
+                out[c, start:end] = np.asarray(frame[c])[start - top : end - top]
+        return (torch.from_numpy(out).view(3, -1).T @ colours).view(image.shape).numpy()
+
+    return run

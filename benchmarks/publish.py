@@ -1,47 +1,57 @@
-"""Redraws the tables and the plot in the docs from the saved results."""
+"""Redraws the tables and the plot in the docs from the saved results.
+
+A table goes between `<!-- cpu.json: NAME -->` and `<!-- end -->`, where NAME is in `manual.TABLES`.
+"""
 
 import json
 import re
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
-from benchmarks import tables
+from benchmarks import manual, tables
 
 RESULTS = Path(__file__).with_name("results")
 DOCS = Path(__file__).parents[1] / "docs"
+PLACE = re.compile(r"(<!-- (\w+\.json): (\w+) -->\n).*?(<!-- end -->)", re.S)
+
+
+def saved(name: str) -> tables.Results:
+    return json.loads((RESULTS / name).read_text("utf-8"))
+
+
+def with_tables(page: str) -> str:
+    def filled(place: re.Match[str]) -> str:
+        begin, file, table, end = place.groups()
+        if not (RESULTS / file).exists():
+            return begin + end
+        return f"{begin}{manual.TABLES[table](saved(file))}\n{end}"
+
+    return PLACE.sub(filled, page)
 
 
 def plot(results: tables.Results, path: Path) -> None:
-    scored = [row for row in results["rows"] if row["psnr"]]
-    rows = [row for row in scored if row["case"] == scored[0]["case"]]
+    import matplotlib.pyplot as plt
+
+    rows = [row for row in manual.denoisers(results) if row["psnr"]]
     figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
     for row in rows:
-        ours = row["name"] in ("fast", "balanced", "best")
-        if ours or (row["peer"] and row["name"] != "eager reference"):
-            point = row["pixels"] / tables.median(row) / 1e6, row["psnr"]
-            axes.plot(*point, "o", color="tab:red" if ours else "tab:gray")
-            label = row["name"].replace(" ", "\n", 1)
-            axes.annotate(label, point, (0, 6), textcoords="offset points", ha="center")
+        point = tables.megapixels_a_second(row), row["psnr"]
+        axes.plot(*point, "o", color="tab:gray" if row["peer"] else "tab:red")
+        label = row["name"].replace(" ", "\n", 1)
+        # Ours go above their points and the others below, so that near neighbours stay legible.
+        offset, side = ((0, -5), "top") if row["peer"] else ((0, 5), "bottom")
+        axes.annotate(
+            label, point, offset, textcoords="offset points", ha="center", va=side, size=9
+        )
     axes.set(xscale="log", xlabel="megapixels a second", ylabel="PSNR in dB at σ = 25")
     axes.set_title(f"{rows[0]['case']}, {results['environment']['cpu']}", fontsize=10)
-    axes.margins(0.15)
+    axes.margins(0.12, 0.18)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     page = DOCS / "benchmarks.md"
-    text = page.read_text("utf-8")
-    for path in sorted(RESULTS.glob("*.json")):
-        results = json.loads(path.read_text("utf-8"))
-        begin, end = f"<!-- {path.name} -->", f"<!-- end of {path.name} -->"
-        table = f"{begin}\n{tables.render(results)}\n{end}"
-        text, count = re.subn(f"{begin}.*?{end}", lambda _, table=table: table, text, flags=re.S)
-        if not count:
-            raise SystemExit(f"{page} has no place marked {begin}")
-        if path.stem == "cpu":
-            plot(results, DOCS / "images" / "quality-against-speed.png")
-    page.write_text(text, "utf-8")
+    page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
+    plot(saved("cpu.json"), DOCS / "images" / "quality-against-speed.png")
 
 
 if __name__ == "__main__":

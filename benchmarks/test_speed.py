@@ -1,78 +1,69 @@
-"""Times each case of the grid: the whole public call, and on a GPU until it has finished."""
+"""Times each case of the grid, then prints and saves it at once."""
 
-import time
+import json
+import math
 from typing import Any
 
-import numpy as np
 import pytest
 import torch
 
-from benchmarks import machine
+from benchmarks import tables
+from benchmarks.checkout import Checkout
+from benchmarks.timing import TURNS, Contender
 from benchmarks.workloads import Entry
-
-# Contenders take turns, so that a machine whose speed drifts treats them all alike.
-TURNS = 6
+from patchpca.atomic import atomic_path
 
 
-class Contender:
-    def __init__(self, entry: Entry, device: str) -> None:
-        self.entry, self.device, self.call = entry, device, entry.prepare()
-        self.times: list[float] = []
-        self._run(1)  # compiles, plans and loads
-        start = time.perf_counter()
-        result, self.memory = machine.with_peak_memory(self.call, device)
-        self.calls = max(round(0.002 / self._finish(start)), 1)
-        assert (
-            np.isfinite(result).all() if isinstance(result, np.ndarray) else result.isfinite().all()
-        )
-        self.psnr = round(entry.score(result), 2) if entry.score else None
-
-    def _finish(self, start: float) -> float:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    def _run(self, calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            self.call()
-        return self._finish(start)
-
-    def take_turn(self, seconds: float) -> None:
-        if sum(self.times) * self.calls > 4 * seconds:  # a very slow one sits the rest out
-            return
-        end = time.perf_counter() + seconds / TURNS
-        self.times.append(self._run(self.calls) / self.calls)
-        while time.perf_counter() < end:
-            self.times.append(self._run(self.calls) / self.calls)
-
-    def row(self) -> dict[str, Any]:
-        entry = self.entry
-        return {
-            "case": entry.case,
-            "name": entry.name,
-            "peer": entry.peer,
-            "pixels": entry.shape[0] * entry.shape[1] * entry.shape[2],
-            "seconds": [float(f"{t:.4g}") for t in np.quantile(self.times, (0.25, 0.5, 0.75))],
-            "memory": self.memory,
-            "multiply_adds": entry.multiply_adds,
-            "tensor_cores": entry.tensor_cores,
-            "psnr": self.psnr,
-        }
+def _row(contender: Contender) -> tables.Row:
+    entry = contender.entry
+    return {
+        "case": entry.case,
+        "name": entry.name,
+        "peer": entry.peer,
+        "pixels": math.prod(entry.shape),
+        "multiply_adds": entry.count_work() if entry.count_work else None,
+        "tensor_cores": entry.tensor_cores,
+    } | contender.measured()
 
 
-@torch.no_grad()
 def test_speed(
-    entries: list[Entry], benchmark: Any, rows: list[dict[str, Any]], pytestconfig: pytest.Config
+    entries: list[Entry],
+    benchmark: Any,
+    results: tables.Results,
+    other: Checkout | None,
+    pytestconfig: pytest.Config,
+    capsys: pytest.CaptureFixture[str],
 ) -> None:
     option = pytestconfig.option
     torch.backends.cudnn.benchmark = True  # with its default tf32, which is faster and less exact
-    contenders = [Contender(entry, option.device) for entry in entries]
+    contenders, failures = [], []
+    for entry in entries:
+        try:
+            contenders.append(Contender(entry, option.device, option.seconds))
+        except Exception as error:  # the others are still timed, and the test fails at its end
+            error.add_note(f"while preparing {entry.name}")
+            failures.append(error)
+    compared = [one.entry.name for one in contenders if other and not one.entry.peer]
+    for name in compared:
+        other.prepare(entries[0].case, name)
 
     def everyone() -> None:
         for contender in contenders:
-            contender.take_turn(option.seconds)
+            contender.take_turn()
+            if contender.entry.name in compared:
+                other.take_turn(contender.entry.name)
 
     benchmark.pedantic(everyone, rounds=TURNS)
-    benchmark.extra_info["contenders"] = [contender.row() for contender in contenders]
-    rows += benchmark.extra_info["contenders"]
+    rows = benchmark.extra_info["contenders"] = [_row(contender) for contender in contenders]
+    results["rows"] += rows
+    with capsys.disabled():
+        print(f"\n\n{entries[0].case}\n{tables.listing(rows, results)}", flush=True)
+        if compared:
+            others = {name: other.finish(name) for name in compared}
+            print(f"\nAgainst {option.against}\n{tables.comparison(rows, others)}", flush=True)
+    if option.save:
+        option.save.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(option.save) as partial:
+            partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
+    if failures:
+        raise ExceptionGroup("some contenders could not run", failures)

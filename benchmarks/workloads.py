@@ -1,26 +1,30 @@
-"""The grid of the microbenchmarks: each case, and who competes on it."""
+"""The grid of the microbenchmarks: each case, and who competes on it.
+
+Only public names of patchpca are used, so that another checkout can run the same entries.
+"""
 
 import itertools
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import skimage.data
-import torch
 from torch import Tensor
 
 import patchpca
-from benchmarks import peers
-from patchpca import AdaptivePatchPCA, PatchPCA, ops
-from patchpca.rules import FixedRule
-from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
+from benchmarks import images, peers, work
+from benchmarks.images import SIGMA, Shape
+from patchpca import AdaptivePatchPCA, PatchPCA
 
-SIGMA = 25 / 255
-Shape = tuple[int, int, int]  # images, height, width
+QUALITIES = ("fast", "balanced", "best")
+# The ways to call `denoise`, as endings of an entry's name.
+GIVEN, ESTIMATED, UINT8 = "", ", σ estimated", ", uint8 (H, W, 3)"
+LARGE = (1, 4000, 6000)
+MEGAPIXEL_SHAPES = ((1, 1000, 1000), (1, 1_000_000, 1), (1, 1, 1_000_000))
+
 Call = Callable[[], Any]
 
 
@@ -31,52 +35,52 @@ class Entry:
     shape: Shape
     prepare: Callable[[], Call]  # untimed
     peer: bool = False
-    multiply_adds: float | None = None  # a pixel, by the operator's definition
+    count_work: Callable[[], float | None] | None = None  # multiply-adds a pixel
     tensor_cores: bool = False
-    score: Callable[[Any], float] | None = field(default=None, repr=False)
-
-
-@cache
-def _photo() -> Tensor:
-    photos = (
-        skimage.data.astronaut(),
-        skimage.data.coffee(),
-        skimage.data.chelsea(),
-        skimage.data.rocket(),
-    )
-    rows = [np.hstack([photo[:300, :448] for photo in pair]) for pair in (photos[:2], photos[2:])]
-    return torch.from_numpy(np.vstack(rows)).permute(2, 0, 1) / 255
-
-
-def clean_images(shape: Shape) -> Tensor:
-    n, height, width = shape
-    photo = _photo()
-    tiled = photo.repeat(1, height // photo.shape[1] + 1, width // photo.shape[2] + 1)
-    return tiled[:, :height, :width].expand(n, -1, -1, -1).contiguous()
-
-
-def noisy_images(shape: Shape, device: str) -> Tensor:
-    clean = clean_images(shape)
-    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
-    return clean.add_(noise, alpha=SIGMA).to(device)
-
-
-def _psnr(shape: Shape, result: Any) -> float:
-    if isinstance(result, np.ndarray):
-        result = torch.from_numpy(result.copy()).permute(2, 0, 1)
-    result = result.cpu() / (255 if result.dtype == torch.uint8 else 1)
-    return -10 * (result.clamp(0, 1) - clean_images(shape)).square().mean().log10().item()
-
-
-def _label(shape: Shape) -> str:
-    return f"{shape[0]} of " * (shape[0] > 1) + f"{shape[2]}×{shape[1]}"
+    scored: bool = False
 
 
 @dataclass
 class Grid:
     device: str
     backends: list[str]
-    kernel: str | None  # module:function, called as function(x, sigma, model)
+    kernel: str | None = None  # module:function, called as function(x, sigma, model)
+    brief: bool = False  # only what the manual shows
+    shapes: list[Shape] | None = None
+    patches: list[int] | None = None
+
+    def entries(self) -> list[Entry]:
+        return list(self._custom() if self.shapes or self.patches else self._standard())
+
+    def _standard(self) -> Iterator[Entry]:
+        """The cases that matter most come first, in case the run is cut short."""
+        on_cpu = self.device == "cpu"
+        photo = (1, 1024, 1024) if on_cpu else (1, 2160, 3840)
+        small = (1, 32, 32) if on_cpu else (1, 64, 64)
+        yield from self.denoise(photo)
+        yield from self.stencil(7, small)
+        yield from self.stencil(7, small, new_sigma=True)
+        yield from self.shrink(7, photo)
+        yield from self.stencil(7, photo, compiled=not self.brief)
+        # At 3840×2160 the three patch tensors of p = 15 would need 67 GB.
+        yield from self.stencil(15, photo if on_cpu else (1, 1080, 1920), unfold=not self.brief)
+        yield from self.stencil(15, (64, 64, 64), new_sigma=True)
+        yield from self.default_denoise("denoise, one megapixel", MEGAPIXEL_SHAPES)
+        yield from self.default_denoise(f"denoise, {images.label(LARGE)}", (LARGE,))
+        if not self.brief:
+            yield from self.stencil(15, (64, 64, 64), "valid", new_sigma=True)
+            yield from (entry for entry in self.stencil(7, LARGE) if not entry.peer)
+
+    def _custom(self) -> Iterator[Entry]:
+        patches = self.patches or [7]
+        for shape in self.shapes or [(1, 1024, 1024)]:
+            yield from self.denoise(shape)
+            for p in patches:
+                yield from self.stencil(p, shape, compiled=p == patches[0] and not self.brief)
+                yield from self.shrink(p, shape)
+
+    def _prior(self, p: int, border: str = "reflect", backend: str = "auto") -> PatchPCA:
+        return PatchPCA.load("rgb", p, (0, 1), border=border, backend=backend).to(self.device)
 
     def stencil(
         self,
@@ -84,139 +88,125 @@ class Grid:
         shape: Shape,
         border: str = "reflect",
         new_sigma: bool = False,
-        rivals: str = "some",
+        unfold: bool = True,
+        compiled: bool = False,
     ) -> Iterator[Entry]:
-        """`rivals` is "none", "some" or "all", which adds the slow to compile and `shrink`."""
-        case = (
-            f"stencil, p={p}, {_label(shape)}"
-            + ", valid" * (border == "valid")
-            + ", new σ" * new_sigma
-        )
-        entry = partial(Entry, case, shape=shape, multiply_adds=9 * (2 * p - 1) ** 2)
-
-        def setup(backend: str = "auto") -> tuple[PatchPCA, Tensor]:
-            prior = PatchPCA.load("rgb", p, (0, 1), border=border, backend=backend)
-            return prior.to(self.device), noisy_images(shape, self.device)
+        """`PatchPCA` with one σ. `unfold` and `compiled` add the peers that take longest."""
+        case = f"stencil, p={p}, {images.label(shape)}"
+        case += ", valid" * (border == "valid") + ", new σ" * new_sigma
+        entry = partial(Entry, case, shape=shape)
 
         def denoiser(make: Callable[[PatchPCA], peers.Filter], backend: str = "auto") -> Call:
-            prior, x = setup(backend)
-            run, sigmas = make(prior), itertools.count(SIGMA, 1e-7 * new_sigma)
+            run, x = make(self._prior(p, border, backend)), images.noisy(shape, self.device)
+            sigmas = itertools.count(SIGMA, 1e-7 * new_sigma)
             return lambda: run(x, next(sigmas))
 
         def given_taps(make: Callable[[Tensor, Tensor, Tensor], Call]) -> Call:
-            prior, x = setup()
-            taps, bias = prior.taps(SIGMA)
-            return make(taps[0], bias[0], x)
-
-        def as_shrink(backend: str) -> Call:
-            prior, x = setup()
-            rule = FixedRule(prior.mean, prior.eigenvalues, prior.eigenvectors)
-            return partial(ops.shrink, x, x.new_full((1, 1, 1, 1), SIGMA), rule, backend=backend)
+            taps, bias = self._prior(p).taps(SIGMA)
+            return make(taps[0], bias[0], images.noisy(shape, self.device))
 
         for backend in self.backends:
-            yield entry(backend, prepare=partial(denoiser, lambda prior: prior, backend))
-            if rivals == "all" and backend != "auto":
-                yield entry(
-                    f"{backend}, as shrink",
-                    prepare=partial(as_shrink, backend),
-                    multiply_adds=2 * (3 * p * p) ** 2,
-                )
+            count = partial(work.stencil, p, shape, self.device, backend)
+            yield entry(
+                backend,
+                prepare=partial(denoiser, lambda prior: prior, backend),
+                count_work=None if border == "valid" else count,
+            )
         if self.kernel:
             function = pkgutil.resolve_name(self.kernel)
             yield entry(
                 self.kernel,
                 prepare=partial(denoiser, lambda prior: lambda x, sigma: function(x, sigma, prior)),
             )
-        if rivals == "none":
-            return
-        peer = partial(entry, peer=True, multiply_adds=None)
-        yield peer("unfold/fold", prepare=partial(denoiser, peers.unfold_fold))
-        if rivals == "all":
+        peer = partial(entry, peer=True)
+        if unfold:
+            yield peer("unfold/fold", prepare=partial(denoiser, peers.unfold_fold))
+        if compiled:
             yield peer(
-                "compiled unfold/fold",
-                prepare=partial(denoiser, lambda prior: torch.compile(peers.unfold_fold(prior))),
+                "compiled unfold/fold", prepare=partial(denoiser, peers.compiled_unfold_fold)
             )
         if border != "valid":
             yield peer("conv2d", prepare=partial(given_taps, peers.conv2d))
             yield peer("strided conv2d", prepare=partial(given_taps, peers.strided_conv2d))
             yield peer("torch.fft", prepare=partial(given_taps, peers.fft))
 
-    def denoise(self, shape: Shape, rivals: bool = True) -> Iterator[Entry]:
-        entry = partial(
-            Entry, f"denoise, {_label(shape)}", shape=shape, score=partial(_psnr, shape)
-        )
+    def shrink(self, p: int, shape: Shape) -> Iterator[Entry]:
+        """`PatchPCA` with a σ for each pixel, which no single filter can do."""
+        entry = partial(Entry, f"shrink, p={p}, {images.label(shape)}, σ map", shape=shape)
 
-        def ours(quality: str, backend: str = "auto", sigma: float | None = SIGMA) -> Call:
-            x = noisy_images(shape, self.device)
-            return partial(patchpca.denoise, x, sigma, quality=quality, backend=backend)
+        def denoiser(make: Callable[[PatchPCA], Callable], backend: str = "auto") -> Call:
+            inputs = images.noisy(shape, self.device), images.sigma_map(shape, self.device)
+            return partial(make(self._prior(p, backend=backend)), *inputs)
 
-        def interleaved() -> np.ndarray:
-            return noisy_images(shape, "cpu")[0].permute(1, 2, 0).contiguous().numpy()
+        for backend in self.backends:
+            count = partial(work.fixed_shrink, p, self.device != "cpu")
+            yield entry(
+                backend,
+                prepare=partial(denoiser, lambda prior: prior, backend),
+                count_work=None if backend == "torch" else count,
+                tensor_cores=True,
+            )
+        yield entry("unfold/fold", prepare=partial(denoiser, peers.unfold_fold_map), peer=True)
 
-        def from_uint8() -> Call:
-            image = (interleaved() * 255).round().clip(0, 255).astype(np.uint8)
-            return partial(patchpca.denoise, image, 255 * SIGMA)
+    def _denoise_call(self, shape: Shape, quality: str, way: str) -> Call:
+        if way == UINT8:
+            image = (images.noisy_array(shape) * 255).round().clip(0, 255).astype(np.uint8)
+            return partial(patchpca.denoise, image, 255 * SIGMA, quality=quality)
+        sigma = None if way == ESTIMATED else SIGMA
+        return partial(patchpca.denoise, images.noisy(shape, self.device), sigma, quality=quality)
+
+    def default_denoise(self, case: str, shapes: tuple[Shape, ...]) -> Iterator[Entry]:
+        for shape in shapes:
+            prepare = partial(self._denoise_call, shape, "balanced", GIVEN)
+            yield Entry(case, f"balanced, {images.label(shape)}", shape, prepare)
+
+    def denoise(self, shape: Shape) -> Iterator[Entry]:
+        entry = partial(Entry, f"denoise, {images.label(shape)}", shape=shape, scored=True)
+        arrays = self.device == "cpu" and shape[0] == 1
+
+        def counted(name: str, quality: str, prepare: Callable[[], Call]) -> Entry:
+            count = partial(work.adaptive_shrink, quality)
+            return entry(name, prepare=prepare, count_work=count, tensor_cores=True)
 
         def module(backend: str) -> Call:
             model = AdaptivePatchPCA.load("rgb", backend=backend).to(self.device)
-            return partial(model, noisy_images(shape, self.device), SIGMA)
+            return partial(model, images.noisy(shape, self.device), SIGMA)
 
-        def counted(name: str, quality: str, prepare: Callable[[], Call]) -> Entry:
-            n = ADAPTIVE_PATCH**2
-            per_patch = 3 * n * 2 * (n + FEATURES) + FEATURES**2
-            grids = AdaptivePatchPCA.load("rgb", quality).grids
-            work = sum(per_patch / (scale * stride) ** 2 for scale, stride in grids)
-            return entry(name, prepare=prepare, multiply_adds=work, tensor_cores=True)
-
-        for quality in ("fast", "balanced", "best") if rivals else ("balanced",):
-            yield counted(quality, quality, partial(ours, quality))
-        yield entry("balanced, σ estimated", prepare=partial(ours, "balanced", sigma=None))
-        if not rivals:
-            return
+        for quality in QUALITIES:
+            call = partial(self._denoise_call, shape, quality)
+            yield counted(quality, quality, partial(call, GIVEN))
+            for way in (ESTIMATED, UINT8) if arrays else (ESTIMATED,):
+                yield entry(quality + way, prepare=partial(call, way))
         for backend in self.backends:
             if backend != "auto":
                 yield counted(f"balanced module, {backend}", "balanced", partial(module, backend))
         peer = partial(entry, peer=True)
-        yield peer("eager reference", prepare=partial(module, "reference"))
+        if not self.brief:
+            yield peer("eager reference", prepare=partial(module, "reference"))
         yield peer(
             "FFDNet-shaped",
-            prepare=lambda: peers.ffdnet_shaped(noisy_images(shape, self.device)),
-            score=None,
+            prepare=lambda: peers.ffdnet_shaped(images.noisy(shape, self.device)),
+            scored=False,
         )
-        if self.device != "cpu" or shape[0] > 1:
-            return
-        yield entry("balanced, uint8 (H, W, 3)", prepare=from_uint8)
-        for name, method in (
-            ("NL means", "nl_means"),
-            ("wavelet", "wavelet"),
-            ("TV", "tv_chambolle"),
-        ):
-            yield peer(
-                f"skimage {name}",
-                prepare=lambda m=method: peers.skimage_denoiser(m, interleaved(), SIGMA),
-            )
-        yield peer("OpenCV NL means", prepare=lambda: peers.opencv_nl_means(interleaved(), SIGMA))
-        if find_spec("bm3d"):
-            yield peer("bm3d", prepare=lambda: peers.bm3d(interleaved(), SIGMA))
+        for name, make in _array_peers().items() if arrays else ():
+            yield peer(name, prepare=lambda make=make: make(images.noisy_array(shape), SIGMA))
 
-    def standard(self) -> Iterator[Entry]:
-        on_cpu = self.device == "cpu"
-        photo = (1, 1024, 1024) if on_cpu else (1, 2160, 3840)
-        yield from self.stencil(7, photo, rivals="all")
-        # At 3840×2160 the three patch tensors of p = 15 would need 67 GB.
-        yield from self.stencil(15, (1, 1024, 1024) if on_cpu else (1, 1080, 1920))
-        yield from self.stencil(15, (64, 64, 64), new_sigma=True)
-        yield from self.stencil(15, (64, 64, 64), "valid", new_sigma=True)
-        yield from self.stencil(7, (1, 32, 32) if on_cpu else (1, 64, 64))
-        yield from self.stencil(7, (1, 32, 32) if on_cpu else (1, 64, 64), new_sigma=True)
-        yield from self.stencil(7, (1, 4000, 6000), rivals="none")
-        yield from self.denoise(photo)
-        yield from self.denoise((1, 4000, 6000), rivals=False)
-        if on_cpu:
-            yield from self.stencil(7, (1, 1264, 1896), rivals="none")
 
-    def custom(self, shapes: list[Shape], patches: list[int]) -> Iterator[Entry]:
-        for shape in shapes:
-            for p in patches:
-                yield from self.stencil(p, shape, rivals="all" if p == patches[0] else "some")
-            yield from self.denoise(shape)
+def _array_peers() -> dict[str, Callable[[np.ndarray, float], Call]]:
+    """The denoisers of NumPy arrays that are installed."""
+    by_package = {
+        "skimage": {
+            "skimage NL means": partial(peers.skimage_denoiser, "nl_means"),
+            "skimage TV": partial(peers.skimage_denoiser, "tv_chambolle"),
+        },
+        "pywt": {"skimage wavelet": partial(peers.skimage_denoiser, "wavelet")},
+        "cv2": {"OpenCV NL means": peers.opencv_nl_means},
+        "vapoursynth": {f"BM3DCPU step {n}": partial(peers.bm3dcpu, n) for n in (8, 4)},
+        "bm3d": {"bm3d": peers.bm3d},
+    }
+    return {
+        name: make
+        for package, named in by_package.items()
+        if find_spec(package)
+        for name, make in named.items()
+    }

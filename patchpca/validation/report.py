@@ -83,12 +83,15 @@ def backend_subjects() -> list[Subject]:
         subjects.append(Subject("simd", backend_kernel("simd"), unavailable=reasons["simd"]))
     else:
         subjects += [Subject(f"simd {name}", simd_kernel(name)) for name in simd.instruction_sets()]
-    for name in ("triton", "cuda"):
+    for name in ("cuda", "triton"):
         interpreted = name == "triton" and triton_launch.interpreted()
         device = "cpu" if interpreted else "cuda"
         subjects.append(
             Subject(name, backend_kernel(name), device, interpreted, True, reasons[name])
         )
+    # The GPU's own kernels come first, so that a run that is cut short has checked them.
+    if torch.cuda.is_available():
+        subjects.sort(key=lambda subject: not subject.tensor_cores)
     return subjects
 
 
