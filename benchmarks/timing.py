@@ -39,7 +39,9 @@ class Contender:
         return (time.perf_counter() - start) / calls, result
 
     def take_turn(self) -> None:
-        if sum(self.times) * self.calls > 4 * self.seconds:  # a very slow one sits the rest out
+        # A very slow one sits the rest out, though ours need three samples for a median.
+        enough = self.entry.peer or len(self.times) >= 3
+        if enough and sum(self.times) * self.calls > 4 * self.seconds:
             return
         end = time.perf_counter() + self.seconds / TURNS
         self.times.append(self._timed(self.calls)[0])
