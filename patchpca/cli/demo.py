@@ -70,8 +70,8 @@ def _chosen_backend(device: str) -> str:
     from patchpca import AdaptivePatchPCA
     from patchpca.ops import dispatch
 
-    rule = next(AdaptivePatchPCA.load("rgb").to(device).passes()).rule
-    chosen = dispatch.for_shrink("auto", torch.empty(1, 3, 512, 512, device=device), rule)
+    grid, rule, *_ = next(AdaptivePatchPCA.load("rgb").to(device).passes())
+    chosen = dispatch.for_shrink("auto", torch.empty(1, 3, 8, 8, device=device), rule, grid.stride)
     return next(name for name, module in dispatch.BACKENDS.items() if module is chosen)
 
 

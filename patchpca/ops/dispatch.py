@@ -1,13 +1,15 @@
 """Choosing a backend: the one asked for, or the fastest that can serve the call."""
 
+import warnings
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from patchpca.ops import checks
-from patchpca.ops.backends import cuda, simd, torch_eager, triton_launch
+from patchpca.ops import checks, self_check
+from patchpca.ops.backends import Failure, cuda, gpu, simd, torch_eager, triton_launch
 from patchpca.rules import Rule
 
 # In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
@@ -15,11 +17,18 @@ from patchpca.rules import Rule
 # their first argument.
 BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
-    "triton": triton_launch,
     "cuda": cuda,
+    "triton": triton_launch,
     "torch": torch_eager,
 }
-_CANDIDATES = {"cpu": (simd,), "cuda": (triton_launch, cuda)}
+_GPU_BACKENDS = {"cuda": ("cuda", "triton")}  # for each type of device
+
+# What the self-checks have found, and the warnings that have been given.
+_passed: set[tuple[Any, ...]] = set()
+_failed: dict[tuple[Any, ...], Failure] = {}
+_warned: set[tuple[Any, ...]] = set()
+
+Refusal = Callable[[ModuleType], str | None]
 
 
 class BackendError(RuntimeError):
@@ -39,12 +48,7 @@ def best_device(backend: str = "torch") -> torch.device:
     return torch.device("cpu")
 
 
-def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -> ModuleType:
-    if name == "auto":
-        for module in _CANDIDATES.get(x.device.type, ()):
-            if not (refusal(module) or module.unavailable()):
-                return module
-        return torch_eager
+def _named(name: str, refusal: Refusal) -> ModuleType:
     checks.choice("backend", name, ("auto", *BACKENDS))
     module = BACKENDS[name]
     if reason := module.unavailable() or refusal(module):
@@ -52,13 +56,56 @@ def _choose(name: str, x: Tensor, refusal: Callable[[ModuleType], str | None]) -
     return module
 
 
+def _checked(name: str, x: Tensor, operator: str, sizes: tuple[Any, ...]) -> Failure | None:
+    """Each size may compile to a kernel of its own. One failure bars all sizes of that rule."""
+    kernel = name, x.device, operator, *sizes[3:]
+    if (kernel, sizes) in _passed or kernel in _failed:
+        return _failed.get(kernel)
+    if gpu.capturing(x):  # reading a result back would ruin the graph, so the check has to wait
+        return None
+    if failure := self_check.failure(BACKENDS[name], x.device, operator, sizes):
+        _failed[kernel] = failure
+    _passed.add((kernel, sizes))
+    return failure
+
+
+def _fastest(x: Tensor, refusal: Refusal, operator: str, sizes: tuple[Any, ...]) -> ModuleType:
+    if x.is_cpu:
+        return torch_eager if refusal(simd) or simd.unavailable() else simd
+    return _on_gpu(x, refusal, operator, sizes)
+
+
+def _on_gpu(x: Tensor, refusal: Refusal, operator: str, sizes: tuple[Any, ...]) -> ModuleType:
+    device, chosen, reasons = x.device, "torch", {}
+    for name in _GPU_BACKENDS.get(device.type, ()):
+        module = BACKENDS[name]
+        reason = refusal(module) or module.unavailable() or _checked(name, x, operator, sizes)
+        if not reason:
+            chosen = name
+            break
+        reasons[name] = reason
+    if chosen == "torch" or any(isinstance(reason, Failure) for reason in reasons.values()):
+        why = "; ".join(f"{name!r} cannot, as {reason}" for name, reason in reasons.items())
+        if (device, why) not in _warned:
+            _warned.add((device, why))
+            why = why or "it has no kernels for this kind of device"
+            warnings.warn(f"patchpca uses its {chosen!r} backend on {device}: {why}", stacklevel=2)
+    return BACKENDS[chosen]
+
+
 def for_stencil(name: str, x: Tensor, side: int) -> ModuleType:
     """The backend that filters `x` with `side`×`side` taps."""
-    module = _choose(name, x, lambda module: module.refuses_stencil(x, side))
-    return torch_eager if name == "auto" and module.loses_to_fft(x, side) else module
+
+    def refusal(module: ModuleType) -> str | None:
+        return module.refuses_stencil(x, side)
+
+    if name != "auto":
+        return _named(name, refusal)
+    module = _fastest(x, refusal, "stencil", (min(x.shape[1], 16), side))
+    return torch_eager if module.loses_to_fft(x, side) else module
 
 
-def for_shrink(name: str, x: Tensor, rule: Rule) -> ModuleType:
+def for_shrink(name: str, x: Tensor, rule: Rule, stride: int) -> ModuleType:
     """The backend that applies `rule` to the patches of `x`."""
 
     def refusal(module: ModuleType) -> str | None:
@@ -66,4 +113,7 @@ def for_shrink(name: str, x: Tensor, rule: Rule) -> ModuleType:
             return f"it has no kernel for the {rule.name} rule"
         return module.refuses_shrink(x, rule)
 
-    return _choose(name, x, refusal)
+    if name != "auto":
+        return _named(name, refusal)
+    sizes = x.shape[1], rule.patch_size(x.shape[1]), stride, type(rule)
+    return _fastest(x, refusal, "shrink", sizes)

@@ -147,7 +147,7 @@ def _fake(*arguments: Any) -> Tensor:
 def _run(*arguments: Any) -> Tensor:
     call, backend = _as_call(*arguments[:-1]), arguments[-1]
     out = _allocate(call)
-    chosen = dispatch.for_shrink(backend, call.x, call.rule)
+    chosen = dispatch.for_shrink(backend, call.x, call.rule, call.stride)
     if out.numel():
         chosen.shrink(out, call)
     return out

@@ -29,6 +29,9 @@ class Rule(ABC):
     def __iter__(self) -> Iterator[Tensor]:
         return iter([getattr(self, name) for name in self.fields()])
 
+    def __len__(self) -> int:  # torch.compile needs it to unpack a rule
+        return len(self.fields())
+
     @abstractmethod
     def patch_size(self, channels: int) -> int: ...
 

@@ -10,6 +10,7 @@ import torch
 
 import patchpca
 from patchpca import AdaptivePatchPCA, PatchPCA
+from patchpca.ops import dispatch
 
 pytestmark = pytest.mark.gpu
 
@@ -174,3 +175,22 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool, backends):
         pytest.skip("compute-sanitizer does not support this machine")
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     assert "SUMMARY: 0" in run.stdout
+
+
+@pytest.mark.filterwarnings("error:patchpca")
+def test_the_first_use_passes_its_check_even_where_waiting_is_forbidden(model, monkeypatch):
+    monkeypatch.setattr(dispatch, "_GPU_BACKENDS", {"cuda": (model.backend,)})
+    monkeypatch.setattr(dispatch, "_passed", set())
+    x = torch.rand(2, 1, 64, 64, device="cuda")
+    expected, model.backend = model(x, 0.1), "auto"
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = model(x, 0.1)
+    graph.replay()
+    assert not dispatch._passed
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        checked = model(x, 0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert dispatch._passed and torch.equal(checked, expected) and torch.equal(captured, expected)

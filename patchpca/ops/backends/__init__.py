@@ -8,6 +8,10 @@ from patchpca.geometry import Crop
 from patchpca.rules import Rule
 
 
+class Failure(str):
+    """A reason to pass over a backend that is a fault, not a limit, and so earns a warning."""
+
+
 class ShrinkCall(NamedTuple):
     """The operands of `shrink`."""
 

@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import ShrinkCall, gpu, native
+from patchpca.ops.backends import Failure, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import FixedRule, Rule
 from patchpca.torch_private import raw_stream
@@ -30,7 +30,7 @@ def _missing_module() -> str | None:
     except ModuleNotFoundError:
         return "patchpca was installed without nvcc on the PATH"
     except ImportError as error:
-        return f"its module does not load: {error}"
+        return Failure(f"its module does not load: {error}")
     return None
 
 
@@ -40,7 +40,7 @@ def _refuses_card(index: int) -> str | None:
         return reason
     with torch.cuda.device(index):
         error = module().probe(index)
-    return f"its kernels do not load on this GPU: {error}" if error else None
+    return Failure(f"its kernels do not load on this GPU: {error}") if error else None
 
 
 def _refuses_tensor_cores(index: int) -> str | None:

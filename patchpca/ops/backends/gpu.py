@@ -41,6 +41,12 @@ def refuses_device(x: Tensor, refuses_card: CardRefusal) -> str | None:
     return refuses_card(x.get_device()) if x.is_cuda else f"it runs on a GPU and x is on {x.device}"
 
 
+def capturing(x: Tensor) -> bool:
+    """Whether work on `x` is being recorded in a CUDA graph."""
+    with card_of(x):
+        return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def card_of(x: Tensor) -> AbstractContextManager[Any]:
     """Makes x's card the current one, at no cost if it is already."""
     elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
