@@ -162,7 +162,7 @@ def test_a_named_backend_runs_or_says_why():
     prior.backend = "cuda"
     with pytest.raises(RuntimeError, match=r"'cuda' cannot run.*(GPU|nvcc)"):
         prior(x, 0.1)
-    assert list(available_backends()) == ["reference", "simd", "triton", "cuda", "torch"]
+    assert list(available_backends()) == ["reference", "simd", "cuda", "triton", "torch"]
 
 
 @pytest.mark.parametrize(
