@@ -108,5 +108,5 @@ setup(
     package_dir={"patchpca.kernels": "kernels"},
     ext_modules=[CPU, CUDA],
     cmdclass={"build_ext": BuildNative},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )
