@@ -90,6 +90,9 @@ def write(path: Path, document: Document) -> None:
     described = {} if document.format == "JPEG" else _metadata_options(document)
     # Pillow lets other threads run while it encodes into a file, but not into memory.
     image.save(path, "JPEG", quality=QUALITY, subsampling=0, **described)
+    # Pillow does not notice when the disk takes only a part of its last block.
+    if not path.read_bytes().endswith(b"\xff\xd9"):
+        raise OSError("only a part of the JPEG could be written: the disk may be full")
     if document.format == "JPEG":
         path.write_bytes(_spliced(path.read_bytes(), document.original))
 
