@@ -30,6 +30,7 @@ def with_tables(page: str) -> str:
 
 def plot(results: tables.Results, path: Path) -> None:
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     rows = [row for row in manual.denoisers(results) if row["psnr"]]
     figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
@@ -43,6 +44,8 @@ def plot(results: tables.Results, path: Path) -> None:
             label, point, offset, textcoords="offset points", ha="center", va=side, size=9
         )
     axes.set(xscale="log", xlabel="megapixels a second", ylabel="PSNR in dB at σ = 25")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    axes.minorticks_off()
     axes.set_title(f"{rows[0]['case']}, {results['environment']['cpu']}", fontsize=10)
     axes.margins(0.12, 0.18)
     figure.savefig(path, dpi=110)
