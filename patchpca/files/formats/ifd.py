@@ -81,7 +81,8 @@ def append(file: Any, tags: Sequence[Tag], form: TiffFormat) -> int:
         stored = values.astype(values.dtype.newbyteorder(form.byteorder)).tobytes()
         if len(stored) > form.offsetsize:
             stored = struct.pack(form.offsetformat, put(stored))
-        entries += struct.pack(form.tagheaderformat, code, kind, len(values), stored)
+        entries += struct.pack(form.tagformat1, code, kind)
+        entries += struct.pack(form.tagformat2, len(values), stored)
     return put(entries + bytes(form.offsetsize))
 
 
