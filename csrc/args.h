@@ -61,6 +61,10 @@ struct AdaptiveRule {
   int64_t profile_stride;
 };
 
+// See patchpca/rules/separable.py.
+constexpr int kSeparableStride = 4;
+constexpr int kHiddenLayers = 2;
+
 template <class Rule>
 struct ShrinkArgs {
   Source in;

@@ -71,9 +71,9 @@ class Axis(NamedTuple):
         return (self.patches - 1) * stride + patch_size
 
 
-def covering_axis(size: int, patch_size: int, stride: int) -> Axis:
-    """Every patch that touches the image, on the grid that passes through pixel 0."""
-    lead = (patch_size - 1) // stride * stride
+def covering_axis(size: int, patch_size: int, stride: int, offset: int = 0) -> Axis:
+    """Every patch that touches the image, on the grid on which one starts at pixel `offset`."""
+    lead = (patch_size - 1 + offset) // stride * stride - offset
     return Axis(lead, size, (lead + size - 1) // stride + 1)
 
 
@@ -104,11 +104,11 @@ class PatchGrid(NamedTuple):
 
         `weight` is (N, patches, 1), or (N, patches, p²) with a weight for each pixel.
         """
-        total, count = (
-            self.cropped(F.fold(patches.mT, self.extent, self.size, stride=self.stride))
-            for patches in (weighted, weight.expand(-1, -1, self.size**2))
-        )
-        return total / count
+        return self.total(weighted) / self.total(weight.expand(-1, -1, self.size**2))
+
+    def total(self, patches: Tensor) -> Tensor:
+        """The cropped sum of patches (N, patches, C·p²)."""
+        return self.cropped(F.fold(patches.mT, self.extent, self.size, stride=self.stride))
 
     def cropped(self, image: Tensor) -> Tensor:
         top, left, height, width = self.crop

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import covering_axis, gather, source_indices
-from patchpca.rules import AdaptiveRule, FixedRule, Rule
+from patchpca.rules import AdaptiveRule, FixedRule, Rule, SeparableRule
 from patchpca.rules.adaptive import ENERGY_FLOOR, OWN_SHARE, SCORE_LIMIT, SMALLEST_NOISE
 
 
@@ -34,12 +34,36 @@ def _adaptive(q: Tensor, sigma: Tensor, rule: AdaptiveRule) -> tuple[Tensor, Ten
     return q - residual.flatten(2), removed[..., :1]
 
 
+def _separable(q: Tensor, sigma: Tensor, rule: SeparableRule) -> tuple[Tensor, Tensor]:
+    """The same in a basis that holds the window, with equal weights."""
+    signs = q.new_tensor([1, -1] * 4)[:, None]
+    a, s = (torch.cat([half, signs * half.flip(1)], 1) for half in (rule.analysis, rule.synthesis))
+    channels = q.unflatten(2, (-1, 64))
+    pixels = (rule.mix[:, None] @ (channels - channels.mean(3, keepdim=True))).unflatten(3, (8, 8))
+    c = F.pad((a @ pixels @ a.T).flatten(3)[..., 1:], (1, 0)).flatten(2)  # without the patch mean
+    z = c / sigma.clamp_min(SMALLEST_NOISE) / rule.profile[:, None].clamp_min(SMALLEST_NOISE)
+    energy = z.clamp(-SCORE_LIMIT, SCORE_LIMIT) ** 2
+    h = torch.log(ENERGY_FLOOR + energy @ rule.pool)
+    h = h + torch.relu(h @ rule.hidden[0] + rule.hidden_bias[:, :1])
+    h = h + torch.relu(h @ rule.hidden[1] + rule.hidden_bias[:, 1:])
+    t = (h @ rule.head + rule.head_bias) * ~sigma.isinf()
+    removed = (c / (1 + t**2 + OWN_SHARE * energy)).view(pixels.shape)
+    residual = rule.unmix[:, None] @ (s.T @ removed @ s).flatten(3)
+    # Four patches cover each pixel, so the average of four times the residual is their sum.
+    return q - 4 * residual.flatten(2), torch.ones_like(sigma)
+
+
 # Each rule is stated again here, so that the reference shares no arithmetic with any backend.
-_ON_PATCHES: dict[str, Callable] = {"fixed": _fixed, "adaptive": _adaptive}
+_ON_PATCHES: dict[str, Callable] = {"fixed": _fixed, "adaptive": _adaptive, "separable": _separable}
 
 
 def denoise(
-    x: Tensor, sigma: Tensor, rule: Rule, stride: int = 1, border: str = "reflect"
+    x: Tensor,
+    sigma: Tensor,
+    rule: Rule,
+    stride: int = 1,
+    border: str = "reflect",
+    offset: tuple[int, int] = (0, 0),
 ) -> Tensor:
     """Denoise every patch of `x` (N, C, H, W) and average the overlaps.
 
@@ -54,7 +78,7 @@ def denoise(
         if border == "valid":
             lead, extent = 0, size
         else:
-            axis = covering_axis(size, p, stride)
+            axis = covering_axis(size, p, stride, offset[dim - 2])
             lead, extent = axis.lead, axis.extent(p, stride)
         extend.append(source_indices(x, dim, -lead, extent - lead, border))
         start = torch.arange(0, extent - p + 1, step, device=x.device)

@@ -8,10 +8,11 @@ namespace {
 #include "stencil.h"
 #include "rules.h"
 #include "shrink.h"
+#include "fitting.h"
 
 }  // namespace
 
 extern const Kernels PATCHPCA_KERNELS = {stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>,
-                                         multiply_add_loop};
+                                         fitting_pass, multiply_add_loop};
 
 }  // namespace patchpca

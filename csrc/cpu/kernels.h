@@ -6,6 +6,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -72,10 +73,24 @@ class Buffer {
   float* data_;
 };
 
+// See patchpca/training/passes.py. All are contiguous.
+struct FittingOperands {
+  float *x, *patch_precision, *component_precision, *analysis, *synthesis, *pool, *hidden,
+      *hidden_bias, *head, *head_bias;
+};
+
+struct FittingArgs {
+  int64_t channels, height, width, batch, top, left, patch_rows, patch_cols;
+  const int32_t *rows, *cols;
+  float *saved, *removed;
+  FittingOperands value, gradient;  // the gradients are null in the forward pass
+};
+
 struct Kernels {
   void (*stencil)(const StencilArgs&, const Pool&);
   void (*shrink_fixed)(const ShrinkArgs<FixedRule>&, const Pool&);
   void (*shrink_adaptive)(const ShrinkArgs<AdaptiveRule>&, const Pool&);
+  void (*fitting_pass)(const FittingArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };
 

@@ -65,7 +65,7 @@ PyObject* call(PyObject*, PyObject* arguments) {
   bool out_of_memory = false;
   PyThreadState* python = PyEval_SaveThread();
   try {
-    ask_for_huge_pages(args.in, args.out);
+    if constexpr (!std::is_same_v<Args, FittingArgs>) ask_for_huge_pages(args.in, args.out);
     (kernels->*Kernel)(args,
                        Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
   } catch (const std::bad_alloc&) {
@@ -98,6 +98,7 @@ PyMethodDef methods[] = {
     {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
     {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS,
      nullptr},
+    {"fitting_pass", call<FittingArgs, &Kernels::fitting_pass>, METH_VARARGS, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},

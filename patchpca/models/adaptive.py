@@ -1,7 +1,6 @@
 """The denoiser that estimates each patch's own eigenvalues with a small fitted rule."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from math import inf, lcm, nan
 from typing import Any, Self
@@ -9,12 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from patchpca.models import storage
+from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
-from patchpca.models.cascade import Grid, Pass, noise_profile, run_passes
+from patchpca.models.cascade import Grid, Pass, run_passes
+from patchpca.noise.spectrum import NoiseShape
 from patchpca.ops import checks
 from patchpca.precision import LARGEST_VALUE, no_autocast
-from patchpca.rules import AdaptiveRule
+from patchpca.rules import AdaptiveRule, SeparableRule
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = ("rgb", "gray")
@@ -26,7 +26,7 @@ class AdaptivePatchPCA(Denoiser):
     """Patch PCA on 8×8 patches with eigenvalues estimated patch by patch: what `denoise` runs.
 
     This goes beyond the paper. The basis starts as the patches' principal axes and is tuned along
-    with a rule of about 13,000 numbers a pass (see `patchpca.rules.AdaptiveRule`). The rule sees
+    with a rule of about 17,000 numbers a pass (see `patchpca.rules.SeparableRule`). The rule sees
     only coefficients divided by σ, so data may have any range. Patch means pass unchanged, so it
     cannot make an image out of pure noise. Borders are reflected. Get one from `load` or `fit`.
 
@@ -40,12 +40,16 @@ class AdaptivePatchPCA(Denoiser):
         super().__init__(backend)
         self.rule_type = type(passes[0].rule)
         self.grids = [one.grid for one in passes]
-        self.channels = len(passes[0].rule.mix)
-        for index, (_, rule, feedback) in enumerate(passes):
-            for name, tensor in (*vars(rule).items(), ("feedback", feedback)):
+        self.channels = passes[0].rule.mix.shape[-1]
+        for index, (_, rule, feedback, context) in enumerate(passes):
+            for name, tensor in (*vars(rule).items(), ("feedback", feedback), ("context", context)):
                 with torch.inference_mode(False):
                     kept = None if tensor is None else tensor.detach().contiguous().clone()
                 self.register_buffer(f"{name}_{index}", kept)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._shares: list[Tensor] = []  # of each pass, found when they are first needed
 
     @property
     def halo(self) -> int:
@@ -70,16 +74,32 @@ class AdaptivePatchPCA(Denoiser):
     def passes(self, dtype: torch.dtype = torch.float32) -> Iterator[Pass]:
         """The passes for white noise, with tensors of `dtype`."""
         for index, grid in enumerate(self.grids):
-            *rule, feedback = (
-                getattr(self, f"{name}_{index}") for name in (*self.rule_type.fields(), "feedback")
-            )
-            if rule[0].dtype != dtype:
-                rule = [tensor.to(dtype) for tensor in rule]
-                feedback = None if feedback is None else feedback.to(dtype)
-            yield Pass(grid, self.rule_type(*rule), feedback)
+            names = (*self.rule_type.fields(), "feedback", "context")
+            stored = (self._buffers[f"{name}_{index}"] for name in names)
+            *rule, feedback, context = (one if one is None else one.to(dtype) for one in stored)
+            yield Pass(grid, self.rule_type(*rule), feedback, context)  # type: ignore[arg-type]
+
+    def passes_for(self, shape: NoiseShape | None, dtype: torch.dtype) -> list[Pass]:
+        """The passes for noise of this shape, which is white if it is None."""
+        passes = list(self.passes(dtype))
+        if shape is None:
+            return passes
+        like = passes[0].rule.mix
+        self._shares = self._shares or [conditioning.shares_of(one) for one in passes]
+        spectrum, gains = (tensor.to(like) for tensor in shape)
+        return [
+            conditioning.for_spectrum(one, shares.to(like), spectrum, gains)
+            for one, shares in zip(passes, self._shares, strict=True)
+        ]
 
     def forward(
-        self, x: Tensor, sigma: Sigma, *, autocovariance: Tensor | None = None, **ignored: Any
+        self,
+        x: Tensor,
+        sigma: Sigma,
+        *,
+        autocovariance: Tensor | None = None,
+        noise_shape: NoiseShape | None = None,
+        **ignored: Any,
     ) -> Tensor:
         """Denoise `x` (N, C, H, W), and return the same shape and dtype.
 
@@ -89,18 +109,19 @@ class AdaptivePatchPCA(Denoiser):
             autocovariance: for noise that is not white, (N or 1, C, C, k, k) with k odd.
                 σ² · autocovariance[n, c, c', δ] is E[noise[c, i] · noise[c', i + δ]], with δ
                 centred on 0.
+            noise_shape: the same in the form that `estimate_noise` finds.
             ignored: keywords that solvers pass on.
         """
         work = self._working_copy(x, self.get_buffer("mix_0"))
         sigma = sigma_tensor(checked_sigma(sigma, work), work)
         with no_autocast(work):
-            passes = list(self.passes(work.dtype))
+            passes = self.passes_for(noise_shape, work.dtype)
             if autocovariance is not None:
                 autocovariance = torch.as_tensor(autocovariance).to(work)
                 side = autocovariance.shape[-1] // 2 * 2 + 1
                 shape = (self.channels, self.channels, side, side)
                 checks.operand("autocovariance", autocovariance, work, shape, batched=True)
-                passes = [_for_noise(one, autocovariance) for one in passes]
+                passes = [conditioning.for_autocovariance(one, autocovariance) for one in passes]
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
 
     def extra_repr(self) -> str:
@@ -131,14 +152,17 @@ class AdaptivePatchPCA(Denoiser):
         checks.choice("quality", quality, QUALITIES)
         if source in SHIPPED_MODELS:
             source = storage.SHIPPED / f"{source}-{quality}.safetensors"
-        rule, tensors, settings = storage.read(source, "AdaptivePatchPCA", AdaptiveRule)
+        rule, tensors, settings = storage.read(
+            source, "AdaptivePatchPCA", SeparableRule, AdaptiveRule
+        )
         passes = [
             Pass(
-                Grid(*grid),
+                Grid(scale, stride, *map(tuple, offset)),
                 rule(*(tensors[f"{name}_{index}"] for name in rule.fields())),
                 tensors.get(f"feedback_{index}"),
+                tensors.get(f"context_{index}"),
             )
-            for index, grid in enumerate(settings["grids"])
+            for index, (scale, stride, *offset) in enumerate(settings["grids"])
         ]
         return cls(passes, backend)
 
@@ -147,9 +171,3 @@ class AdaptivePatchPCA(Denoiser):
 def shipped_model(channels: int, quality: str, backend: str, device: torch.device) -> Denoiser:
     """The model that `denoise` runs by default. Callers share it, so they must not change it."""
     return AdaptivePatchPCA.load("gray" if channels == 1 else "rgb", quality, backend).to(device)
-
-
-def _for_noise(white: Pass, autocovariance: Tensor) -> Pass:
-    rule, scale = white.rule, white.grid.scale
-    relative = noise_profile(autocovariance, rule.mix, rule.basis, scale) * scale
-    return white._replace(rule=replace(rule, profile=rule.profile * relative))

@@ -74,12 +74,18 @@ class Denoiser(FullPrecisionModule, ABC):
         return self.backend == "reference" or (self.backend == "auto" and transformed())
 
     def _shrink(
-        self, x: Tensor, sigma: Tensor, rule: Rule, stride: int, border: str = "reflect"
+        self,
+        x: Tensor,
+        sigma: Tensor,
+        rule: Rule,
+        stride: int,
+        border: str = "reflect",
+        offset: tuple[int, int] = (0, 0),
     ) -> Tensor:
         if not self._runs_reference():
-            return ops.shrink(x, sigma, rule, stride, border, self.backend)
+            return ops.shrink(x, sigma, rule, stride, border, self.backend, offset)
         with no_autocast(x):
-            return reference.denoise(x, sigma, rule, stride, border)
+            return reference.denoise(x, sigma, rule, stride, border, offset)
 
     def _working_copy(self, x: Tensor, state: Tensor) -> Tensor:
         """Check `x`, and return it as float32 or float64."""

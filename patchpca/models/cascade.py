@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.rules.adaptive import ADAPTIVE_PATCH, AdaptiveRule
+from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.rules.adaptive import ADAPTIVE_PATCH
 
 
 class Grid(NamedTuple):
     scale: int  # the pass sees the means of scale × scale blocks
     stride: int
+    offset: tuple[int, int] = (0, 0)  # a pixel at which one of its patches starts
 
     @property
     def halo(self) -> int:
@@ -22,11 +24,12 @@ class Grid(NamedTuple):
 
 class Pass(NamedTuple):
     grid: Grid
-    rule: AdaptiveRule
-    feedback: Tensor | None  # the share of the noisy image that is mixed back in first
+    rule: SeparableRule | AdaptiveRule
+    feedback: Tensor | None = None  # the share of the noisy image that is mixed back in first
+    context: Tensor | None = None  # (32, 64), from the noise's shape to the hidden layers' biases
 
 
-Shrink = Callable[[Tensor, Tensor, AdaptiveRule, int], Tensor]
+Shrink = Callable[..., Tensor]
 
 
 # torch's pooling and resizing are scalar loops on the CPU. Both functions below leave them only
@@ -54,46 +57,23 @@ def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
 
 
 def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
-    """Run `shrink(x, sigma, rule, stride)` for each pass. `sigma` is per image or a map."""
+    """Run `shrink(x, sigma, rule, stride, offset=offset)` for each pass. `sigma` is per image or a map."""
     x = noisy
-    for (scale, stride), rule, feedback in passes:
+    for (scale, stride, offset), rule, feedback, _ in passes:
         if feedback is not None:
             x = torch.lerp(x, noisy, feedback)
         if scale == 1:
-            x = shrink(x, sigma, rule, stride)
+            x = shrink(x, sigma, rule, stride, offset=offset)
             continue
         if x.is_cuda and x.shape[2] * x.shape[3] >= 2**30:  # torch's resizing counts in 32 bits
             raise ValueError(
                 "a GPU takes under 2³⁰ pixels at once here; denoise() tiles larger images"
             )
         small = reduced(x, scale)
-        change = shrink(small, _reduced_sigma(sigma, scale), rule, stride) - small
+        change = shrink(small, _reduced_sigma(sigma, scale), rule, stride, offset=offset) - small
         x = enlarged(change, scale, *x.shape[2:]).add_(x)
     return x
 
 
 def _reduced_sigma(sigma: Tensor, scale: int) -> Tensor:
     return sigma if sigma.shape[2:] == (1, 1) else reduced(sigma, scale)
-
-
-def noise_profile(autocovariance: Tensor, mix: Tensor, basis: Tensor, scale: int) -> Tensor:
-    """Each component's noise deviation, (B, 64·C), in the means of scale × scale blocks.
-
-    `autocovariance` is (B, C, C, k, k), centred on lag 0 and taken as zero beyond its edge.
-    """
-    reach = autocovariance.shape[-1] // 2
-    p, device = ADAPTIVE_PATCH, basis.device
-    lags = torch.arange(-reach, reach + 1, device=device)
-    a = torch.arange(p, device=device)
-    # [a, a', δ]: the share of pixel pairs from blocks a and a' that lie δ apart.
-    pairs = (scale - (lags - scale * (a - a[:, None])[..., None]).abs()).clamp_min(0)
-    pairs = (pairs.to(basis.dtype) / scale**2).flatten(0, 1)
-    # Not as a matrix product, whose rounding at this shape follows the thread count.
-    outer = (mix[:, :, None] * mix[:, None]).flatten(1)[..., None]
-    rotated = (outer * autocovariance.flatten(1, 2).flatten(2)[:, None]).sum(2)
-    between = pairs @ rotated.unflatten(2, autocovariance.shape[-2:]) @ pairs.T
-    covariance = (
-        between.reshape(*rotated.shape[:2], p, p, p, p).transpose(3, 4).reshape(-1, p * p, p * p)
-    )
-    variance = ((covariance @ basis) * basis).sum(1).view(len(autocovariance), -1)
-    return variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+# Brightness, for noise that depends on it, is the mean of cells of this side.
+CELL = 4
+
 
 class Curve(NamedTuple):
     """Variance, as a multiple of σ², against brightness: linear between knots, level outside."""

@@ -2,6 +2,6 @@
 
 from patchpca.ops.shrink_op import shrink
 from patchpca.ops.stencil_op import stencil
-from patchpca.rules import AdaptiveRule, FixedRule
+from patchpca.rules import AdaptiveRule, FixedRule, SeparableRule
 
-__all__ = ["AdaptiveRule", "FixedRule", "shrink", "stencil"]
+__all__ = ["AdaptiveRule", "FixedRule", "SeparableRule", "shrink", "stencil"]

@@ -30,16 +30,18 @@ def shrink(
     stride: int = 1,
     border: str = "reflect",
     backend: str = "auto",
+    offset: tuple[int, int] = (0, 0),
 ) -> Tensor:
-    """Apply `rule` to the patches of `x` on a grid through pixel 0, and average the overlaps.
+    """Apply `rule` to the patches of `x` on a regular grid, and blend the overlaps.
 
     Args:
         x: (N, C, H, W), float32 or float64, in any memory layout.
         sigma: (N or 1, 1, 1, 1), or a map (N or 1, 1, H, W) whose RMS each patch takes.
-        rule: a `FixedRule` or an `AdaptiveRule`, with tensors of x's dtype.
-        stride: from 1 to the patch size.
+        rule: a `FixedRule`, `SeparableRule` or `AdaptiveRule`, with tensors of x's dtype.
+        stride: from 1 to the patch size. A `SeparableRule` needs 4.
         border: "reflect", "circular" or, for a `FixedRule`, "valid".
         backend: "auto", "torch", "simd", "triton" or "cuda".
+        offset: the row and the column at which one of the patches starts, each below `stride`.
 
     Returns:
         (N, C, H, W), contiguous. Differentiable once, in `x`, `sigma` and the rule's tensors.
@@ -57,6 +59,8 @@ def shrink(
         )
     p = rule.patch_size(x.shape[1])
     checks.whole_number("stride", stride, 1, p)
+    for start in offset:
+        checks.whole_number("offset", start, 0, 0 if border == "valid" else stride - 1)
 
     def on_grid(down: tuple[int, int], across: tuple[int, int], crop: Crop) -> Tensor:
         rows, cols = source_indices(x, 2, *down, border), source_indices(x, 3, *across, border)
@@ -65,7 +69,8 @@ def shrink(
 
     height, width = x.shape[2:]
     if border != "valid":
-        down, across = covering_axis(height, p, stride), covering_axis(width, p, stride)
+        down = covering_axis(height, p, stride, offset[0])
+        across = covering_axis(width, p, stride, offset[1])
         return on_grid(
             (-down.lead, down.extent(p, stride) - down.lead),
             (-across.lead, across.extent(p, stride) - across.lead),
@@ -119,6 +124,8 @@ def _allocate(call: ShrinkCall) -> Tensor:
         checks.operand(name, tensor, x, shape, batched=name in rule.per_image)
     p = rule.patch_size(x.shape[1])
     checks.whole_number("stride", stride, 1, p)
+    if rule.only_stride not in (None, stride):
+        raise ValueError(f"the {rule.name} rule needs a stride of {rule.only_stride}, not {stride}")
     for extent, lead, size in (
         (rows.shape[0], crop.top, crop.height),
         (cols.shape[0], crop.left, crop.width),

@@ -3,7 +3,10 @@
 from patchpca.rules.adaptive import AdaptiveRule
 from patchpca.rules.base import Rule
 from patchpca.rules.fixed import FixedRule
+from patchpca.rules.separable import SeparableRule
 
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (FixedRule, AdaptiveRule)}
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule for rule in (FixedRule, AdaptiveRule, SeparableRule)
+}
 
-__all__ = ["RULES", "AdaptiveRule", "FixedRule", "Rule"]
+__all__ = ["RULES", "AdaptiveRule", "FixedRule", "Rule", "SeparableRule"]

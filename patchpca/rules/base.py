@@ -19,6 +19,7 @@ class Rule(ABC):
     name: ClassVar[str]
     constants: ClassVar[dict[str, float]] = {}
     borders: ClassVar[tuple[str, ...]] = ("reflect", "circular")
+    only_stride: ClassVar[int | None] = None  # None if any stride up to the patch size will do
     # The fields that have a first axis of N or 1, before the shape that `shapes` gives.
     per_image: ClassVar[tuple[str, ...]] = ()
 

@@ -12,7 +12,8 @@ from patchpca.training import SMALLEST_SIDE
 
 # Crops are scaled to about the contrast of photos in [0, 1], which the noise levels assume.
 _DEVIATION = 0.25
-_STRIPED_SHARE = 0.2
+_STRIPED_SHARE = 1 / 8
+_SIDE = 64
 
 
 class Crops:
@@ -21,12 +22,12 @@ class Crops:
     def __init__(self, images: Tensor | Iterable[Tensor], generator: torch.Generator) -> None:
         self.generator = generator
         held = [image.cpu() for image in each_image(images)]
-        self.shortest_side = min(min(image.shape[1:]) for image in held)
-        if self.shortest_side < SMALLEST_SIDE:
+        self.side = min(_SIDE, *(min(image.shape[1:]) // 4 * 4 for image in held))
+        if self.side < SMALLEST_SIDE:
             raise ValueError(f"images to fit must be at least {SMALLEST_SIDE} pixels on each side")
         variances, means = zip(*(torch.var_mean(image.double()) for image in held), strict=True)
-        deviation = torch.stack(variances).mean().sqrt()
-        if deviation == 0:
+        deviation = (torch.stack(variances).mean() + torch.stack(means).var(correction=0)).sqrt()
+        if not any(variances):
             raise ValueError("the images to fit are all flat")
         self.images = [
             ((image.double() - mean) * (_DEVIATION / deviation)).float()
@@ -40,8 +41,9 @@ class Crops:
         scatter = torch.stack([step @ step.T for step in steps]).sum(0)
         return torch.linalg.eigh(scatter)[1].T.flip(0).float()
 
-    def draw(self, count: int, side: int) -> Tensor:
-        crops = []
+    def draw(self, count: int) -> Tensor:
+        """(C, side, side, count)"""
+        crops, side = [], self.side
         for which, down, across, pose in torch.rand(count, 4, generator=self.generator).tolist():
             image = self.images[int(which * len(self.images))]
             top, left = (
@@ -50,21 +52,17 @@ class Crops:
             )
             crop = image[:, top : top + side, left : left + side].rot90(int(pose * 8), (1, 2))
             crops.append(crop.mT if pose < 0.5 else crop)
-        return self._with_stripes(torch.stack(crops))
+        striped = (torch.rand(count, generator=self.generator) < _STRIPED_SHARE).tolist()
+        crops = [self._with_stripes(c) if s else c for c, s in zip(crops, striped, strict=True)]
+        return torch.stack(crops).permute(1, 2, 3, 0).contiguous()
 
-    def _with_stripes(self, crops: Tensor) -> Tensor:
-        """Lay bent gratings over some crops. A small set of images holds too few periodic textures
+    def _with_stripes(self, crop: Tensor) -> Tensor:
+        """Lay a bent grating over a crop. A small set of images holds too few periodic textures
         for the rule to learn that one strong frequency is signal."""
-        count, _, side, _ = crops.shape
-        chosen, angle, bend, frequency, phase, contrast = torch.rand(
-            6, count, 1, 1, 1, generator=self.generator
-        )
-        fields = torch.randn(count, 2, 3, 3, generator=self.generator)
-        warp, region = F.interpolate(fields, side, mode="bicubic", align_corners=True).split(1, 1)
-        position = torch.arange(side)
-        along = position * (math.pi * angle).cos() + position[:, None] * (math.pi * angle).sin()
+        angle, bend, frequency, phase, contrast = torch.rand(5, generator=self.generator).tolist()
+        fields = torch.randn(1, 2, 3, 3, generator=self.generator)
+        warp, region = F.interpolate(fields, self.side, mode="bicubic", align_corners=True)[0]
+        position, angle = torch.arange(self.side), math.pi * angle
+        along = position * math.cos(angle) + position[:, None] * math.sin(angle)
         stripes = ((along + 3 * bend * warp) * (0.4 + 2.2 * frequency) + math.tau * phase).sin()
-        amplitude = (
-            (chosen < _STRIPED_SHARE) * (0.04 + 0.2 * contrast) * (20 * region + 6).sigmoid()
-        )
-        return crops + amplitude * stripes * (crops + 0.8)
+        return crop + (0.04 + 0.2 * contrast) * (20 * region + 6).sigmoid() * stripes * (crop + 0.8)

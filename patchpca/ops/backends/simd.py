@@ -65,14 +65,14 @@ def loses_to_fft(x: Tensor, side: int) -> bool:
     return x.shape[2] * x.shape[3] > 1024 and (channels + 1.5) * side > lanes * (30 + 2 * channels)
 
 
-def _launch(kernel: str, args: bytes) -> None:
+def launch(kernel: str, args: bytes) -> None:
     chosen = instruction_set or instruction_sets()[0]
     getattr(module(), kernel)(args, chosen, _parallel_for(), torch.get_num_threads())
 
 
 def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor) -> None:
-    _launch("stencil", native.stencil_args(out, x, rows, cols, taps, bias))
+    launch("stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
 def shrink(out: Tensor, call: ShrinkCall) -> None:
-    _launch(*native.shrink_args(out, call))
+    launch(*native.shrink_args(out, call))

@@ -1,0 +1,78 @@
+"""Adapting a pass that is stored for white noise to noise of another shape."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from patchpca.models.cascade import Pass
+from patchpca.noise.spectrum import band_shares, colour_axes
+from patchpca.rules import SeparableRule
+from patchpca.rules.adaptive import ADAPTIVE_PATCH
+
+# A component's variance is taken as at least this share of white noise's.
+_FAINTEST = 1e-12
+
+
+def noise_code(relative: Tensor, pool: Tensor) -> Tensor:
+    """What the hidden layers are told of the noise's shape: zeros if it is white, at any level.
+
+    `relative` is (..., m): each component's variance, as a multiple of white noise's.
+    """
+    pooled = (relative @ pool).log()
+    return ((pooled - pooled.mean(-1, keepdim=True)) / 2).tanh()
+
+
+def shares_of(one: Pass) -> Tensor:
+    """(64, BANDS): how much of each band of a spectrum each of the pass's components sees."""
+    atoms = one.rule.basis.T.unflatten(1, (ADAPTIVE_PATCH, ADAPTIVE_PATCH))
+    return band_shares(atoms, one.grid.scale)
+
+
+def for_spectrum(one: Pass, shares: Tensor, spectrum: Tensor, gains: Tensor) -> Pass:
+    """`spectrum` (N, C, BANDS) describes the noise after the channels are divided by `gains` (N, C)."""
+    rule, axes = one.rule, one.rule.mix
+    if isinstance(rule, SeparableRule):
+        rule = replace(rule, mix=rule.mix / gains[:, None], unmix=rule.unmix * gains[..., None])
+    else:  # its colour axes have to stay orthonormal, so it sees the gains as part of the noise
+        axes = axes * gains[:, None]
+    along_axes = (axes @ colour_axes(gains.shape[1]).to(axes).T).square() @ spectrum
+    return _with_variances(one._replace(rule=rule), (along_axes @ shares.T).flatten(1))
+
+
+def for_autocovariance(one: Pass, autocovariance: Tensor) -> Pass:
+    mix, scale = one.rule.mix.flatten(0, -2), one.grid.scale
+    relative = component_variances(autocovariance, mix, one.rule.basis, scale) * scale**2
+    return _with_variances(one, relative)
+
+
+def _with_variances(one: Pass, relative: Tensor) -> Pass:
+    relative = relative.clamp_min(_FAINTEST)
+    changes = {"profile": one.rule.profile * relative.sqrt()}
+    if one.context is not None:
+        shift = noise_code(relative, one.rule.pool) @ one.context
+        bias = one.rule.hidden_bias
+        changes["hidden_bias"] = bias + shift.unflatten(1, bias.shape[1:])
+    return one._replace(rule=replace(one.rule, **changes))
+
+
+def component_variances(autocovariance: Tensor, mix: Tensor, basis: Tensor, scale: int) -> Tensor:
+    """Each component's noise variance, (B, 64·C), in the means of scale × scale blocks.
+
+    `autocovariance` is (B, C, C, k, k), centred on lag 0 and taken as zero beyond its edge.
+    """
+    reach = autocovariance.shape[-1] // 2
+    p, device = ADAPTIVE_PATCH, basis.device
+    lags = torch.arange(-reach, reach + 1, device=device)
+    a = torch.arange(p, device=device)
+    # [a, a', δ]: the share of pixel pairs from blocks a and a' that lie δ apart.
+    pairs = (scale - (lags - scale * (a - a[:, None])[..., None]).abs()).clamp_min(0)
+    pairs = (pairs.to(basis.dtype) / scale**2).flatten(0, 1)
+    # Not as a matrix product, whose rounding at this shape follows the thread count.
+    outer = (mix[:, :, None] * mix[:, None]).flatten(1)[..., None]
+    rotated = (outer * autocovariance.flatten(1, 2).flatten(2)[:, None]).sum(2)
+    between = pairs @ rotated.unflatten(2, autocovariance.shape[-2:]) @ pairs.T
+    covariance = (
+        between.reshape(*rotated.shape[:2], p, p, p, p).transpose(3, 4).reshape(-1, p * p, p * p)
+    )
+    return ((covariance @ basis) * basis).sum(1).view(len(autocovariance), -1)

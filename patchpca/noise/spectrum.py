@@ -1,0 +1,81 @@
+"""The bands in which noise is described, and how much of each band a patch's components see.
+
+A spectrum is (..., C, BANDS), with a row for each colour axis of `colour_axes`. Its first columns
+are the power at `RINGS`, as a multiple of white noise's, and are interpolated between them. Its
+last two are the variance of an offset that is drawn for each row, and for each column.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.dct import dct_matrix
+
+RINGS = (0.02, 0.05, 0.1, 0.17, 0.26, 0.38, 0.55)  # in cycles a pixel
+BANDS = len(RINGS) + 2
+_FREQUENCIES = (np.arange(-48, 48) + 0.5) / 96
+
+
+class NoiseShape(NamedTuple):
+    """How the noise of N images, or of all, differs from white noise of the same σ."""
+
+    spectrum: Tensor  # (N or 1, C, BANDS), of the channels divided by their gains
+    gains: Tensor  # (N or 1, C)
+
+
+def colour_axes(channels: int) -> Tensor:
+    """Orthonormal rows. For three channels they are luma and two kinds of chroma."""
+    return torch.from_numpy(dct_matrix(channels)).float()
+
+
+def white_spectrum(channels: int) -> Tensor:
+    return F.pad(torch.ones(channels, len(RINGS)), (0, 2))
+
+
+def ring_weights(radius: np.ndarray) -> np.ndarray:
+    """(..., rings): how the power at each radius is interpolated from the rings."""
+    place = np.log(np.maximum(radius, RINGS[0]))
+    return np.stack([np.interp(place, np.log(RINGS), own) for own in np.eye(len(RINGS))], -1)
+
+
+@cache
+def _ring_autocorrelations(reach: int) -> np.ndarray:
+    """(rings, lags, lags): the autocovariance of noise that has unit power in one ring alone."""
+    weights = ring_weights(np.hypot(_FREQUENCIES[:, None], _FREQUENCIES))
+    waves = np.cos(2 * np.pi * np.arange(-reach, reach + 1)[:, None] * _FREQUENCIES)
+    return waves @ weights.transpose(2, 0, 1) @ waves.T / len(_FREQUENCIES) ** 2
+
+
+def band_shares(atoms: Tensor, scale: int) -> Tensor:
+    """(K, BANDS): the variance that each band gives a component, over that which white noise gives.
+
+    `atoms` (K, p, p) are the components, applied to the means of scale × scale blocks.
+    """
+    count, p, _ = atoms.shape
+    reach = (p * scale) - 1
+    correlations = np.zeros((BANDS, 2 * reach + 1, 2 * reach + 1))
+    correlations[:-2] = _ring_autocorrelations(reach)
+    correlations[-2, reach, :] = correlations[-1, :, reach] = 1
+    # [a, a', δ]: how many pairs of pixels from blocks a and a' lie δ apart.
+    blocks = np.arange(p)
+    apart = np.arange(-reach, reach + 1) - scale * (blocks - blocks[:, None])[..., None]
+    pairs = np.maximum(scale - np.abs(apart), 0).reshape(p * p, -1) / scale
+    between = (pairs @ correlations @ pairs.T).reshape(BANDS, p, p, p, p)
+    covariance = torch.from_numpy(between).transpose(2, 3).reshape(BANDS, p * p, p * p)
+    flat = atoms.detach().reshape(count, -1).cpu().double()
+    variance = ((flat @ covariance) * flat).sum(2).T
+    return (variance / flat.square().sum(1, keepdim=True).clamp_min(1e-30)).clamp_min(0).float()
+
+
+def total_variance(spectrum: Tensor) -> Tensor:
+    """The variance of one pixel, averaged over the channels."""
+    return (spectrum @ _pixel_shares().to(spectrum)).mean(-1)
+
+
+@cache
+def _pixel_shares() -> Tensor:
+    return band_shares(torch.ones(1, 1, 1), 1)[0]

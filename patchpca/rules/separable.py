@@ -1,0 +1,135 @@
+"""The rule of the shipped models: a lapped, separable basis and each patch's own eigenvalues."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.geometry import PatchGrid
+from patchpca.rules.adaptive import (
+    ADAPTIVE_PATCH,
+    ENERGY_FLOOR,
+    FEATURES,
+    OWN_SHARE,
+    SCORE_LIMIT,
+    SMALLEST_NOISE,
+    AdaptiveRule,
+)
+from patchpca.rules.base import Rule
+
+# csrc/args.h repeats these for the native kernels, and a test compares the two.
+SEPARABLE_STRIDE = 4
+HIDDEN_LAYERS = 2
+
+
+def mirrored(half: Tensor) -> Tensor:
+    """A basis (..., 8, 8) from its left half. Even rows are symmetric, odd ones antisymmetric."""
+    signs = 1 - 2 * (torch.arange(ADAPTIVE_PATCH, device=half.device) % 2)
+    return torch.cat([half, signs[:, None] * half.flip(-1)], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class SeparableRule(Rule):
+    """Subtracts from the image the part of each coefficient that is noise.
+
+    A patch q has m = 64·C coefficients c = A (mix q) Aᵀ, where A is the mirrored `analysis`. With
+    z = c / (σ·profile), the features start as h = log(½ + z² pool), and each hidden layer adds
+    relu(h hidden + bias) to them. Then t = h head + bias, and the share of c that is noise is
+    r = 1 / (1 + t² + z²/64). The image loses unmix Sᵀ (r c) S, where S is the mirrored `synthesis`.
+
+    The window that blends overlapping patches is part of S, so overlaps are added, not averaged.
+    Each channel's first coefficient is left alone, and every other row of A and of S sums to zero.
+    So adding a constant to the image changes nothing else, and the image keeps its total.
+    """
+
+    mix: Tensor  # (N or 1, C, C), rows are the colour axes
+    unmix: Tensor  # (N or 1, C, C), the way back from them
+    analysis: Tensor  # (8, 4), rows 2, 4 and 6 sum to zero
+    synthesis: Tensor  # (8, 4), the same
+    profile: Tensor  # (N or 1, m), each component's noise relative to σ
+    pool: Tensor  # (m, 32), non-negative
+    hidden: Tensor  # (2, 32, 32)
+    hidden_bias: Tensor  # (N or 1, 2, 32)
+    head: Tensor  # (32, m)
+    head_bias: Tensor  # (m,)
+
+    name = "separable"
+    per_image = ("mix", "unmix", "profile", "hidden_bias")
+    only_stride = SEPARABLE_STRIDE
+    constants: ClassVar = AdaptiveRule.constants | {
+        "separable_stride": SEPARABLE_STRIDE,
+        "hidden_layers": HIDDEN_LAYERS,
+    }
+
+    def patch_size(self, channels: int) -> int:
+        return ADAPTIVE_PATCH
+
+    @staticmethod
+    def shapes(channels: int) -> list[tuple[int, ...]]:
+        p, m, f, depth = ADAPTIVE_PATCH, channels * ADAPTIVE_PATCH**2, FEATURES, HIDDEN_LAYERS
+        colours, half = (channels, channels), (p, p // 2)
+        return [colours, colours, half, half, (m,), (m, f), (depth, f, f), (depth, f), (f, m), (m,)]
+
+    @property
+    def basis(self) -> Tensor:
+        """(64, 64): the analysis multiplied out, a component to a column. The first is zero."""
+        return _multiplied_out(self.analysis).T
+
+    def denoise(self, extended: Tensor, sigma: Tensor, grid: PatchGrid) -> Tensor:
+        q = grid.unfold(_each_pixel(self.mix, extended))
+        basis = self.basis
+        # Taking a pixel out first keeps data far from zero accurate, and flat patches exactly flat.
+        c = ((q - q[..., :1].detach()) @ (basis - basis.mean(0))).flatten(2)
+        scale = (
+            1 / sigma.clamp_min(SMALLEST_NOISE) / self.profile[:, None].clamp_min(SMALLEST_NOISE)
+        )
+        energy = F.hardtanh(c * scale, -SCORE_LIMIT, SCORE_LIMIT).square()
+        h = torch.log(ENERGY_FLOOR + energy @ self.pool)
+        for layer, matrix in enumerate(self.hidden):
+            h = h + (h @ matrix + self.hidden_bias[:, layer, None]).relu()
+        finite = ~sigma.isinf()
+        t = (h * finite) @ self.head + self.head_bias * finite
+        noise = (c / torch.addcmul(energy * OWN_SHARE + 1, t, t)).view(q.shape)
+        removed = grid.total((noise @ _multiplied_out(self.synthesis)).flatten(2))
+        return grid.cropped(extended) - _each_pixel(self.unmix, removed)
+
+    @classmethod
+    def random(cls, channels: int, patch_size: int, generator: torch.Generator) -> Self:
+        p, m, f = ADAPTIVE_PATCH, channels * ADAPTIVE_PATCH**2, FEATURES
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator)
+
+        def half_basis(length: float) -> Tensor:
+            half = (normal(p, p // 2) * length * 512).round() / 1024  # so that the sums are exact
+            half[2::2, 0] -= half[2::2].sum(1)
+            return half
+
+        def colours() -> Tensor:
+            return torch.linalg.qr(normal(channels, channels))[0] * (0.2 * normal(channels)).exp()
+
+        pool = normal(m, f) ** 4
+        return cls(
+            mix=colours()[None],
+            unmix=colours()[None],
+            analysis=half_basis(0.7),
+            synthesis=half_basis(0.5),
+            profile=(0.3 * normal(1, m)).exp(),
+            pool=pool / pool.sum(0),
+            hidden=normal(HIDDEN_LAYERS, f, f) / f**0.5,
+            hidden_bias=0.5 * normal(1, HIDDEN_LAYERS, f),
+            head=0.4 * normal(f, m) / f**0.5,
+            head_bias=0.5 * normal(m),
+        )
+
+
+def _multiplied_out(half: Tensor) -> Tensor:
+    """(64, 64), a component to a row. The first row is zero."""
+    whole = mirrored(half)
+    return F.pad(torch.kron(whole, whole)[1:], (0, 0, 1, 0))
+
+
+def _each_pixel(matrix: Tensor, image: Tensor) -> Tensor:
+    return (matrix @ image.flatten(2)).unflatten(2, image.shape[2:])

@@ -1,0 +1,70 @@
+"""Small image operations for the simulator. Pictures are (C, H, W), from 0 to 1."""
+
+import io
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from patchpca.training.chance import Chance
+
+LUMA = torch.tensor([0.299, 0.587, 0.114])
+
+
+def luma(picture: Tensor) -> Tensor:
+    return picture if len(picture) == 1 else mixed(LUMA[None], picture)
+
+
+def mixed(matrix: Tensor, picture: Tensor) -> Tensor:
+    return (matrix @ picture.flatten(1)).unflatten(1, picture.shape[1:])
+
+
+def blurred(picture: Tensor, down: float, across: float | None = None) -> Tensor:
+    """A Gaussian blur with these standard deviations, which keeps constants at the edges."""
+
+    def matrix(size: int, deviation: float) -> Tensor:
+        apart = (torch.arange(size)[:, None] - torch.arange(size)) / max(deviation, 1e-3)
+        return F.normalize((-apart.square().clamp_max(60) / 2).exp(), 1)
+
+    height, width = picture.shape[1:]
+    return matrix(height, down) @ picture @ matrix(width, down if across is None else across).T
+
+
+def resized(picture: Tensor, height: int, width: int, mode: str = "bicubic") -> Tensor:
+    smooth = mode != "nearest" and height < picture.shape[1]
+    return F.interpolate(picture[None], (height, width), mode=mode, antialias=smooth)[0]
+
+
+def with_soft_colour(picture: Tensor, deviation: float) -> Tensor:
+    """Colour at a lower resolution than brightness, as JPEG and most cameras give it."""
+    grey = luma(picture)
+    return grey + blurred(picture - grey, deviation)
+
+
+def smooth_field(chance: Chance, side: int, bumps: int) -> Tensor:
+    """(1, side, side) of about unit variance, with this many bumps along a side."""
+    return resized(chance.randn(1, bumps + 1, bumps + 1), side, side)
+
+
+def pink_field(chance: Chance, side: int, slope: float, stretch: float = 1) -> Tensor:
+    """(1, side, side) of unit variance, with an amplitude of frequency to the power of −slope."""
+    down, across = torch.fft.fftfreq(side)[:, None], torch.fft.rfftfreq(side)
+    angle = chance.uniform(0, math.pi)
+    along = down * math.cos(angle) + across * math.sin(angle)
+    radius = (down**2 + across**2 + (stretch**2 - 1) * along**2 + 4 / side**2).sqrt()
+    field = torch.fft.irfft2(torch.fft.rfft2(chance.randn(1, side, side)) * radius**-slope)
+    return (field - field.mean()) / field.std()
+
+
+def from_pillow(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
+
+
+def through_jpeg(picture: Tensor, quality: int, subsampling: int) -> Tensor:
+    pixels = (picture * 255).round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy()
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling=subsampling)
+    return from_pillow(Image.open(file))
