@@ -13,7 +13,7 @@ namespace patchpca {
 
 // The extended image: pixel (y, x) is data[rows[y], cols[x]], or zero if that is outside.
 struct Source {
-  const float *data;
+  const float* data;
   int64_t batch, channels, height, width;
   int64_t batch_stride, channel_stride, row_stride, col_stride;
   const int32_t *rows, *cols;
@@ -30,7 +30,7 @@ struct Source {
 
 // A contiguous (batch, channels, height, width) result.
 struct Target {
-  float *data;
+  float* data;
   int64_t height, width;
 };
 
@@ -65,13 +65,19 @@ struct AdaptiveRule {
 constexpr int kSeparableStride = 4;
 constexpr int kHiddenLayers = 2;
 
+struct SeparableRule {
+  const float *mix, *unmix, *analysis, *synthesis, *profile, *pool, *hidden, *hidden_bias, *head,
+      *head_bias;
+  int64_t mix_stride, unmix_stride, profile_stride, hidden_bias_stride;  // between images
+};
+
 template <class Rule>
 struct ShrinkArgs {
   Source in;
   Target out;
   int64_t top, left;  // of the result in the extended image
   int64_t patch, stride;
-  const float *sigma;  // one per patch
+  const float* sigma;  // one per patch
   int64_t sigma_batch_stride, sigma_row_stride, sigma_col_stride;
   Rule rule;
 
@@ -85,6 +91,116 @@ struct ShrinkArgs {
     return sigma[image * sigma_batch_stride + row * sigma_row_stride + col * sigma_col_stride];
   }
 };
+
+// The rest is the fused pass. patchpca/ops/backends/torch_eager/fused.py says what each part does.
+
+// The change that a pass on block means made. It is enlarged and added as an image is read.
+struct Coarse {
+  const float* data;  // contiguous (batch, channels, height, width), or null
+  int64_t height, width, scale;
+
+  // Bilinear between the centres of the blocks, and level beyond the outer ones.
+  PATCHPCA_SHARED float at(int64_t plane, int y, int x) const {
+    const Between down = between(y, int(height)), across = between(x, int(width));
+    const float* upper = data + (plane * height + down.first) * width;
+    const float* lower = data + (plane * height + down.second) * width;
+    return across.blend(down.blend(upper[across.first], lower[across.first]),
+                        down.blend(upper[across.second], lower[across.second]));
+  }
+
+  struct Between {
+    int first, second;
+    float share;  // of the second
+    PATCHPCA_SHARED float blend(float a, float b) const { return a + share * (b - a); }
+  };
+  PATCHPCA_SHARED Between between(int pixel, int blocks) const {
+    const int shifted = pixel + int(scale) / 2, shift = scale == 4 ? 2 : 1;
+    const int next = shifted >> shift, last = blocks - 1;
+    return {next == 0 ? 0 : (next - 1 < last ? next - 1 : last), next < last ? next : last,
+            (float(shifted & int(scale - 1)) + 0.5f) * (scale == 4 ? 0.25f : 0.5f)};
+  }
+};
+
+// A map whose RMS under a patch multiplies that patch's σ. An entry covers 2^shift pixels a side.
+struct Levels {
+  const float* data;  // (batch, height, width) with contiguous images, or null
+  int64_t batch_stride, height, width, shift;
+
+  PATCHPCA_SHARED int64_t row(int y) const { return y >> shift < height ? y >> shift : height - 1; }
+  PATCHPCA_SHARED int64_t col(int x) const { return x >> shift < width ? x >> shift : width - 1; }
+};
+
+// With r = in + coarse − removed, the result is r + feedback · (noisy − r), or else −removed.
+// Where `coarse` or `levels` is given, `in` is contiguous and all its indices lie inside it.
+struct SeparableArgs : ShrinkArgs<SeparableRule> {
+  Coarse coarse;
+  Levels levels;
+  const float *noisy, *feedback;  // shaped like `out`, and one number; or both null
+  int64_t change_only;
+};
+
+enum PixelType : int64_t { kUint8, kUint16, kInt16, kFloat16, kBfloat16, kFloat32 };
+
+// An image in the caller's own type and layout. Strides count pixels, not bytes.
+struct Pixels {
+  void* data;
+  PixelType type;
+  int64_t batch, channels, height, width;
+  int64_t batch_stride, channel_stride, row_stride, col_stride;
+
+  PATCHPCA_SHARED int64_t offset(int64_t image, int64_t channel, int64_t y, int64_t x) const {
+    return image * batch_stride + channel * channel_stride + y * row_stride + x * col_stride;
+  }
+};
+
+constexpr int kSurveyBox = 64;
+constexpr int kEvenSide = 6, kEvenStep = 4;
+constexpr float kLargestValue = 1e30f;
+enum Finding : uint8_t { kHole = 1, kColour = 2, kEven = 4 };
+
+struct SurveyArgs {
+  Pixels in;
+  uint8_t* findings;  // (batch, ⌈height / kSurveyBox⌉, ⌈width / kSurveyBox⌉)
+};
+
+// The outputs are contiguous. The blocks are whole, but no larger than the image: there are
+// max(height / scale, 1) × max(width / scale, 1) of them.
+struct ReadInArgs {
+  Pixels in;
+  Coarse coarse;
+  int64_t scale;       // 2 or 4
+  float* planar;       // in + coarse, or null
+  float* means;        // of the blocks of in + coarse
+  float* levels;       // one for each block, or null
+  const float* curve;  // (2, knots): brightness, ascending, and then variance
+  int64_t knots;
+
+  // `brightness` is the mean of a block's channels.
+  PATCHPCA_SHARED float variance_at(float brightness) const {
+    const float* variance = curve + knots;
+    int k = 0;
+    while (k < knots && curve[k] <= brightness) ++k;
+    if (k == 0 || k == knots) return variance[k ? k - 1 : 0];
+    const float share = (brightness - curve[k - 1]) / (curve[k] - curve[k - 1]);
+    return variance[k - 1] + share * (variance[k] - variance[k - 1]);
+  }
+};
+
+// `out`, `original` and `result` have one shape. The first two have one type, and `result` is
+// float32.
+struct WriteOutArgs {
+  Pixels out, original, result;
+  int64_t phase, row_step, col_step;  // of the dither, in units of 2^-32
+
+  PATCHPCA_SHARED uint32_t phase_at(int64_t y, int64_t x) const {
+    return uint32_t(phase) + uint32_t(y) * uint32_t(row_step) + uint32_t(x) * uint32_t(col_step);
+  }
+};
+
+// Every product in the rounding is exact, so fused multiply-adds cannot change a bit of it.
+constexpr int kDitherLevels = 1024;
+constexpr float kDitherFade = 128;  // 8-bit pixels are dithered less and less, up to this value
+constexpr float kKeptShare = 1.0f / 64, kKeptChange = 1.0f / 8;
 
 template <class Integer>
 PATCHPCA_SHARED constexpr Integer ceil_div(Integer a, Integer b) {

@@ -25,6 +25,22 @@ def unobserved(*tensors: Tensor) -> bool:
     return tensors[0].is_cpu or tensors[0].is_cuda
 
 
+def untraced(*tensors: Tensor) -> bool:
+    """Whether a kernel may use these behind torch's back: no gradient or graph would miss it."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or transformed()
+    ):
+        return False
+    recording = torch.is_grad_enabled()
+    return not any(
+        type(tensor) is not Tensor or tensor.is_neg() or (recording and tensor.requires_grad)
+        for tensor in tensors
+    )
+
+
 def transformed() -> bool:
     """Whether forward-mode AD or a `torch.func` transform is active."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

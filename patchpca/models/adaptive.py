@@ -10,11 +10,12 @@ from torch import Tensor
 
 from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
-from patchpca.models.cascade import Grid, Pass, run_passes
+from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
 from patchpca.noise.spectrum import NoiseShape
 from patchpca.ops import checks
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.torch_private import untraced
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = ("rgb", "gray")
@@ -122,7 +123,18 @@ class AdaptivePatchPCA(Denoiser):
                 shape = (self.channels, self.channels, side, side)
                 checks.operand("autocovariance", autocovariance, work, shape, batched=True)
                 passes = [conditioning.for_autocovariance(one, autocovariance) for one in passes]
+            if work.dtype == torch.float32 and self._fuses(passes, work, sigma):
+                return run_fused(work, sigma, passes, self.backend)[1].to(x.dtype)
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
+
+    def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
+        weights = [tensor for one in passes for tensor in (*one.rule, one.feedback)]
+        return (
+            untraced(*inputs, *(tensor for tensor in weights if tensor is not None))
+            and self.backend != "reference"
+            and not inputs[0].is_meta
+            and can_fuse(passes)
+        )
 
     def extra_repr(self) -> str:
         return f"channels={self.channels}, passes={self.grids}, backend={self.backend!r}"

@@ -1,12 +1,14 @@
 """The adaptive model's passes: each runs `shrink` once, on the image or on a reduced copy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.ops import fused
+from patchpca.ops.backends import Coarse, Fusion, Levels
+from patchpca.resampling import enlarged, reduced
 from patchpca.rules import AdaptiveRule, SeparableRule
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 
@@ -32,32 +34,8 @@ class Pass(NamedTuple):
 Shrink = Callable[..., Tensor]
 
 
-# torch's pooling and resizing are scalar loops on the CPU. Both functions below leave them only
-# the columns of a short image, and handle whole rows with vectorised arithmetic.
-
-
-def reduced(x: Tensor, scale: int) -> Tensor:
-    """The means of whole blocks. A partial one would be noisier than the pass expects."""
-    tall, wide = min(scale, x.shape[2]), min(scale, x.shape[3])
-    end = x.shape[2] // tall * tall
-    rows = [x[:, :, first:end:tall] for first in range(tall)]
-    return F.avg_pool2d(sum(rows[1:], rows[0]), (1, wide), divisor_override=tall * wide)
-
-
-def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
-    """Bilinear interpolation between the centres of the blocks."""
-    padded = F.pad(small, (0, 1, 1, 2), mode="replicate")
-    # Channel by channel: for three channels on one thread, torch rounds differently.
-    rows = F.interpolate(padded.flatten(0, 1)[:, None], scale_factor=(1, scale), mode="bilinear")
-    rows = rows.view(*padded.shape[:3], 1, rows.shape[3])[..., :width]
-    steps = torch.arange(scale, dtype=small.dtype, device=small.device)[:, None]
-    shares = (steps + (scale // 2 + 0.5)) / scale - 0.5
-    between = (rows.diff(dim=2) * shares).add_(rows[:, :, :-1]).flatten(2, 3)
-    return between[:, :, scale - scale // 2 :][:, :, :height]
-
-
 def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
-    """Run `shrink(x, sigma, rule, stride, offset=offset)` for each pass. `sigma` is per image or a map."""
+    """Run each pass through `shrink`, which takes `ops.shrink`'s arguments. Differentiable."""
     x = noisy
     for (scale, stride, offset), rule, feedback, _ in passes:
         if feedback is not None:
@@ -77,3 +55,48 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
 
 def _reduced_sigma(sigma: Tensor, scale: int) -> Tensor:
     return sigma if sigma.shape[2:] == (1, 1) else reduced(sigma, scale)
+
+
+def can_fuse(passes: Sequence[Pass]) -> bool:
+    """Whether these are passes on block means, the coarsest first, and then on the image itself."""
+    scales = [one.grid.scale for one in passes]
+    coarse = scales.index(1) if 1 in scales else len(scales)
+    return (
+        isinstance(passes[0].rule, SeparableRule)
+        and scales[:coarse] in ([4], [4, 2])
+        and set(scales[coarse:]) == {1}
+        and all(one.feedback is None for one in passes[: coarse + 1])
+    )
+
+
+def run_fused(
+    pixels: Tensor, sigma: Tensor, passes: Sequence[Pass], backend: str, curve: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`run_passes` with no gradient, and with the steps between the passes inside the kernels.
+
+    Takes pixels of any type and layout, and returns them as planar float32 along with the result.
+    `curve` is that of `fused.read_in`, and scales a σ that is not a map.
+    """
+    noisy, means, cells = fused.read_in(pixels, 4, curve=curve, backend=backend)
+    x, spare, coarse = noisy, None, None
+    sigma_map = None if sigma.shape[2:] == (1, 1) else sigma
+    if sigma_map is not None:
+        sigma = sigma.new_ones((1, 1, 1, 1))
+
+    for (grid, rule, *_), following in zip(passes, (*passes[1:], None), strict=True):
+        levels = None if cells is None else Levels(cells, (4 // grid.scale).bit_length() - 1)
+        if sigma_map is not None:
+            own = sigma_map if grid.scale == 1 else reduced(sigma_map, grid.scale)
+            levels = Levels(own.contiguous(), 0)
+        if grid.scale > 1:
+            if coarse is not None:
+                x, means, _ = fused.read_in(x, grid.scale, coarse, backend=backend)
+            fusion = Fusion(levels=levels, change_only=True)
+            change = fused.shrink(means, sigma, rule, grid.offset, fusion, backend)
+            coarse = Coarse(change, grid.scale)
+            continue
+        feedback = None if following is None else following.feedback
+        fusion = Fusion(coarse, levels, None if feedback is None else (noisy, feedback))
+        result = fused.shrink(x, sigma, rule, grid.offset, fusion, backend, spare)
+        x, spare, coarse = result, None if x is noisy else x, None
+    return noisy, x

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from patchpca.ops import checks, self_check
-from patchpca.ops.backends import Failure, cuda, gpu, simd, torch_eager, triton_launch
+from patchpca.ops.backends import Failure, cuda, gpu, native, simd, torch_eager, triton_launch
 from patchpca.rules import Rule
 
 # In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
-# `refuses_stencil` and `refuses_shrink` give a reason or None; and `stencil` and `shrink` fill
-# their first argument.
+# `refuses_stencil`, `refuses_shrink` and `refuses_pixels` give a reason or None; and `stencil`,
+# `shrink`, `survey`, `read_in` and `write_out` fill their first argument.
 BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
     "cuda": cuda,
@@ -117,3 +117,17 @@ def for_shrink(name: str, x: Tensor, rule: Rule, stride: int) -> ModuleType:
         return _named(name, refusal)
     sizes = x.shape[1], rule.patch_size(x.shape[1]), stride, type(rule)
     return _fastest(x, refusal, "shrink", sizes)
+
+
+def for_pixels(name: str, x: Tensor, operator: str) -> ModuleType:
+    """The backend for "survey", "read_in" or "write_out". torch takes what the others do not."""
+
+    def refusal(module: ModuleType) -> str | None:
+        return module.refuses_pixels(x)
+
+    if x.dtype not in native.PIXEL_TYPES or name == "reference" or not (x.is_cpu or x.is_cuda):
+        return torch_eager
+    if name == "auto":
+        return _fastest(x, refusal, operator, (min(x.shape[1], 4), x.dtype))
+    module = BACKENDS[name]
+    return torch_eager if module.unavailable() or refusal(module) else module

@@ -5,13 +5,13 @@ from itertools import product
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import Crop, covering_axis, gather, scatter_add, source_indices
 from patchpca.ops import checks, dispatch
 from patchpca.ops.backends import ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
+from patchpca.resampling import patch_rms
 from patchpca.rules import RULES, Rule
 
 _ARGUMENTS = (
@@ -64,7 +64,9 @@ def shrink(
 
     def on_grid(down: tuple[int, int], across: tuple[int, int], crop: Crop) -> Tensor:
         rows, cols = source_indices(x, 2, *down, border), source_indices(x, 3, *across, border)
-        per_patch = _patch_sigma(sigma, rows, cols, p, stride)
+        per_patch = (
+            sigma[:, 0] if sigma.shape[2:] == (1, 1) else patch_rms(sigma, rows, cols, p, stride)
+        )
         return _shrink(x, rows, cols, per_patch, list(rule), stride, list(crop), rule.name, backend)
 
     height, width = x.shape[2:]
@@ -105,19 +107,13 @@ def _valid_grids(
     return grids if end == size else [*grids, ((size - p, size), 1 - share[size - p :])]
 
 
-def _patch_sigma(sigma: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int) -> Tensor:
-    """σ as (N or 1, 1, 1), or a map's RMS under each patch as (N or 1, gh, gw)."""
-    if sigma.shape[2:] == (1, 1):
-        return sigma[:, 0]
-    infinite = sigma.isinf()
-    squares = sigma.masked_fill(infinite, 0).square().masked_fill(infinite, torch.inf)
-    variance = F.avg_pool2d(squares.index_select(2, rows), (p, 1), (stride, 1))
-    variance = F.avg_pool2d(variance.index_select(3, cols), (1, p), (1, stride))[:, 0]
-    zero = variance == 0
-    return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+def allocate(call: ShrinkCall) -> Tensor:
+    """Check the operands, and return room for the result."""
+    check(call)
+    return call.x.new_empty((*call.x.shape[:2], call.crop.height, call.crop.width))
 
 
-def _allocate(call: ShrinkCall) -> Tensor:
+def check(call: ShrinkCall) -> None:
     x, rows, cols, sigma, rule, stride, crop = call
     checks.image(x, rows, cols)
     for name, tensor, shape in zip(rule.fields(), rule, rule.shapes(x.shape[1]), strict=True):
@@ -126,15 +122,19 @@ def _allocate(call: ShrinkCall) -> Tensor:
     checks.whole_number("stride", stride, 1, p)
     if rule.only_stride not in (None, stride):
         raise ValueError(f"the {rule.name} rule needs a stride of {rule.only_stride}, not {stride}")
+    margin = p - stride if rule.only_stride else 0  # a lapped basis needs every overlap
     for extent, lead, size in (
         (rows.shape[0], crop.top, crop.height),
         (cols.shape[0], crop.left, crop.width),
     ):
-        if extent < p or (extent - p) % stride or lead < 0 or not 0 < size <= extent - lead:
+        if (
+            extent < p
+            or (extent - p) % stride
+            or not margin <= lead < lead + size <= extent - margin
+        ):
             raise ValueError("the extended image must be a whole patch grid that holds the crop")
     grid = (rows.shape[0] - p) // stride + 1, (cols.shape[0] - p) // stride + 1
     checks.operand("sigma", sigma, x, (1, 1) if sigma.shape[1:] == (1, 1) else grid, batched=True)
-    return x.new_empty((*x.shape[:2], crop.height, crop.width))
 
 
 def _as_call(*arguments: Any) -> ShrinkCall:
@@ -148,12 +148,12 @@ def _as_call(*arguments: Any) -> ShrinkCall:
 
 
 def _fake(*arguments: Any) -> Tensor:
-    return _allocate(_as_call(*arguments[:-1]))
+    return allocate(_as_call(*arguments[:-1]))
 
 
 def _run(*arguments: Any) -> Tensor:
     call, backend = _as_call(*arguments[:-1]), arguments[-1]
-    out = _allocate(call)
+    out = allocate(call)
     chosen = dispatch.for_shrink(backend, call.x, call.rule, call.stride)
     if out.numel():
         chosen.shrink(out, call)

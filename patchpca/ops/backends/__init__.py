@@ -22,3 +22,37 @@ class ShrinkCall(NamedTuple):
     rule: Rule
     stride: int
     crop: Crop
+
+
+class Coarse(NamedTuple):
+    """The change that a pass made to the means of scale × scale blocks."""
+
+    change: Tensor  # (N, C, h, w), contiguous
+    scale: int  # 2 or 4
+
+
+class Levels(NamedTuple):
+    """A map whose RMS under a patch multiplies that patch's σ."""
+
+    values: Tensor  # (N or 1, 1, h, w), contiguous
+    shift: int  # pixel i has entry i >> shift, or the last one if there is no such entry
+
+
+class Fusion(NamedTuple):
+    """What `shrink` does besides, with a `SeparableRule` and a contiguous image."""
+
+    coarse: Coarse | None = None  # enlarged, and added to the image as it is read
+    levels: Levels | None = None
+    feedback: tuple[Tensor, Tensor] | None = None  # the noisy image, and the share to mix back in
+    change_only: bool = False  # write the result minus what was read; excludes `feedback`
+
+
+UNFUSED = Fusion()
+
+
+class Dither(NamedTuple):
+    """Pixel (y, x) has the phase `phase + y·row_step + x·col_step`, in units of 2⁻³² of a turn."""
+
+    phase: int
+    row_step: int
+    col_step: int

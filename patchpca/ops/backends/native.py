@@ -5,7 +5,11 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import ShrinkCall
+from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall
+from patchpca.rules import SeparableRule
+
+# In the order of PixelType.
+PIXEL_TYPES = (torch.uint8, torch.uint16, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 
 
 def refuses_dtype(x: Tensor) -> str | None:
@@ -39,7 +43,7 @@ def stencil_args(
     return _pack(out, x, rows, cols, *pointers, *strides, taps.shape[-1])
 
 
-def shrink_args(out: Tensor, call: ShrinkCall) -> tuple[str, bytes]:
+def shrink_args(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> tuple[str, bytes]:
     """The name of the kernel for this rule, and its arguments."""
     x, rows, cols, sigma, rule, stride, crop = call
     return f"shrink_{rule.name}", _pack(
@@ -47,4 +51,54 @@ def shrink_args(out: Tensor, call: ShrinkCall) -> tuple[str, bytes]:
         crop.top, crop.left, rule.patch_size(x.shape[1]), stride,
         sigma.data_ptr(), *sigma_strides(sigma),
         *(tensor.data_ptr() for tensor in rule), *rule.kernel_sizes(),
+        *(_fusion(fusion) if isinstance(rule, SeparableRule) else ()),
     )  # fmt: skip
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _coarse(coarse: Coarse | None) -> tuple[int, ...]:
+    if coarse is None:
+        return 0, 0, 0, 0
+    return coarse.change.data_ptr(), *coarse.change.shape[2:], coarse.scale
+
+
+def _fusion(fusion: Fusion) -> tuple[int, ...]:
+    levels: tuple[int, ...] = (0, 0, 0, 0, 0)
+    if fusion.levels is not None:
+        values, shift = fusion.levels
+        levels = values.data_ptr(), batch_stride(values), *values.shape[2:], shift
+    feedback = map(_address, fusion.feedback or (None, None))
+    return *_coarse(fusion.coarse), *levels, *feedback, fusion.change_only
+
+
+def _pixels(x: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), PIXEL_TYPES.index(x.dtype), *x.shape, *x.stride()
+
+
+def _fields(*fields: int) -> bytes:
+    return pack(f"{len(fields)}q", *fields)
+
+
+def survey_args(findings: Tensor, pixels: Tensor) -> bytes:
+    return _fields(*_pixels(pixels), findings.data_ptr())
+
+
+def read_in_args(
+    means: Tensor,
+    planar: Tensor | None,
+    levels: Tensor | None,
+    pixels: Tensor,
+    scale: int,
+    coarse: Coarse | None,
+    curve: Tensor | None,
+) -> bytes:
+    addresses = map(_address, (planar, means, levels, curve))
+    knots = 0 if curve is None else curve.shape[1]
+    return _fields(*_pixels(pixels), *_coarse(coarse), scale, *addresses, knots)
+
+
+def write_out_args(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> bytes:
+    return _fields(*_pixels(out), *_pixels(original), *_pixels(result), *dither)

@@ -52,6 +52,10 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
     return _refuses(x)
 
 
+def refuses_pixels(x: Tensor) -> str | None:
+    return "it has no kernels for the passes on each side"
+
+
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
     if x.shape[1] > 2**14:
         return "it takes at most 16,384 channels"

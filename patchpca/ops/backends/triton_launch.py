@@ -64,6 +64,10 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
     return _refuses_device(x) or gpu.refuses_stencil(x, side)
 
 
+def refuses_pixels(x: Tensor) -> str | None:
+    return "it has no kernels for the passes on each side"
+
+
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
     return _refuses_device(x) or gpu.refuses_shrink(x, rule)
 

@@ -1,0 +1,38 @@
+"""Going between an image and a coarser grid, in plain, differentiable torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# torch's pooling and resizing are scalar loops on the CPU. Both functions below leave them only
+# the columns of a short image, and handle whole rows with vectorised arithmetic.
+
+
+def reduced(x: Tensor, scale: int) -> Tensor:
+    """The means of whole blocks. A partial one would be noisier than the pass expects."""
+    tall, wide = min(scale, x.shape[2]), min(scale, x.shape[3])
+    end = x.shape[2] // tall * tall
+    rows = [x[:, :, first:end:tall] for first in range(tall)]
+    return F.avg_pool2d(sum(rows[1:], rows[0]), (1, wide), divisor_override=tall * wide)
+
+
+def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
+    """Bilinear interpolation between the centres of the blocks."""
+    padded = F.pad(small, (0, 1, 1, 2), mode="replicate")
+    # Channel by channel: for three channels on one thread, torch rounds differently.
+    rows = F.interpolate(padded.flatten(0, 1)[:, None], scale_factor=(1, scale), mode="bilinear")
+    rows = rows.view(*padded.shape[:3], 1, rows.shape[3])[..., :width]
+    steps = torch.arange(scale, dtype=small.dtype, device=small.device)[:, None]
+    shares = (steps + (scale // 2 + 0.5)) / scale - 0.5
+    between = (rows.diff(dim=2) * shares).add_(rows[:, :, :-1]).flatten(2, 3)
+    return between[:, :, scale - scale // 2 :][:, :, :height]
+
+
+def patch_rms(levels: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int) -> Tensor:
+    """(N, gh, gw): the RMS of a map (N, 1, H, W) under each patch of its extended image."""
+    infinite = levels.isinf()
+    squares = levels.masked_fill(infinite, 0).square().masked_fill(infinite, torch.inf)
+    variance = F.avg_pool2d(squares.index_select(2, rows), (p, 1), (stride, 1))
+    variance = F.avg_pool2d(variance.index_select(3, cols), (1, p), (1, stride))[:, 0]
+    zero = variance == 0
+    return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
