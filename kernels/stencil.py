@@ -4,18 +4,18 @@ A lane owns ROWS pixels of one column in OUTPUTS channels. Triton cannot slice a
 rows are tuples of 1-D tensors, which the compiler keeps in separate registers.
 """
 
-import triton
 import triton.language as tl
 
+from patchpca.kernels.sizes import jit_for_any_size
 from patchpca.kernels.source import source_offset
 
 
-@triton.jit
+@jit_for_any_size()
 def stencil_kernel(
     out: tl.tensor, x: tl.tensor, rows: tl.tensor, cols: tl.tensor, taps: tl.tensor,
-    bias: tl.tensor, height: tl.tensor, width: tl.tensor, batch_stride: tl.tensor,
-    channel_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, out_height: tl.tensor,
-    out_width: tl.tensor, taps_stride: tl.tensor, bias_stride: tl.tensor, blocks: tl.tensor,
+    bias: tl.tensor, height: tl.int32, width: tl.int32, batch_stride: tl.int64,
+    channel_stride: tl.int64, row_stride: tl.int64, col_stride: tl.int64, out_height: tl.int32,
+    out_width: tl.int32, taps_stride: tl.int64, bias_stride: tl.int64, blocks: tl.int32,
     CHANNELS: tl.constexpr, SIDE: tl.constexpr, CHUNK: tl.constexpr, OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip

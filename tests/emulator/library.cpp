@@ -17,7 +17,32 @@ int run(const char* bytes, int multiprocessors, int backwards) {
   return device.diverged ? -1 : device.shared_bytes;
 }
 
+// Runs nothing, and notes how the fixed rule's main kernel would be launched.
+struct FixedLaunch {
+  int multiprocessors;
+  int warps, width, rows, tiles, chunks, analysis_steps, column_steps;
+
+  template <class Kernel>
+  void launch(Kernel, int64_t, int, int, SplitRule, Steps, int) {}
+
+  template <class Kernel>
+  void launch(Kernel, int64_t blocks, int, int, ShrinkArgs<SplitRule>, BandPlan plan, Steps steps) {
+    warps = int(blocks) * plan.warps;
+    width = plan.width;
+    rows = plan.tile_rows + plan.reach;
+    tiles = steps.tiles;
+    chunks = steps.chunks;
+    analysis_steps = steps.analysis;
+    column_steps = steps.per_column;
+  }
+};
+
 extern "C" {
+void plan_fixed(const char* bytes, FixedLaunch* record) {
+  ShrinkArgs<SplitRule> args;
+  std::memcpy(&args, bytes, sizeof args);
+  launch(args, *record);
+}
 uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits)); }
 int stencil(const char* bytes, int multiprocessors, int backwards) {
   return run<StencilArgs>(bytes, multiprocessors, backwards);

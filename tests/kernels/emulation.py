@@ -71,6 +71,24 @@ def emulated(library, multiprocessors=1):
         yield
 
 
+class FixedLaunch(ctypes.Structure):
+    NAMES = "multiprocessors warps width rows tiles chunks analysis_steps column_steps"
+    _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
+
+
+@contextmanager
+def planned(library, multiprocessors):
+    """Runs no kernel, and gives a record of how the fixed rule's would be launched."""
+    module, record = ctypes.CDLL(str(library)), FixedLaunch(multiprocessors)
+    with (
+        emulated(library),
+        patch.object(
+            cuda, "_launch", lambda x, _, args: module.plan_fixed(args, ctypes.byref(record))
+        ),
+    ):
+        yield record
+
+
 def failures(case, repeat=True):
     results = measure(backend_kernel("cuda"), case, tensor_cores=True, repeat=repeat)
     return [result for result in results if result.share > 1]

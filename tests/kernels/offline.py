@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +22,12 @@ from patchpca.models.adaptive import QUALITIES
 from patchpca.ops.backends import triton_launch
 from patchpca.validation.cases import random_prior
 
+H100_MULTIPROCESSORS = 132
+PRIORS = [(3, 7, 1), (3, 15, 1), (4, 5, 1), (1, 7, 1), (3, 8, 2), (1, 13, 3)]  # C, p, stride
+PHOTO_SIZES = [
+    (640, 480), (481, 321), (500, 375), (800, 600), (1024, 683), (1080, 1350), (1280, 720),
+    (1366, 768), (1920, 1080), (2048, 1365), (3840, 2160), (3024, 4032),
+]  # fmt: skip
 CUOBJDUMP = triton.knobs.nvidia.cuobjdump.path
 WITH_NVDISASM = os.environ | {"NVDISASM_PATH": str(Path(CUOBJDUMP).parent)}
 
@@ -28,8 +36,8 @@ def dump(option, path):
     return subprocess.check_output([CUOBJDUMP, option, path], text=True, env=WITH_NVDISASM)
 
 
-def compile_launch(launch, capability):
-    """The kernel as the JIT would specialise it for these very arguments."""
+def specialise(launch, capability):
+    """What the JIT would give the compiler for these very arguments."""
     target = GPUTarget("cuda", capability, 32)
     backend, kernel = make_backend(target), launch.kernel
     keywords = launch.keywords
@@ -38,33 +46,39 @@ def compile_launch(launch, capability):
     options, signature, constants, attributes = kernel._pack_args(
         backend, keywords, bound, specialisation, options
     )
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, attributes), target, options.__dict__
-    )
+    return ASTSource(kernel, signature, constants, attributes), target, options.__dict__
+
+
+def compile_launch(launch, capability):
+    compiled = triton.compile(*specialise(launch, capability))
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
-        usage = dump("-res-usage", cubin)
+        usage, sass = dump("-res-usage", cubin), dump("-sass", cubin)
     return {
-        "name": kernel.__name__,
+        "name": launch.kernel.__name__,
         "constants": launch.constants,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
         "tensor_cores": "mma" in compiled.asm["ptx"],
+        "sass": sass,
+        "warps": launch.programs * launch.warps,
+        "sizes": {
+            name: value
+            for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=False)
+            if isinstance(value, int)
+        },
     }
 
 
-def planned_launches():
-    """What the shipped models, and priors of the usual sizes, would launch."""
-    launches = {}
+@contextmanager
+def recorded_launches(capability):
+    """Gives a list that collects what the "triton" backend would launch on a large card."""
+    launches = []
 
     def recorder(plan):
-        def record(out, *operands):
-            launch = plan(out.zero_(), *operands)
-            launches[launch.kernel.__name__, *launch.constants.values()] = launch
-
-        return record
+        return lambda out, *operands: launches.extend(plan(out.zero_(), *operands))
 
     with patch.multiple(
         triton_launch,
@@ -72,29 +86,64 @@ def planned_launches():
         shrink=recorder(triton_launch.plan_shrink),
         unavailable=lambda: None,
         _refuses_device=lambda x: None,
+        _capability=lambda device: divmod(capability, 10),
+        _multiprocessors=lambda device: H100_MULTIPROCESSORS,
     ):
-        for channels, p, stride in [
-            (3, 7, 1),
-            (3, 15, 1),
-            (4, 5, 1),
-            (1, 7, 1),
-            (3, 8, 2),
-            (1, 13, 3),
-        ]:
+        yield launches
+
+
+def usual_launches(capability):
+    """What the shipped models, and priors of the usual sizes, would launch."""
+    with recorded_launches(capability) as launches:
+        for channels, p, stride in PRIORS:
             prior = random_prior(channels, p)
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
-        prior = random_prior(3, 7)
-        prior.backend = "triton"
-        prior(torch.zeros(1, 3, 32, 32), 0.1)
-        prior(torch.zeros(1, 3, 32, 32), torch.ones(1, 1, 32, 32))
         for name, channels in (("rgb", 3), ("gray", 1)):
             for quality in QUALITIES:
-                AdaptivePatchPCA.load(name, quality, "triton")(
-                    torch.zeros(1, channels, 250, 250), 0.1
-                )
-    return launches.values()
+                model = AdaptivePatchPCA.load(name, quality, "triton")
+                model(torch.zeros(1, channels, 250, 250), 0.1)
+        run_headline_shrink("triton")
+    return {(it.kernel.__name__, *it.constants.values()): it for it in launches}.values()
+
+
+def run_headline_shrink(backend):
+    """The fixed rule at p = 7 with a σ map, on RGB 3840×2160."""
+    prior = random_prior(3, 7)
+    prior.backend = backend
+    prior(torch.empty(1, 3, 2160, 3840), torch.ones(1, 1, 2160, 3840))
+
+
+def compile_usual(capability):
+    return [compile_launch(launch, capability) for launch in usual_launches(capability)]
+
+
+def count_compilations(capability):
+    """For each kernel, how many versions the JIT would have compiled after each image."""
+    prior, adaptive = random_prior(1, 7), AdaptivePatchPCA.load("gray", backend="triton")
+    prior.backend = "triton"
+    images = [torch.zeros(1, 1, height, width) for width, height in PHOTO_SIZES]
+    images += [torch.zeros(shape) for shape in ((1, 1, 1, 1), (16, 1, 64, 64), (600, 1, 17, 1))]
+    images.append(torch.zeros(2, 1, 99, 99)[..., 1:, 1::2].mT)
+    versions, counts = defaultdict(set), []
+    for x in images:
+        with recorded_launches(capability) as launches:
+            prior(x, 0.1)
+            prior(x, torch.ones(len(x)))
+            prior(x, torch.ones(x.shape))
+            adaptive(x, 0.1)
+        for launch in launches:
+            versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
+        counts.append({name: len(found) for name, found in versions.items()})
+    return counts
+
+
+def in_compiler_process(function, capability):
+    """Runs a function of this file in another process, since this one may be interpreting."""
+    settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, __file__, function.__name__, str(capability)]
+    return json.loads(subprocess.check_output(command, env=settings))
 
 
 if __name__ == "__main__":
-    print(json.dumps([compile_launch(launch, int(sys.argv[1])) for launch in planned_launches()]))
+    print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))

@@ -31,6 +31,7 @@ LIMITS = [
     Case("stencil", (2, 5, 35, 66), 8, sigma="per sample"),
     Case("shrink", (1, 2, 16, 20), 16, 16),
     Case("shrink", (1, 512, 1, 2), 1, 1, sigma="map"),
+    Case("shrink", (1, 3, 3, 130), 7, 1, sigma="map", offset=1000),
     Case("shrink", (1, 12, 5, 6), 4, 3),
     Case("shrink adaptive", (1, 3, 9, 300), 8, 8),
 ]

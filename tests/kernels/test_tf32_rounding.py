@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from patchpca.kernels.shrink import _tf32
+from patchpca.kernels.tiles import to_tf32
 from patchpca.ops.backends import triton_launch
 
 NANS = [0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001]  # the first is what NVIDIA's cards make
@@ -35,7 +35,7 @@ def test_cuda():
 @triton.jit
 def round_in_place(x, COUNT: tl.constexpr):
     at = x + tl.arange(0, COUNT)
-    tl.store(at, _tf32(tl.load(at)))
+    tl.store(at, to_tf32(tl.load(at)))
 
 
 def test_triton():

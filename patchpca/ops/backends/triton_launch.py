@@ -89,105 +89,133 @@ def _multiprocessors(device: torch.device) -> int:
     )
 
 
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+
+
 def plan_stencil(
     out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor
-) -> Launch:
+) -> list[Launch]:
     from patchpca.kernels.stencil import stencil_kernel
 
     n, channels, height, width = out.shape
     side = taps.shape[-1]
     outputs = next(count for count in (3, 4, 2, 1) if channels % count == 0)
-    # The interpreter's time goes by instructions, not by lanes.
-    lanes = 4096 if interpreted() else 128
-    fills_card = n * height * width >= 32 * lanes * _multiprocessors(x.device)
-    lane_rows = (12 if outputs == 4 else 16) if fills_card else 2
+    lanes, lane_rows = 128, 12 if outputs == 4 else 16
+    if interpreted():  # its time goes by instructions, however many lanes each has
+        lanes = 4096
+        lane_rows = lane_rows if n * height * width >= 32 * lanes else 2
     blocks = _ceil_div(_ceil_div(height, lane_rows) * width, lanes)
+    sizes = *x.shape[2:], *x.stride(), height, width
     strides = native.batch_stride(taps), native.batch_stride(bias)
-    return Launch(
-        stencil_kernel,
-        n * blocks * (channels // outputs),
-        (
-            out,
-            x,
-            rows,
-            cols,
-            taps,
-            bias,
-            *x.shape[2:],
-            *x.stride(),
-            height,
-            width,
-            *strides,
-            blocks,
-        ),
-        {
-            "CHANNELS": channels,
-            "SIDE": side,
-            "CHUNK": _ceil_div(side, _ceil_div(side, 15)),
-            "OUTPUTS": outputs,
-            "ROWS": lane_rows,
-            "LANES": lanes,
-        },
-    )
+    constants = {
+        "CHANNELS": channels,
+        "SIDE": side,
+        "CHUNK": _ceil_div(side, _ceil_div(side, 15)),
+        "OUTPUTS": outputs,
+        "ROWS": lane_rows,
+        "LANES": lanes,
+    }
+    arguments = out, x, rows, cols, taps, bias, *sizes, *strides, blocks
+    return [Launch(stencil_kernel, n * blocks * (channels // outputs), arguments, constants)]
 
 
-def plan_shrink(out: Tensor, call: ShrinkCall) -> Launch:
-    from patchpca.kernels.shrink import shrink_adaptive_kernel, shrink_fixed_kernel
-
+def _tiling(call: ShrinkCall, patches: int, slots: int) -> tuple[int, tuple[Any, ...]]:
+    """The number of tiles, and the arguments that both shrink kernels take after the result."""
     x, rows, cols, sigma, rule, stride, crop = call
-    n, channels = x.shape[:2]
-    p = rule.patch_size(channels)
-    reach = (p - 1) // stride
-    slots, overlaps = max(_power_of_two(p), 4), _power_of_two(reach + 1)
-    # As many patches as keep the overlap sum's terms in registers.
-    patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 32), 16, 2 * overlaps)
-    if isinstance(rule, FixedRule):
-        kernel, copies = shrink_fixed_kernel, channels
-    else:
-        kernel, copies = shrink_adaptive_kernel, 1
-        patches = 16 if channels > 1 else patches  # three channels of more would spill
-
+    reach = (rule.patch_size(x.shape[1]) - 1) // stride
     cell_rows = _ceil_div(crop.top + crop.height, stride) - crop.top // stride
     cell_cols = _ceil_div(crop.left + crop.width, stride) - crop.left // stride
     across = _ceil_div(cell_cols, patches - reach)
-    columns, wave = n * across * copies, 2 * _multiprocessors(x.device)
-    waves = _ceil_div(columns * cell_rows, wave * 32 * (reach + 1))
-    tile_rows = _ceil_div(cell_rows, max(wave * waves // columns, 1))
+    # Whole waves of `slots` tiles, each tall enough that its first `reach` rows cost little.
+    columns = len(x) * across
+    waves = _ceil_div(columns * cell_rows, slots * 128 * (reach + 1))
+    tile_rows = _ceil_div(cell_rows, max(slots * waves // columns, 1))
     down = _ceil_div(cell_rows, tile_rows)
-    source = rows, cols, len(rows), len(cols), *x.shape[2:], *x.stride()[2:]
-    noise = sigma, *native.sigma_strides(sigma)
-    return Launch(
-        kernel,
-        columns * down,
-        (
-            out,
-            x,
-            *x.stride()[:2],
-            source,
-            noise,
-            tuple(crop),
-            (down, across, tile_rows),
-            *rule,
-            *rule.kernel_sizes(),
-        ),
-        {
-            "CHANNELS": channels,
-            "PATCH": p,
-            "STRIDE": stride,
-            "PATCHES": patches,
-            "SLOTS": slots,
-            "SPAN": _power_of_two(patches * stride),
-            "OVERLAPS": overlaps,
-        },
-        warps=8,  # with 4 the kernels spill
+    strides = *x.stride(), *native.sigma_strides(sigma)
+    sizes = len(rows), len(cols), *x.shape[2:], *crop, down, across, tile_rows
+    return columns * down, (x, rows, cols, sigma, *strides, *sizes)
+
+
+def _plan_fixed(out: Tensor, call: ShrinkCall, rule: FixedRule) -> list[Launch]:
+    from patchpca.kernels.shrink_fixed import shrink_fixed_kernel
+    from patchpca.kernels.split_basis import STEP, split_basis_kernel
+
+    # The largest products that fit the registers. Only sm_90 needs none of them for the basis.
+    block, spare, at_once = (128, 32, 32) if _capability(out.device) == (9, 0) else (64, 0, 16)
+
+    def padded(count: int) -> int:
+        """Whole blocks and then a narrower one, since Triton's tensors are powers of two wide."""
+        whole = (count - 1) // block * block
+        return whole + max(_power_of_two(count - whole), STEP.value)
+
+    channels, (numbers, components) = out.shape[1], rule.basis.shape
+    p, patches = rule.patch_size(channels), 128  # 16 for each warp
+    d, m = padded(numbers), padded(components + 1)
+    layout = {"CHANNELS": channels, "PATCH": p, "D": d, "M": m}
+    prepared = *out.new_empty(2, 2 * d * m), out.new_empty(d + m)
+    split = Launch(
+        split_basis_kernel, d * m // STEP.value**2, (*prepared, *rule, components), layout
     )
 
+    slots = _multiprocessors(out.device)
+    count, operands = _tiling(call, patches, slots)
+    tile_rows = operands[-1]
+    # A band has its columns, and room to move down the tile.
+    band_size = channels * ((patches * call.stride + p) * p + tile_rows * call.stride + p)
+    # A launch takes two waves of tiles, so the work areas do not grow with the batch.
+    most = min(count, 2 * slots)
+    bands = out.new_empty(most, 2, band_size)
+    work = out.new_zeros(most * patches + p, _power_of_two(d) + m)  # it reads p patches too far
+    constants = layout | {"STRIDE": call.stride, "PATCHES": patches}
+    constants |= {"BLOCK": block, "SPARE": spare, "AT_ONCE": at_once}
+    return [split] + [
+        Launch(
+            shrink_fixed_kernel,
+            min(count - first, most),
+            (out, *operands, first, d, m, band_size, bands, work, *prepared),
+            constants,
+            warps=8,
+        )
+        for first in range(0, count, most)
+    ]
 
-def _runner(plan: Callable[..., Launch]) -> Callable[..., None]:
+
+def _plan_adaptive(out: Tensor, call: ShrinkCall) -> list[Launch]:
+    from patchpca.kernels.shrink_adaptive import shrink_adaptive_kernel
+
+    channels, rule, stride = out.shape[1], call.rule, call.stride
+    p = rule.patch_size(channels)
+    slots, overlaps = max(_power_of_two(p), 4), _power_of_two((p - 1) // stride + 1)
+    # As many patches as keep the overlap sum's terms in registers.
+    patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 32), 16, 2 * overlaps)
+    patches = 16 if channels > 1 else patches  # three channels of more would spill
+    count, operands = _tiling(call, patches, 2 * _multiprocessors(out.device))
+    constants = {
+        "CHANNELS": channels,
+        "PATCH": p,
+        "STRIDE": stride,
+        "PATCHES": patches,
+        "SLOTS": slots,
+        "SPAN": _power_of_two(patches * stride),
+        "OVERLAPS": overlaps,
+    }
+    arguments = out, *operands, *rule, *rule.kernel_sizes()
+    return [Launch(shrink_adaptive_kernel, count, arguments, constants, warps=8)]  # 4 would spill
+
+
+def plan_shrink(out: Tensor, call: ShrinkCall) -> list[Launch]:
+    if isinstance(call.rule, FixedRule):
+        return _plan_fixed(out, call, call.rule)
+    return _plan_adaptive(out, call)
+
+
+def _runner(plan: Callable[..., list[Launch]]) -> Callable[..., None]:
     def run(out: Tensor, *operands: Any) -> None:
-        launch = plan(out, *operands)
         with gpu.card_of(out):
-            launch.kernel[(launch.programs,)](*launch.arguments, **launch.keywords)
+            for launch in plan(out, *operands):
+                launch.kernel[(launch.programs,)](*launch.arguments, **launch.keywords)
 
     return run
 
