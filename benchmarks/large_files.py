@@ -21,8 +21,6 @@ from PIL import Image
 from skimage import data
 
 import patchpca
-from patchpca.files import formats
-from patchpca.files.document import ReadOptions
 
 ZARR_SIDE, ZARR_CHUNK = 32_768, 1024
 LARGE_TIFF, SMALL_TIFF = (10_000, 10_000), (3162, 3162)
@@ -101,8 +99,8 @@ def tiff_memory_and_scaling(folder: Path) -> None:
 def seconds_on_one_core(path: Path, scratch: Path) -> float:
     """Decoding, denoising and encoding one photo, with nothing else done."""
     start = time.process_time()
-    with formats.opened(path, ReadOptions()) as document:
-        pixels = document.rasters[0].load()[0]
+    with Image.open(path) as image:
+        pixels = np.asarray(image)
     Image.fromarray(patchpca.denoise(pixels)).save(scratch, quality=95, subsampling=0)
     return time.process_time() - start
 

@@ -1,11 +1,12 @@
 """Writing that leaves either the whole new file or the old one."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from patchpca import permissions
 
 
 def check_unused(path: Path) -> None:
@@ -14,11 +15,12 @@ def check_unused(path: Path) -> None:
 
 
 @contextmanager
-def atomic_path(path: Path, overwrite: bool = True) -> Iterator[Path]:
+def atomic_path(path: Path, overwrite: bool = True, source: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path with the same name, which replaces `path` if the block succeeds.
 
-    The block may make a file or a folder there. What it replaces passes on its permissions, and
-    a symbolic link is written through.
+    The block may make a file or a folder there. What it replaces passes on its owner, permissions
+    and extended attributes, and a symbolic link is written through. The result is no more open
+    than `source`, the file that it is made from.
     """
     if not overwrite:
         check_unused(path)
@@ -29,6 +31,8 @@ def atomic_path(path: Path, overwrite: bool = True) -> Iterator[Path]:
         raise PermissionError(f"there is no permission to write '{path}'")
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"'{path}' is not an ordinary file")
+    if target.exists():
+        permissions.check_writable(target)
     with TemporaryDirectory(
         dir=target.parent, prefix=".patchpca-", ignore_cleanup_errors=True
     ) as folder:
@@ -38,7 +42,9 @@ def atomic_path(path: Path, overwrite: bool = True) -> Iterator[Path]:
         if not overwrite:
             check_unused(path)  # writing may have taken hours
         if target.exists() and target.is_dir() == partial.is_dir():
-            shutil.copymode(target, partial)
+            permissions.inherit(partial, target)
+        if source:
+            permissions.restrict(partial, source)
         if target.is_dir() and partial.is_dir():
             _swap_folder(partial, target)
         else:

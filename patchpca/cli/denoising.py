@@ -1,8 +1,8 @@
 """`patchpca denoise`."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+import warnings
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from patchpca.cli.console import complain, plain, reason, say
+from patchpca.cli.console import Traceback, say
+from patchpca.cli.parsing import PICTURES, check_output
 from patchpca.files.document import MAX_MEGAPIXELS
 
 if TYPE_CHECKING:
-    from patchpca.files.batch import Outcome
     from patchpca.files.planning import Plan
 
 
@@ -37,22 +37,25 @@ def denoise(
     inputs: Annotated[
         list[Path],
         Argument(
-            help="PNG, JPEG, WebP, TIFF, .npy or Zarr images, or folders of them.", readable=False
+            help="PNG, JPEG, WebP, HEIC, AVIF, TIFF, .npy or Zarr images, or folders of them.",
+            readable=False,
         ),
     ],
     output: Annotated[
-        Path,
+        str,  # a Path would lose the slash that marks a folder
         Option(
             "--output",
             "-o",
+            metavar="PATH",
             help="A file, whose extension sets the format, or a folder.",
-            readable=False,
         ),
     ],
     sigma: Annotated[
         float | None,
         Option(
-            help="The noise's standard deviation in the file's own values. [default: estimated]"
+            help="The standard deviation of white noise, in the file's own values. A camera's "
+            "noise is not white, so the figure printed for a photo does worse here than the "
+            "estimate. [default: estimated]"
         ),
     ] = None,
     strength: Annotated[
@@ -65,8 +68,16 @@ def denoise(
     axes: Annotated[
         str | None,
         Option(
-            help="For .npy and Zarr, a letter for each axis: Y, X, S for colour and alpha, and any "
-            "other for separate planes, as in ZYX, CYX or TYXS."
+            help="For .npy, Zarr and TIFF, a letter for each axis: Y, X, S for colour and alpha, "
+            "and any other for separate planes, as in ZYX, CYX or TYXS. It overrides a TIFF's tags."
+        ),
+    ] = None,
+    compare: Annotated[
+        Path | None,
+        Option(
+            metavar="SHEET.png",
+            help="Also draw a flat, a detailed and a dark part of the first image at full size: "
+            "before, after and what was removed.",
         ),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,
@@ -80,14 +91,16 @@ def denoise(
     max_megapixels: Annotated[
         float, Option(help="Refuse a larger image, which would be held in memory.")
     ] = MAX_MEGAPIXELS,
+    traceback: Traceback = False,
 ) -> None:
     """Denoise images, keeping their depth, alpha, pages and metadata."""
-    from patchpca.files import axis_letters
+    from patchpca.cli import outcomes
+    from patchpca.files import axis_letters, comparison, saving
     from patchpca.files.batch import Batch
     from patchpca.files.cluster import connected
     from patchpca.files.denoised import DenoiseOptions
     from patchpca.files.document import ReadOptions
-    from patchpca.files.formats import format_of
+    from patchpca.files.formats import content_format
     from patchpca.files.planning import plan
 
     for name, value in (("--sigma", sigma or 0), ("--strength", strength)):
@@ -96,10 +109,14 @@ def denoise(
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
     read_options = ReadOptions(None if axes is None else axis_letters.checked(axes), max_megapixels)
+    # Pillow warns of damaged EXIF, which is copied as it is.
+    warnings.filterwarnings("ignore", module="PIL")
     work = plan(inputs, output)
-    formats = {format_of(job.source) for job in work.jobs}
-    if axes and not formats & {"NumPy", "Zarr"}:
-        raise ValueError("--axes is for .npy and Zarr inputs; other files name their own axes")
+    if compare:
+        _check_extra_output(compare, PICTURES, overwrite, work)
+    formats = {content_format(job.source) for job in work.jobs}
+    if axes and not formats & {"NumPy", "Zarr", "TIFF"}:
+        raise ValueError("--axes is for .npy, Zarr and TIFF inputs; a photo names its own axes")
     if cluster and formats != {"Zarr"}:
         raise ValueError("--cluster takes only Zarr inputs, whose chunks its workers can share")
 
@@ -108,13 +125,26 @@ def denoise(
     options = DenoiseOptions(sigma, strength, quality.value, _load(model), device, backend.value)
     if not cluster and (device or backend != Backend.auto):
         options.check()
+    # The sheet shows the first image that can be read.
+    readable = (job for job in work.jobs if content_format(job.source))
+    compared = next(readable, None) if compare else None
+    done: list[outcomes.Outcome] = []
     with ExitStack() as stack:
         sources = [job.source for job in work.jobs]
         check_shared = stack.enter_context(connected(cluster, sources)) if cluster else None
-        batch = Batch(read_options, options, overwrite, check_shared)
-        outcomes = stack.enter_context(closing(batch.run(work.jobs)))
-        failures = _follow(outcomes, len(work.jobs), "estimated" if sigma is None else "given")
-    _conclude(work, failures)
+        stack.callback(outcomes.conclude, work, done, traceback)  # after an interrupt too
+        origin = "estimated" if sigma is None else "given"
+        report = stack.enter_context(outcomes.printing(done, len(work.jobs), origin))
+        Batch(read_options, options, overwrite, check_shared, compared).run(work.jobs, report)
+    for source, target, _ in work.companions:
+        saving.copy(source, target, overwrite)
+    for outcome in done:
+        if compare and outcome.comparison:
+            sheet, source = comparison.draw(outcome.comparison), outcome.job.source
+            saving.save_pixels(compare, sheet, overwrite, source, outcome.comparison.icc)
+            say(f"Wrote {compare}, with crops of {source}.")
+    if any(outcome.error for outcome in done):
+        raise typer.Exit(1)
 
 
 def _load(model: str | None) -> Any:
@@ -129,39 +159,9 @@ def _load(model: str | None) -> Any:
     return AdaptivePatchPCA.load(model) if adaptive else PatchPCA.load(model)
 
 
-def _follow(outcomes: Iterator["Outcome"], total: int, origin: str) -> list["Outcome"]:
-    """Print a line for each file as it ends, above a bar in a terminal. Returns the failures."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
-
-    console = Console()
-    columns = (SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn())
-    failures = []
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("denoising", total=total if total > 1 else None)
-        for done, outcome in enumerate(outcomes, 1):
-            source, target, _ = outcome.job
-            line = f"[{done}/{total}] {source}" if total > 1 else str(source)
-            if outcome.error is None:
-                line += f" -> {target} (noise {outcome.sigma:.4g}, {origin})"
-            else:
-                failures.append(outcome)
-                line += " failed"
-            if outcome.error is None or total > 1:
-                console.out(plain(line), highlight=False)
-            bar.advance(task)
-    return failures
-
-
-def _conclude(work: "Plan", failures: list["Outcome"]) -> None:
-    if len(work.jobs) > 1:
-        say(f"Denoised {len(work.jobs) - len(failures)} of {len(work.jobs)} images.")
-    if work.passed_over:
-        kinds = sorted({path.suffix.lower() or "no extension" for path in work.passed_over})
-        say(f"Files of other kinds, passed over: {len(work.passed_over)} ({', '.join(kinds[:10])})")
-    for job, _, error in sorted(failures, key=lambda outcome: outcome.job):
-        complain(f"error: cannot denoise '{job.source}': {reason(error)}")
-    if failures:
-        raise typer.Exit(1)
+def _check_extra_output(
+    path: Path, suffixes: tuple[str, ...], overwrite: bool, work: "Plan"
+) -> None:
+    check_output(path, suffixes, overwrite, *(job.source for job in work.jobs))
+    if path.resolve() in {job.target.resolve() for job in work.jobs}:
+        raise ValueError(f"'{path}' is also where an image would be written")

@@ -51,6 +51,13 @@ def _samples_axis(axes: str) -> int | None:
     return len(axes) - 1 if axes.endswith("YXC") else None
 
 
+def as_stored(axes: str, samples: int) -> str:
+    """`axes` with S for the one that a raster holds as its `samples`, whatever a TIFF calls it."""
+    if samples == 1 or _samples_axis(axes) is not None:
+        return axes
+    return axes[:-3] + "SYX" if axes.endswith("YX") else axes[:-1] + "S"
+
+
 def raster_order(axes: str) -> list[int]:
     """The permutation that puts an array's axes in a raster's order."""
     samples = _samples_axis(axes)

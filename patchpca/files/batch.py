@@ -1,13 +1,16 @@
 """Running jobs: small files side by side, large ones alone, and on past any that fail."""
 
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import as_completed
-from contextlib import suppress
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from patchpca.files import formats
+from patchpca.files import formats, saving
+from patchpca.files.comparison import Comparison
 from patchpca.files.denoised import Denoised, DenoiseOptions
 from patchpca.files.document import ReadOptions
 from patchpca.files.planning import Job
@@ -19,7 +22,10 @@ _SMALL_BYTES = 2**25
 class Outcome(NamedTuple):
     job: Job
     sigma: float = 0.0
+    summary: str = ""  # how the file was read
+    comparison: Comparison | None = None
     error: Exception | None = None
+    trace: str = ""  # the error's traceback
 
 
 @dataclass(frozen=True)
@@ -28,41 +34,75 @@ class Batch:
     denoise_options: DenoiseOptions
     overwrite: bool = False
     check_scratch: Callable[[Path], None] | None = None  # sees a job's scratch folder first
+    compared: Job | None = None  # the job whose outcome gets a comparison
 
-    def run(self, jobs: Sequence[Job]) -> Generator[Outcome, None, None]:
-        """Yield each job's outcome as it ends. Closing this waits for files under way."""
+    def run(self, jobs: Sequence[Job], report: Callable[[Outcome], None]) -> None:
+        """Call `report` as each job ends, one call at a time.
+
+        An interrupt waits for the small files under way, and every finished output is reported.
+        """
+        lock = threading.Lock()
+
+        def attempt(job: Job) -> None:
+            with ExitStack() as until_reported:
+                outcome = self._attempt(job, until_reported)
+                with lock:
+                    report(outcome)
+
         small = list(filter(_is_small, jobs))
         if len(small) > 1:
             with worker_pool(len(small)) as pool:
-                for future in as_completed([pool.submit(self._attempt, job) for job in small]):
-                    yield future.result()
-            jobs = sorted(set(jobs) - set(small))
-        yield from map(self._attempt, jobs)
+                list(pool.map(attempt, small))
+            jobs = sorted(set(jobs) - set(small), key=lambda job: job.source)
+        for job in jobs:
+            attempt(job)
 
-    def _attempt(self, job: Job) -> Outcome:
+    def _attempt(self, job: Job, until_reported: ExitStack) -> Outcome:
         try:
-            return Outcome(job, self._denoise(job))
+            return self._denoise(job, until_reported)
         except Exception as error:  # a decoder may raise anything on a damaged file
+            trace = traceback.format_exc()
             # Its traceback and causes would keep the file's pixels in memory.
             error.__cause__ = error.__context__ = None
-            return Outcome(job, error=error.with_traceback(None))
+            return Outcome(job, error=error.with_traceback(None), trace=trace)
 
-    def _denoise(self, job: Job) -> float:
-        if job.format == "folder":
-            raise PermissionError("there is no permission to look inside it")
-        # In this order, the input is closed before an output of the same name replaces it.
-        with (
-            formats.destination(job.target, job.format, self.overwrite) as partial,
-            formats.opened(job.source, self.read_options) as noisy,
-        ):
+    def _denoise(self, job: Job, until_reported: ExitStack) -> Outcome:
+        # The input is closed before an output of the same name replaces it.
+        with ExitStack() as output, formats.opened(job.source, self.read_options) as noisy:
+            format = job.format or noisy.format
+            left_out = noisy.left_out(format)
+            if left_out and job.target.exists() and job.target.samefile(job.source):
+                raise ValueError(f"replacing it would lose its {left_out}; write a new file")
+            destination = saving.destination(job.target, format, self.overwrite, job.source)
+            partial = output.enter_context(destination)
             if self.check_scratch:
                 self.check_scratch(partial.parent)
-            denoised = Denoised(noisy, self.denoise_options)
-            formats.write(partial, denoised.document, job.format)
-        return denoised.sigma
+            denoised = Denoised(noisy, self.denoise_options, compare=job == self.compared)
+            saving.write(partial, denoised.document, format, self.read_options.axes)
+            until_reported.enter_context(_interrupts_delayed())
+        return Outcome(job, denoised.sigma, noisy.summary(format), denoised.comparison)
 
 
 def _is_small(job: Job) -> bool:
     with suppress(OSError):
         return job.source.is_file() and job.source.stat().st_size < _SMALL_BYTES
     return False
+
+
+@contextmanager
+def _interrupts_delayed() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # only that one is interrupted
+        yield
+        return
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: caught.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])

@@ -1,5 +1,6 @@
 """Using a running Dask cluster, whose workers read and write the chunks themselves."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 WAIT_SECONDS = 15
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """False for the traceback that a Dask client logs when an interrupt has ended its waiting."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "AllExit")
 
 
 @contextmanager
@@ -17,6 +23,7 @@ def connected(address: str, sources: Sequence[Path]) -> Iterator[Callable[[Path]
     except ImportError as error:
         raise ImportError("--cluster needs the dask extra: pip install 'patchpca[dask]'") from error
 
+    logging.getLogger("asyncio").addFilter(_is_news)
     try:
         client = Client(address, timeout=WAIT_SECONDS)
     except OSError as error:

@@ -5,11 +5,31 @@ from collections.abc import Iterator
 import numpy as np
 
 from patchpca.files import axis_letters
-from patchpca.files.document import COLOR_SAMPLES, Document, Raster
+from patchpca.files.document import COLOR_SAMPLES, Document, Metadata, Raster
+
+# Colour primaries and transfer curves, as H.273 numbers them.
+_BT709, _UNSPECIFIED, _SRGB_CURVE = 1, 2, 13
+_LIKE_SRGB = (_BT709, _UNSPECIFIED, 5, 6)
+_LINEAR_OR_HDR = (8, 16, 18)
 
 
 def cannot_hold(format: str, what: str) -> ValueError:
     return ValueError(f"{format} cannot hold {what}; write a .tif file instead")
+
+
+def cicp(metadata: Metadata) -> tuple[int, int]:
+    """The colour primaries and transfer curve. A picture that names none is sRGB."""
+    return metadata.cicp or ((_UNSPECIFIED,) * 2 if metadata.icc else (_BT709, _SRGB_CURVE))
+
+
+def check_colors(document: Document, format: str) -> None:
+    """For a format that knows colour spaces only by ICC profiles."""
+    primaries, transfer = cicp(document.metadata)
+    is_usual = primaries in _LIKE_SRGB and transfer not in _LINEAR_OR_HDR
+    if not (is_usual or document.metadata.icc):
+        raise ValueError(
+            f"{format} cannot hold its wide-gamut or HDR colours; write a .png instead"
+        )
 
 
 def frames(
@@ -21,15 +41,17 @@ def frames(
     alpha: bool = True,
     cmyk: bool = False,
     animates: bool = True,
+    any_colors: bool = False,
 ) -> Iterator[np.ndarray]:
     """The planes as they are displayed, for a photo format. Refuses what it would have to lose."""
     raster = document.full_size[0]
+    depths = (8, 16) if 16 in bits or raster.sample_type in [f"{n}-bit" for n in bits] else (8,)
     height, width, samples = raster.shape[-3:]
     is_animation = animates and document.metadata.durations
     has_extras = samples != COLOR_SAMPLES[raster.color] + len(raster.alpha[:1])
     for lost, what in (
         (document.planes > 1 and not is_animation, f"{document.planes} pages or frames"),
-        (raster.dtype.name not in [f"uint{n}" for n in bits], f"{raster.dtype.name} samples"),
+        (raster.dtype.name not in [f"uint{n}" for n in depths], f"{raster.dtype.name} samples"),
         (raster.color == "cmyk" and not cmyk, "CMYK"),
         (has_extras, f"{samples} channels that are not just colour and alpha"),
         (raster.alpha and not alpha, "alpha"),
@@ -38,7 +60,16 @@ def frames(
     ):
         if lost:
             raise cannot_hold(format, what)
+    if not any_colors:
+        check_colors(document, format)
     return (displayed(plane, one) for one in document.full_size for plane in planes(one))
+
+
+def still_frame(document: Document, format: str, longest_side: int) -> tuple[np.ndarray, int]:
+    """The one frame and its bits a sample, for the formats that have 8, 10 or 12."""
+    (frame,) = frames(document, format, (8, 10, 12), longest_side, animates=False, any_colors=True)
+    bits = (document.full_size[0].largest or 255).bit_length()
+    return (frame >> 8 * frame.itemsize - bits).ravel().reshape(frame.shape), bits
 
 
 def planes(raster: Raster) -> Iterator[np.ndarray]:
@@ -69,15 +100,21 @@ def upright(array: np.ndarray, orientation: int, y: int = 0, x: int = 1) -> np.n
     return np.flip(array, flips.get(orientation, ()))
 
 
-def as_array(document: Document) -> tuple[np.ndarray, str]:
-    """Everything as one array, turned upright as it can carry no tag, and its axis letters."""
+def stacked(document: Document) -> np.ndarray:
+    """Everything as the one array that `axes_and_shape` describes."""
     axes, shape = document.axes_and_shape()
     rasters = document.full_size
+    axes = axis_letters.as_stored(axes, rasters[0].shape[-1])
     if len(rasters) == 1:
         pixels = np.asarray(rasters[0].load())
     else:
         pixels = np.empty((len(rasters), *rasters[0].shape), rasters[0].dtype)
         for index, raster in enumerate(rasters):
             pixels[index] = raster.load()
-    array = axis_letters.from_raster(pixels.reshape(axis_letters.raster_shape(axes, shape)), axes)
+    return axis_letters.from_raster(pixels.reshape(axis_letters.raster_shape(axes, shape)), axes)
+
+
+def as_array(document: Document) -> tuple[np.ndarray, str]:
+    """Everything as one array, turned upright as it can carry no tag, and its axis letters."""
+    array, axes = stacked(document), document.axes_and_shape()[0]
     return upright(array, document.metadata.orientation, axes.index("Y"), axes.index("X")), axes

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import patchpca
+from patchpca.files import comparison
 from patchpca.files.document import Document, Raster
 
 
@@ -29,6 +30,12 @@ class DenoiseOptions:
 
         return vars(self) | {"device": self.device or best_device(self.backend).type}
 
+    def channel_arguments(self, raster: Raster, samples: slice) -> dict[str, Any]:
+        color: Any = samples.start == 0 and raster.color in ("rgb", "cmyk")
+        if self.model is not None:  # its channels settle what belongs together
+            color = "auto" if self.model.channels > 1 else False
+        return {"channel_axis": -1, "color": color}
+
     def check(self) -> None:
         """Raise now what an unusable device or backend would raise for every file."""
         sample = np.arange(256, dtype=np.float32).reshape(16, 16)
@@ -41,8 +48,10 @@ class DenoiseOptions:
 class Denoised:
     """A document whose pixels are denoised as a writer asks for them."""
 
-    def __init__(self, noisy: Document, options: DenoiseOptions) -> None:
-        self._options = options
+    def __init__(self, noisy: Document, options: DenoiseOptions, compare: bool = False) -> None:
+        self._noisy, self._options = noisy, options
+        self._compared = noisy.full_size[len(noisy.full_size) // 2] if compare else None
+        self.comparison: comparison.Comparison | None = None
         self._variance = self._samples = 0.0
         rasters = [replace(one, load=partial(self._load, one)) for one in noisy.rasters]
         self.document = replace(noisy, rasters=rasters)
@@ -54,10 +63,14 @@ class Denoised:
 
     def _load(self, raster: Raster) -> Any:
         pixels = raster.load()
+        result = self._clean_all(pixels, raster)
+        if raster is self._compared:
+            self.comparison = comparison.compare(pixels, result, raster, self._noisy.metadata)
+        return result
+
+    def _clean_all(self, pixels: Any, raster: Raster) -> Any:
         parts = [
-            pixels[..., samples]
-            if role == "alpha"
-            else self._clean(pixels[..., samples], raster, role == "color")
+            pixels[..., samples] if role == "alpha" else self._clean(pixels, samples, raster)
             for role, samples in _groups(raster)
         ]
         if len(parts) == 1:
@@ -70,31 +83,50 @@ class Denoised:
             result[..., :first] = np.minimum(result[..., :first], ceiling)
         return result
 
-    def _clean(self, pixels: Any, raster: Raster, color: bool) -> Any:
-        if raster.nodata is None or not (missing := pixels == raster.nodata).any():
-            result = self._denoise(pixels, raster, color)
+    def _clean(self, pixels: Any, samples: slice, raster: Raster) -> Any:
+        """One run of the samples, denoised."""
+        options = self._options.arguments() | self._options.channel_arguments(raster, samples)
+        values = pixels[..., samples]
+        has_gaps = raster.nodata is not None and (values == raster.nodata).any()
+        if raster.is_rgba and options["color"] and not has_gaps:
+            # `denoise` takes a fourth channel as alpha only in a single picture.
+            options["channel_axis"] = "auto"
+            pictures = pixels.reshape(-1, *raster.shape[-3:])
+            cleaned = [self._denoise(one, one, raster, options)[..., :3] for one in pictures]
+            result = (np.stack(cleaned) if len(cleaned) > 1 else cleaned[0]).reshape(values.shape)
         else:
-            result = self._denoise(np.where(missing, np.float32(np.nan), pixels), raster, color)
-            result = _with_nodata(result, pixels, raster.nodata)
+            known = _without(values, values == raster.nodata) if has_gaps else values
+            result = self._denoise(known, measurable(pixels, samples, raster), raster, options)
+            result = _with_nodata(result, values, raster.nodata) if has_gaps else result
         return np.minimum(result, raster.largest) if raster.largest else result
 
-    def _denoise(self, pixels: Any, raster: Raster, color: bool) -> Any:
-        options = self._options.arguments()
-        options |= {"channel_axis": -1, "color": color}
-        if (model := options["model"]) is not None:  # its channels settle what belongs together
-            options["color"] = "auto" if model.channels > 1 else False
-        if self._options.sigma is None:
-            options["sigma"] = patchpca.estimate_noise(
-                pixels, channel_axis=-1, color=options["color"]
+    def _denoise(self, pixels: Any, measured: Any, raster: Raster, options: dict[str, Any]) -> Any:
+        # A microscope's 8-bit thumbnail is not in the units of its 16-bit planes.
+        other_units = raster.scale < 1 and raster.dtype != self._noisy.full_size[0].dtype
+        if self._options.sigma is None or other_units:
+            sigma: Any = patchpca.estimate_noise(
+                measured, channel_axis=options["channel_axis"], color=options["color"]
             )
-            level = options["sigma"].sigma
+            level = sigma.sigma
         else:
             # Reducing an image averages its noise down by as much.
-            level = options["sigma"] = self._options.sigma * raster.scale
+            level = sigma = self._options.sigma * raster.scale
         if raster.scale == 1:
             self._variance += level * level * pixels.size
             self._samples += pixels.size
-        return patchpca.denoise(pixels, **options)
+        return patchpca.denoise(pixels, **options | {"sigma": sigma})
+
+
+def measurable(pixels: Any, samples: slice, raster: Raster) -> Any:
+    """These samples, with NaN where they have no data or are wholly transparent."""
+    values = pixels[..., samples]
+    if raster.nodata is not None:
+        values = _without(values, values == raster.nodata)
+    return _without(values, pixels[..., raster.alpha[0], None] == 0) if raster.alpha else values
+
+
+def _without(values: Any, missing: Any) -> Any:
+    return np.where(missing, np.float32(np.nan), values) if missing.any() else values
 
 
 def _groups(raster: Raster) -> Iterator[tuple[str, slice]]:
@@ -110,7 +142,7 @@ def _groups(raster: Raster) -> Iterator[tuple[str, slice]]:
         yield name, slice(samples[0], samples[-1] + 1)
 
 
-def _with_nodata(result: np.ndarray, pixels: np.ndarray, nodata: float) -> np.ndarray:
+def _with_nodata(result: np.ndarray, pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     """`result` in the type of `pixels`, with the mark on the missing pixels and on no others."""
     if pixels.dtype.kind != "f":
         limits = np.iinfo(pixels.dtype)

@@ -1,6 +1,7 @@
 """What every format is read into and written from. Pixels are decoded only when asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal
@@ -8,9 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 MAX_MEGAPIXELS = 1000.0
+_DECODER_COPIES = 4
 
 Color = Literal["gray", "rgb", "cmyk", "separate"]
 COLOR_SAMPLES: dict[Color, int] = {"gray": 1, "rgb": 3, "cmyk": 4, "separate": 0}
+_COLOR_NAMES = {"gray": "grey", "rgb": "RGB", "cmyk": "CMYK"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,21 @@ class Raster:
     nodata: float | None = None  # marks pixels that were not measured
     scale: float = 1.0  # below 1 for a reduced copy of another raster
 
+    @property
+    def is_rgba(self) -> bool:
+        return (self.color, self.shape[-1], self.alpha) == ("rgb", 4, (3,))
+
+    @property
+    def sample_type(self) -> str:
+        return f"{self.largest.bit_length()}-bit" if self.largest else self.dtype.name
+
+    @property
+    def summary(self) -> str:
+        others = max(self.shape[-1] - COLOR_SAMPLES[self.color] - len(self.alpha), 0)
+        parts = [_COLOR_NAMES[self.color]] if self.color != "separate" else []
+        parts += [f"{others} separate channel" + "s" * (others > 1)] * bool(others)
+        return f"{self.sample_type} {' with '.join(parts)}"
+
 
 @dataclass(frozen=True)
 class Metadata:
@@ -41,6 +59,7 @@ class Metadata:
     durations: tuple[int, ...] = ()  # of an animation's frames, in milliseconds
     plays: int = 0  # 0 is for ever
     lossy: bool = False
+    cicp: tuple[int, int] | None = None  # colour primaries and transfer curve, as H.273 numbers
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,10 @@ class Document:
     axes_and_shape: Callable[[], tuple[str, tuple[int, ...]]]
     metadata: Metadata = field(default_factory=Metadata)
     original: Any = None  # what the format's own writer needs to keep everything else
+    # Parts of the file, by name, that only its own format holds, and that no output holds.
+    copied: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    hint: str = ""  # for the user, where the file may have been meant otherwise
 
     @property
     def full_size(self) -> list[Raster]:
@@ -60,10 +83,22 @@ class Document:
     def planes(self) -> int:
         return sum(prod(raster.shape[:-3]) for raster in self.full_size)
 
+    def left_out(self, format: str) -> str:
+        return " and ".join(self.dropped + (() if format == self.format else self.copied))
+
+    def summary(self, format: str) -> str:
+        """How the file was read, and what an output in `format` does not have denoised."""
+        kinds = dict.fromkeys(raster.summary for raster in self.full_size)
+        parts = [self.format, " and ".join(kinds), f"{self.planes} plane" + "s" * (self.planes > 1)]
+        parts += ["alpha copied"] * any(raster.alpha for raster in self.full_size)
+        parts += [f"{name} copied" for name in self.copied if format == self.format]
+        parts += [f"{self.left_out(format)} left out"] * bool(self.left_out(format))
+        return ", ".join(parts) + (f" ({self.hint})" if self.hint else "")
+
 
 @dataclass(frozen=True)
 class ReadOptions:
-    axes: str | None = None  # for NumPy and Zarr arrays
+    axes: str | None = None  # for NumPy, Zarr and TIFF
     max_megapixels: float = MAX_MEGAPIXELS
 
     def check_size(self, shape: tuple[int, ...]) -> None:
@@ -82,6 +117,17 @@ def squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
     return "".join(sizes), tuple(sizes.values())
 
 
+@contextmanager
+def decoding(size: int) -> Iterator[None]:
+    """Name the cause when a decoder fails on `size` bytes of pixels."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # Decoders report a lack of memory as they report damage. Then this raises MemoryError.
+        np.empty(_DECODER_COPIES * size, np.uint8)
+        raise ValueError(f"it is truncated or damaged ({error})") from error
+
+
 def photo(
     format: str,
     shape: tuple[int, ...],
@@ -94,12 +140,13 @@ def photo(
     """A picture or an animation, (T, H, W, S). Two or four samples include alpha, unless CMYK."""
 
     def load() -> np.ndarray:
-        try:
+        with decoding(prod(shape) * dtype.itemsize):
             return decode().reshape(shape)
-        except (OSError, RuntimeError) as error:
-            raise ValueError(f"it is truncated or damaged ({error})") from error
 
     color: Color = "cmyk" if cmyk else "rgb" if shape[-1] > 2 else "gray"
     alpha = tuple(range(COLOR_SAMPLES[color], shape[-1]))
-    raster = Raster(shape, np.dtype(np.uint16 if bits > 8 else np.uint8), load, color, alpha)
+    dtype = np.dtype(np.uint16 if bits > 8 else np.uint8)
+    raster = Raster(
+        shape, dtype, load, color, alpha, largest=2**bits - 1 if 8 < bits < 16 else None
+    )
     return Document(format, [raster], lambda: squeezed("TYXS", shape), metadata, original)

@@ -8,36 +8,39 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from patchpca.files.finding import is_folder, walk
-from patchpca.files.formats import EXTENSIONS, format_of, is_zarr, output_format
+from patchpca.files.formats import EXTENSIONS, format_of, is_picture, is_zarr, output_format
 
 
 class Job(NamedTuple):
     source: Path
     target: Path
-    format: str  # of the target
+    format: str | None = None  # of the target; None for the format of what the source holds
 
 
 class Plan(NamedTuple):
     jobs: list[Job]
     passed_over: list[Path]
+    companions: tuple[Job, ...] = ()  # the metadata of OME-TIFF sets, which is copied
 
 
-def plan(inputs: Sequence[Path], output: Path) -> Plan:
-    """One image goes to a file that `output` names. Otherwise `output` is a folder."""
+def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
+    """One image goes to a file that `destination` names. Otherwise that is a folder."""
+    output = Path(destination)
     for path in inputs:
         if not path.exists():
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
     single = len(inputs) == 1 and not is_folder(inputs[0])
-    if single and format_of(inputs[0]) is None:
-        raise ValueError(f"'{inputs[0]}' does not end in one of {EXTENSIONS}")
-    names_image = format_of(output) is not None
-    if single and (names_image or (output.suffix and not output.is_dir())):
-        result = Plan([Job(inputs[0], output, output_format(output))], [])
+    # A slash at the end says that it is a folder, which a Zarr store is as well.
+    slash = str(destination).endswith(("/", os.sep)) and format_of(output) != "Zarr"
+    names_image = format_of(output) is not None and not slash
+    if single and (names_image or (output.suffix and not slash and not output.is_dir())):
+        format = None if output.name == inputs[0].name else output_format(output)
+        result = Plan([Job(inputs[0], output, format)], [])
     elif output.is_file() or (names_image and not is_folder(output)):
         raise ValueError(f"'{output}' names one file, where a folder is needed")
     else:
         result = _into_folder(inputs, output)
-    _check_apart(result.jobs, output)
+    _check_apart([*result.jobs, *result.companions], output)
     return result
 
 
@@ -50,17 +53,19 @@ def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
             targets |= {one: output / one.relative_to(path) for one in found if one not in targets}
         else:
             targets.setdefault(path, output / Path(os.path.abspath(path)).name)  # noqa: PTH100
-    jobs, passed_over = [], []
+    jobs, passed_over, companions = [], [], []
     for source, target in targets.items():
         # A folder is listed only if it cannot be read, and is to be reported as a failure.
-        if format := format_of(source) or ("folder" if source.is_dir() else None):
-            jobs.append(Job(source, target, format))
+        if is_picture(source) or source.is_dir() or inputs == [source]:
+            jobs.append(Job(source, target))
+        elif source.name.lower().endswith(".ome") and source.is_file():
+            companions.append(Job(source, target))
         else:
             passed_over.append(source)
     if not jobs:
         places = ", ".join(f"'{path}'" for path in inputs)
         raise FileNotFoundError(f"there are no images ({EXTENSIONS}) in {places}")
-    return Plan(jobs, passed_over)
+    return Plan(jobs, passed_over, tuple(companions))
 
 
 def _check_apart(jobs: list[Job], output: Path) -> None:

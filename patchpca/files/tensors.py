@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from patchpca.files import convert, formats
-from patchpca.files.document import COLOR_SAMPLES, Metadata, Raster, ReadOptions, photo
+from patchpca.files import convert, formats, saving
+from patchpca.files.document import COLOR_SAMPLES, Raster, ReadOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,10 +77,5 @@ def write_picture(path: str | os.PathLike[str], tensor: "Tensor", overwrite: boo
     """Write (1 or 3, H, W) in [0, 1] with 8 bits, in the format that the extension names."""
     if tensor.ndim != 3 or len(tensor) not in (1, 3):
         raise ValueError(f"a picture is (1, H, W) or (3, H, W), not {tuple(tensor.shape)}")
-    path = Path(path)
-    format = formats.output_format(path)
     levels = tensor.detach().float().clamp(0, 1).mul(255).round().byte()
-    pixels = levels.permute(1, 2, 0)[None].cpu().numpy()
-    document = photo("pixels", pixels.shape, lambda: pixels, Metadata())
-    with formats.destination(path, format, overwrite) as partial:
-        formats.write(partial, document, format)
+    saving.save_pixels(Path(path), levels.permute(1, 2, 0).cpu().numpy(), overwrite)

@@ -1,8 +1,12 @@
 """.npy and Zarr, on this machine and on a cluster."""
 
+import errno
+import gc
 import os
 import signal
 import socket
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -164,6 +168,64 @@ def test_only_a_store_is_replaced_and_only_when_asked(denoise, refuse):
         denoise("a.zarr", target, "--overwrite")
         assert_same_to_rounding(stored(target), patchpca.denoise(noisy(20, 20)))
     assert not Path("b.zarr/c/3").exists()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_group_is_replaced_only_by_a_group_with_all_its_members(denoise, refuse, version):
+    np.save("a.npy", noisy(20, 20))
+    store("array.zarr", noisy(20, 20))
+    pyramid = {"multiscales": [{"axes": ["y", "x"], "datasets": [{"path": "0"}]}]}
+    group = zarr.create_group("a.zarr", zarr_format=version, attributes=pyramid)
+    group.create_array("0", data=noisy(20, 20))
+    group.create_group("labels")
+    for _ in range(2):
+        denoise("a.zarr", "project.zarr", "--overwrite")
+    zarr.open_group("project.zarr/labels").create_array("cells", data=noisy(20, 20))
+    for source in ("a.npy", "array.zarr"):
+        assert "one array never replaces" in refuse(source, "project.zarr", "--overwrite")
+    assert "labels/cells" in refuse("a.zarr", "project.zarr", "--overwrite")
+    denoise("a.npy", "project.zarr/denoised.zarr")
+
+
+@pytest.mark.parametrize("source", ["a.npy", "a.zarr"])
+def test_no_chunk_is_written_after_one_has_failed(refuse, monkeypatch, source):
+    np.save("a.npy", noisy(3, 20, 20))
+    store("a.zarr", noisy(3, 20, 20), chunks=(1, 10, 10))
+    put, pending = zarr.storage._local._put, []
+
+    def slow_or_full(path, *arguments, **options):
+        if path.parts[-4:] == ("c", "0", "0", "0"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        pending.append(path)
+        time.sleep(0.2 * ("c" in path.parts))
+        put(path, *arguments, **options)
+        pending.remove(path)
+
+    monkeypatch.setattr(zarr.storage._local, "_put", slow_or_full)
+    assert "No space left" in refuse(source, "b.zarr", "--axes", "ZYX")
+    assert not pending
+
+
+def test_interrupt_waits_for_the_clusters_writes(run, monkeypatch, tmp_path, caplog):
+    store("a.zarr", noisy(600, 600), chunks=(128, 128))
+    write, first, late = zarr.Array.__setitem__, threading.Lock(), threading.Event()
+
+    def interrupted(array, place, values):
+        if is_first := first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.5)
+        write(array, place, values)
+        if is_first:
+            late.set()
+
+    monkeypatch.setattr(zarr.Array, "__setitem__", interrupted)
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
+    with distributed.LocalCluster(n_workers=1, processes=False, **options) as running:
+        result = run("denoise", "a.zarr", "-o", "b.zarr", "--cluster", running.scheduler_address)
+        assert late.is_set()
+    gc.collect()  # asyncio logs a task's unread error when the task is freed
+    assert result.code == 130 and "never retrieved" not in caplog.text
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
 
 
 def test_damaged_chunk_is_an_error(refuse):

@@ -16,10 +16,10 @@ from file_samples import noisy, png_bytes, png_chunks
 from PIL import Image
 
 import patchpca
-from patchpca.files import formats, planning
+from patchpca.files import planning, saving
 
 IMAGE = noisy(32, 40, 3)
-EXTENSIONS = ("png", "jpg", "webp", "tif", "npy")
+EXTENSIONS = ("png", "jpg", "webp", "avif", "heic", "tif", "npy")
 
 
 def save(name, pixels=IMAGE):
@@ -28,6 +28,8 @@ def save(name, pixels=IMAGE):
     with path.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, pixels)
+        elif path.suffix.lower() == ".heic":
+            pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(pixels)).save(file)
         else:
             Image.fromarray(pixels).save(file, Image.registered_extensions()[path.suffix.lower()])
     return path
@@ -100,7 +102,7 @@ def test_bad_paths(refuse):
     Path("out/a.png").mkdir(parents=True)
     assert "no file or folder named 'gone.png'" in refuse("gone.png", "b.png")
     assert "no images" in refuse("empty", "out")
-    assert "does not end in" in refuse("notes.txt", "b.png")
+    assert "not an image" in refuse("notes.txt", "b.png")
     assert "cannot tell the format" in refuse("in/a.png", "b.bmp")
     assert "folder is needed" in refuse("in", "b.png")
     assert "folder is needed" in refuse("in", "notes.txt")
@@ -112,7 +114,7 @@ def test_folder_run_goes_on_past_bad_files(run, threads):
     good = ["Été 2024/[bold]a[1].PNG", "Été 2024/deep/b.Tiff", "c.JPG", "c.png", "d.NPY", "e.webp"]
     for name in good:
         save(Path("in", name))
-    for name in ("notes.txt", "._c.png", "bad.png", "empty.tif", "photo.HEIC"):
+    for name in ("notes.txt", "._c.png", "bad.png", "empty.tif", "film.MOV"):
         Path("in", name).write_bytes(b"" if "empty" in name else b"not a picture")
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
@@ -126,7 +128,7 @@ def test_folder_run_goes_on_past_bad_files(run, threads):
     assert listing("out") == sorted(good)
     np.testing.assert_array_equal(load("out/c.png"), patchpca.denoise(IMAGE))
     assert all(f"in/{name} -> out/{name} (noise " in result.out for name in good)
-    assert "[8/8]" in result.out and "6 of 8" in result.out and "(.heic, .txt)" in result.out
+    assert "[8/8]" in result.out and "6 of 8" in result.out and "(.mov, .txt)" in result.out
     first, second = result.err.splitlines()
     assert "'in/bad.png'" in first and "'in/empty.tif'" in second
 
@@ -173,7 +175,7 @@ def test_two_inputs_never_land_on_one_output(run, monkeypatch):
 
 def test_file_that_appears_meanwhile_is_not_overwritten(run, monkeypatch):
     monkeypatch.setattr(
-        formats,
+        saving,
         "write",
         lambda partial, *_: [p.write_text(str(p)) for p in (partial, Path("b.png"))],
     )
@@ -187,7 +189,7 @@ def test_full_disk_loses_nothing(refuse, monkeypatch, extension):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     save("a.png")
-    Path(f"b.{extension}").write_text("old")
+    save(f"b.{extension}", IMAGE[:16])
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in refuse("a.png", f"b.{extension}", "--overwrite")
 
@@ -196,7 +198,7 @@ def test_full_disk_loses_nothing(refuse, monkeypatch, extension):
 def test_write_that_fails_midway_loses_nothing(refuse, extension):
     resource = pytest.importorskip("resource")
     save("a.png", noisy(100, 100, 3))
-    Path(f"b.{extension}").write_text("old")
+    save(f"b.{extension}", IMAGE[:16])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:

@@ -38,8 +38,9 @@ def random_array(seed, shape, dtype):
 
 def convert(source, target, sigma):
     batch = Batch(ReadOptions(), DenoiseOptions(sigma, quality="fast", device="cpu"))
-    (outcome,) = batch.run(plan([source], target).jobs)
-    assert outcome.error is None
+    outcomes = []
+    batch.run(plan([source], target).jobs, outcomes.append)
+    assert [outcome.trace for outcome in outcomes] == [""]
     return target
 
 

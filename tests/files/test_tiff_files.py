@@ -183,6 +183,27 @@ def test_tags_say_what_is_colour_and_alpha(denoise, photometric, extras, colors)
     np.testing.assert_array_equal(tifffile.imread("b.tif"), expected)
 
 
+def test_pages_that_differ_only_in_their_strips(denoise):
+    with tifffile.TiffWriter("a.tif") as writer:
+        for rows, page in zip((4, 8), noisy(2, 32, 32), strict=True):
+            writer.write(page, rowsperstrip=rows, compression="zlib", metadata=None)
+    denoise("a.tif", "b.tif")
+    np.testing.assert_array_equal(tifffile.imread("b.tif"), plane_by_plane(noisy(2, 32, 32)))
+
+
+@pytest.mark.parametrize("colors", [1, 3])
+def test_noise_is_not_measured_under_transparent_pixels(denoise, colors):
+    image = noisy(96, 96, colors + 1)
+    image[:, 32:] = np.random.default_rng(0).integers(126, 130, (96, 64, colors + 1))
+    image[:, 32:, -1] = 0
+    photometric = "rgb" if colors == 3 else "minisblack"
+    tifffile.imwrite("a.tif", image, photometric=photometric, extrasamples=["unassalpha"])
+    level = float(denoise("a.tif", "b.tif").out.split("noise ")[1].split(",")[0])
+    assert level == pytest.approx(
+        patchpca.estimate_noise(image).sigma if colors == 3 else 10.2, 0.1
+    )
+
+
 def test_premultiplied_colour_stays_within_alpha(denoise):
     image = noisy(32, 32, 4)
     image[..., :3] = np.minimum(image[..., :3], image[..., 3:])

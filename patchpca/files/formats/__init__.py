@@ -1,4 +1,4 @@
-"""The table of formats, and opening and saving a document in any of them.
+"""The table of formats, and reading a file of any of them.
 
 A format's module has `read(file, options) -> Document` and `write(path, document)`. It is imported
 only when a file needs it.
@@ -9,13 +9,14 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from patchpca.atomic import atomic_path
 from patchpca.files.document import Document, ReadOptions
+from patchpca.files.formats import unsupported
 
 
 class Format(NamedTuple):
@@ -26,14 +27,22 @@ class Format(NamedTuple):
 
 FORMATS = {
     "PNG": Format("png", (".png", ".apng"), rb"\x89PNG"),
-    "JPEG": Format("jpeg", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff"),
+    "JPEG": Format("jpeg", (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"), rb"\xff\xd8\xff"),
     "WebP": Format("webp", (".webp",), rb"RIFF....WEBP"),
-    "TIFF": Format("tiff", (".tif", ".tiff", ".btf", ".tf8"), rb"II[*+]\x00|MM\x00[*+]"),
+    "AVIF": Format("avif", (".avif",), rb"....ftyp(....){0,8}avi[fs]"),
+    "HEIC": Format("heic", (".heic", ".heif", ".hif"), rb"....ftyp(....){0,8}(hei[cxms]|hev[cx])"),
+    "TIFF": Format(
+        "tiff", (".tif", ".tiff", ".btf", ".tf8", ".stk", ".lsm"), rb"II[*+]\x00|MM\x00[*+]"
+    ),
     "NumPy": Format("npy", (".npy",), rb"\x93NUMPY"),
     "Zarr": Format("zarr_store", (".zarr",), None),
 }
 BY_EXTENSION = {suffix: name for name, format in FORMATS.items() for suffix in format.extensions}
 EXTENSIONS = ", ".join(format.extensions[0] for format in FORMATS.values())
+
+
+def module(format: str) -> Any:
+    return import_module(f"{__name__}.{FORMATS[format].module}")
 
 
 def is_zarr(path: Path) -> bool:
@@ -51,48 +60,55 @@ def output_format(path: Path) -> str:
     raise ValueError(f"cannot tell the format of '{path}': end it in one of {EXTENSIONS}")
 
 
-def _module(format: str) -> Any:
-    return import_module(f"{__name__}.{FORMATS[format].module}")
+def _start(path: Path) -> bytes:
+    if path.is_dir():  # `walk` yields a folder only if it cannot list it
+        raise PermissionError("there is no permission to look inside it")
+    if not path.is_file():
+        raise OSError("it is not an ordinary file")
+    with path.open("rb") as file:
+        return file.read(64)
 
 
-def _identify(file: IO[bytes]) -> str:
-    """The format of the file's content, whatever its name."""
-    from PIL import Image
-
-    start = file.read(64)
-    file.seek(0)
+def _match(path: Path, start: bytes) -> str | None:
     for name, format in FORMATS.items():
         if format.signature and re.match(format.signature, start, re.DOTALL):
-            return name
+            # Most raw formats are TIFF inside, with a small preview for a first page.
+            return None if name == "TIFF" and unsupported.advice_for_name(path) else name
+    return None
+
+
+def content_format(path: Path) -> str | None:
+    """The format of what `path` holds, whatever its name, if it can be read."""
     with suppress(OSError):
-        raise ValueError(f"it holds a {Image.open(file).format} image, which cannot be read")
-    raise ValueError("it is truncated, damaged or not an image")
+        return "Zarr" if is_zarr(path) else _match(path, _start(path))
+    return None
+
+
+def is_picture(path: Path) -> bool:
+    """Whether `path` has to be either denoised or reported."""
+    return bool(format_of(path) or unsupported.advice_for_name(path) or content_format(path))
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, ArithmeticError, EOFError, SyntaxError, struct.error, zlib.error) as error:
+        raise ValueError(f"it is truncated or damaged ({error!r})") from error
 
 
 @contextmanager
 def opened(path: Path, options: ReadOptions) -> Iterator[Document]:
     """The file as a document, whose pixels can be loaded until the block ends."""
-    is_store = format_of(path) == "Zarr"
-    if not is_store and not path.is_file():
-        raise OSError("it is not an ordinary file")
-    try:
-        with nullcontext() if is_store else path.open("rb") as file:
-            yield _module(_identify(file) if file else "Zarr").read(file or path, options)
-    except (LookupError, ArithmeticError, EOFError, SyntaxError, struct.error, zlib.error) as error:
-        raise ValueError(f"it is truncated or damaged ({error!r})") from error
-
-
-def write(partial: Path, document: Document, format: str) -> None:
-    _module(format).write(partial, document)
-
-
-@contextmanager
-def destination(path: Path, format: str, overwrite: bool) -> Iterator[Path]:
-    """Where to `write`, so that `path` appears whole or not at all."""
-    if path.is_dir() and not (format == "Zarr" and (is_zarr(path) or not any(path.iterdir()))):
-        raise IsADirectoryError(f"'{path}' is a folder, and is never replaced")
-    if path.is_file() and format == "Zarr":
-        raise NotADirectoryError(f"'{path}' is a file, and a Zarr store is a folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(path, overwrite) as partial:
-        yield partial
+    with ExitStack() as files:
+        source: Any = path
+        if not (format := content_format(path)):
+            if format_of(path) == "Zarr":
+                raise ValueError("it is not a Zarr store: it has no zarr.json, .zarray or .zgroup")
+            raise ValueError(unsupported.explain(path, _start(path)))
+        if format != "Zarr":
+            source = files.enter_context(path.open("rb"))
+        with _naming_damage():
+            document = module(format).read(source, options)
+        rasters = [replace(one, load=_naming_damage()(one.load)) for one in document.rasters]
+        yield replace(document, rasters=rasters)

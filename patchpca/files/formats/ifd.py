@@ -15,6 +15,7 @@ import numpy as np
 from tifffile import DATATYPE, TIFF, TiffFile, TiffFormat, TiffTag
 
 from patchpca.files.document import Metadata
+from patchpca.files.formats import thumbnails
 
 # What tifffile logs of damage is found here too, and raised.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -23,6 +24,8 @@ ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT = 274, 282, 283, 296
 EXIF_PREFIX = b"Exif\0\0"
 
 _DIRECTORIES = (34665, 34853, 40965)  # EXIF, GPS and interoperability
+_MAKER_NOTE = 37500
+NEAR = 2**16  # a file is padded up to this offset, so that a maker's note can stay in place
 
 
 class Tag(NamedTuple):
@@ -30,17 +33,24 @@ class Tag(NamedTuple):
     kind: int
     values: np.ndarray  # a row for each value: a fraction's has two numbers
     children: Sequence["Tag"] = ()  # of a tag that points to another directory
+    offset: int = 0  # of a camera maker's note, whose own pointers count from the file's start
+    entry: int = 0  # where the tag itself was in its file
+    order: str = "="  # the byte order of that file
 
 
 def tag(code: int, kind: int, values: bytes | Sequence[int], order: str = "=") -> Tag:
     """A tag of numbers, or of bytes as a file with this byte order stores them."""
-    width, letter = TIFF.DATA_FORMATS[kind].replace("s", "B")
+    form = TIFF.DATA_FORMATS[kind].replace("s", "B")
     array: Any = np.frombuffer if isinstance(values, bytes) else np.array
-    return Tag(code, kind, array(values, order + letter).reshape(-1, int(width)))
+    return Tag(code, kind, array(values, order + form[1]).reshape(-1, int(form[0])))
 
 
 def find(tags: Sequence[Tag], code: int) -> np.ndarray | None:
     return next((tag.values for tag in tags if tag.code == code and len(tag.values)), None)
+
+
+def maker_note(tags: Sequence[Tag]) -> Tag | None:
+    return next((child for tag in tags for child in tag.children if child.offset), None)
 
 
 def read(tiff: TiffFile, offset: int, depth: int = 0) -> list[Tag]:
@@ -63,26 +73,30 @@ def read(tiff: TiffFile, offset: int, depth: int = 0) -> list[Tag]:
             if start + entry.valuebytecount > file.size:
                 raise EOFError("a tag lies past the end")
             file.seek(start)
-            stored = file.read(entry.valuebytecount)
-            tags.append(tag(entry.code, entry.dtype, stored, form.byteorder))
+            found = tag(entry.code, entry.dtype, file.read(entry.valuebytecount), form.byteorder)
+            is_note = entry.code == _MAKER_NOTE and not inline
+            tags.append(
+                found._replace(offset=start if is_note else 0, entry=place, order=form.byteorder)
+            )
     return tags
 
 
 def append(file: Any, tags: Sequence[Tag], form: TiffFormat) -> int:
     """Write a directory at the end of `file`, and return its offset."""
 
-    def put(data: bytes) -> int:
+    def put(data: bytes, wanted: int = 0) -> int:
         file.seek(0, io.SEEK_END)
-        file.write(bytes(file.tell() % 2) + data)  # offsets must be even
+        end = file.tell()
+        file.write(bytes(wanted - end if end <= wanted < NEAR else end % 2) + data)  # or be even
         return file.tell() - len(data)
 
+    notes = {tag.code: put(tag.values.tobytes(), tag.offset) for tag in tags if tag.offset}
     entries = struct.pack(form.tagnoformat, len(tags))
-    for code, kind, values, _ in sorted(linked(file, tags, form), key=lambda tag: tag.code):
+    for code, kind, values, *_ in sorted(linked(file, tags, form), key=lambda tag: tag.code):
         stored = values.astype(values.dtype.newbyteorder(form.byteorder)).tobytes()
         if len(stored) > form.offsetsize:
-            stored = struct.pack(form.offsetformat, put(stored))
-        entries += struct.pack(form.tagformat1, code, kind)
-        entries += struct.pack(form.tagformat2, len(values), stored)
+            stored = struct.pack(form.offsetformat, notes.get(code) or put(stored))
+        entries += struct.pack(form.tagheaderformat, code, kind, len(values), stored)
     return put(entries + bytes(form.offsetsize))
 
 
@@ -102,9 +116,13 @@ def read_exif(exif: bytes | None) -> list[Tag]:
         raise ValueError("its EXIF data is damaged") from error
 
 
+def is_big_endian(tags: Sequence[Tag]) -> bool:
+    """A camera maker's note may be in the byte order of what surrounds it, which must then stay."""
+    return any(tag.order == ">" or is_big_endian(tag.children) for tag in tags)
+
+
 def pack_exif(tags: Sequence[Tag]) -> bytes | None:
-    # A camera maker's notes may be in the byte order of what surrounds them.
-    swapped = any(tag.values.dtype.byteorder == ">" for tag in tags)
+    swapped = is_big_endian(tags)
     form, file = TIFF.CLASSIC_BE if swapped else TIFF.CLASSIC_LE, io.BytesIO(bytes(8))
     start = struct.pack(form.offsetformat, append(file, tags, form))
     return (b"MM\0*" if swapped else b"II*\0") + start + file.getvalue()[8:] if tags else None
@@ -118,9 +136,12 @@ def resolution(tags: Sequence[Tag]) -> tuple[list[Fraction], int] | None:
     return [Fraction(*dots[0].tolist()) for dots in (x, y)], 2 if unit is None else unit.item(0)
 
 
-def metadata(exif: bytes | None, dpi: tuple[float, float] | None = None, **rest: Any) -> Metadata:
-    """Metadata with the orientation of `exif`, and its pixel size unless `dpi` is given."""
-    exif, tags = (exif or b"").removeprefix(EXIF_PREFIX) or None, []
+def metadata(
+    exif: bytes | None, xmp: bytes | None, dpi: tuple[float, float] | None = None, **rest: Any
+) -> Metadata:
+    """Metadata with no thumbnails. `exif` gives the orientation, and the `dpi` if that is None."""
+    exif, tags = thumbnails.drop_from_exif((exif or b"").removeprefix(EXIF_PREFIX)) or None, []
+    rest["xmp"] = xmp and thumbnails.drop_from_xmp(xmp)
     with suppress(ValueError):  # viewers pass over damaged EXIF, and it can still be copied whole
         tags = read_exif(exif)
     (x, y), unit = resolution(tags) or ((0, 0), 1)

@@ -11,7 +11,7 @@ import imagecodecs
 
 from patchpca.files import convert
 from patchpca.files.document import Document, Metadata, ReadOptions, photo
-from patchpca.files.formats import ifd
+from patchpca.files.formats import ifd, thumbnails
 
 # libpng warns of descriptive chunks, which are copied as they are.
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
@@ -21,6 +21,7 @@ Chunk = tuple[bytes, bytes]
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _INCH = 0.0254
 _PALETTE = 3
+_UNSPECIFIED = 2
 _SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}  # by the header's kind of pixel
 _LONGEST_METADATA = 2**27
 _XMP = b"XML:com.adobe.xmp\0"
@@ -70,19 +71,24 @@ def _metadata(chunks: list[Chunk]) -> Metadata:
     # Pillow's parser would decode the pixels to reach the chunks after them, and limits text.
     named = dict(chunks)
     icc = _inflated(named[b"iCCP"].partition(b"\0")[2][1:]) if b"iCCP" in named else None
-    xmp = next((body for kind, body in chunks if kind == b"iTXt" and body.startswith(_XMP)), None)
-    if xmp:
-        text = xmp[len(_XMP) + 2 :].split(b"\0", 2)[2]
-        xmp = _inflated(text) if xmp[len(_XMP)] else text
     x, y, in_metres = struct.unpack(">2IB", named.get(b"pHYs", bytes(9)))
     return ifd.metadata(
         named.get(b"eXIf"),
+        next(filter(None, map(_xmp, chunks)), None),
         (x * _INCH, y * _INCH) if in_metres else None,
         icc=icc,
-        xmp=xmp,
+        cicp=tuple(named[b"cICP"][:2]) if b"cICP" in named else None,
         durations=tuple(round(1000 * time / (unit or 100)) for time, unit in _delays(chunks)),
         plays=int.from_bytes(named.get(b"acTL", b"")[4:]),
     )
+
+
+def _xmp(chunk: Chunk) -> bytes | None:
+    kind, body = chunk
+    if kind != b"iTXt" or not body.startswith(_XMP):
+        return None
+    text = body[len(_XMP) + 2 :].split(b"\0", 2)[2]
+    return _inflated(text) if body[len(_XMP)] else text
 
 
 def _inflated(data: bytes) -> bytes:
@@ -102,7 +108,9 @@ def _new_chunks(document: Document) -> Iterator[Chunk]:
     delays = _delays(document.original) if same_format else delays
     cover = document.planes - len(delays)
     sequence = iter(range(2**31))
-    for index, frame in enumerate(convert.frames(document, "PNG", (8, 16), 1_000_000)):
+    for index, frame in enumerate(
+        convert.frames(document, "PNG", (8, 16), 1_000_000, any_colors=True)
+    ):
         height, width = frame.shape[:2]
         packed = frame.ravel().reshape(frame.shape)  # the encoder checks even unused strides
         encoded = bytes(imagecodecs.png_encode(packed, 4, filter=imagecodecs.PNG.FILTER.PAETH))
@@ -126,7 +134,11 @@ def _kept(chunks: list[Chunk], new_header: bytes) -> Iterator[Chunk]:
     stored_alike = new_header[8:10] == named[b"IHDR"][8:10]
     for kind, body in chunks:
         safe_to_copy = kind[:1].islower() and kind[3:].islower()
-        if safe_to_copy or kind in _STILL_TRUE or (kind == b"sBIT" and stored_alike):
+        if kind == b"eXIf":
+            yield kind, thumbnails.drop_from_exif(body.removeprefix(ifd.EXIF_PREFIX))
+        elif (xmp := _xmp((kind, body))) and xmp != thumbnails.drop_from_xmp(xmp):
+            yield kind, _XMP + bytes(4) + thumbnails.drop_from_xmp(xmp)
+        elif safe_to_copy or kind in _STILL_TRUE or (kind == b"sBIT" and stored_alike):
             yield kind, body
         elif kind == b"bKGD" and kind_of_pixel == _PALETTE:
             entry = named[b"PLTE"][3 * body[0] : 3 * body[0] + 3].ljust(3, b"\0")
@@ -138,6 +150,8 @@ def _kept(chunks: list[Chunk], new_header: bytes) -> Iterator[Chunk]:
 def _described(metadata: Metadata) -> Iterator[Chunk]:
     if metadata.icc:
         yield b"iCCP", b"ICC profile\0\0" + zlib.compress(metadata.icc)
+    elif metadata.cicp and _UNSPECIFIED not in metadata.cicp:
+        yield b"cICP", bytes([*metadata.cicp, 0, 1])  # RGB in the full range
     if metadata.exif:
         yield b"eXIf", metadata.exif
     if metadata.xmp:

@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 from PIL.WebPImagePlugin import WebPImageFile
 
 from patchpca.files import convert
-from patchpca.files.document import Document, ReadOptions, photo
+from patchpca.files.document import Document, ReadOptions, decoding, photo
 from patchpca.files.formats import ifd
 
 QUALITY = 95
@@ -19,22 +19,35 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     data = file.read()
     if 8 + int.from_bytes(data[4:8], "little") > len(data):
         raise ValueError("it is truncated")
-    image = WebPImageFile(io.BytesIO(data))
+    options.check_size((_canvas_pixels(data), 1))
+    with decoding(4 * _canvas_pixels(data)):
+        image = WebPImageFile(io.BytesIO(data))
     shape = (image.n_frames, image.height, image.width, len(image.mode))
     options.check_size(shape)
     pixels, durations, info = np.empty(shape, np.uint8), [], image.info
-    for index, frame in enumerate(ImageSequence.Iterator(image)):
-        pixels[index] = frame  # only decoding a frame tells its duration
-        durations.append(info["duration"])
+    with decoding(pixels[0].nbytes):
+        for index, frame in enumerate(ImageSequence.Iterator(image)):
+            pixels[index] = frame  # only decoding a frame tells its duration
+            durations.append(info["duration"])
     metadata = ifd.metadata(
         info.get("exif"),
+        info.get("xmp"),
         icc=info.get("icc_profile"),
-        xmp=info.get("xmp"),
         durations=tuple(durations) if len(durations) > 1 else (),
         plays=info["loop"],
         lossy=b"VP8L" not in data,  # finding this chunk's name by chance costs only a larger output
     )
     return photo("WebP", shape, lambda: pixels, metadata)
+
+
+def _canvas_pixels(data: bytes) -> int:
+    """From the header, since Pillow sets two canvases aside before it tells their size."""
+    kind, header = data[12:16], int.from_bytes(data[20:30], "little")
+    if kind == b"VP8X":
+        return ((header >> 32 & 0xFFFFFF) + 1) * ((header >> 56) + 1)
+    if kind == b"VP8L":
+        return ((header >> 8 & 0x3FFF) + 1) * ((header >> 22 & 0x3FFF) + 1)
+    return (header >> 48 & 0x3FFF) * (header >> 64 & 0x3FFF)
 
 
 def write(path: Path, document: Document) -> None:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from patchpca.files import axis_letters, convert
 from patchpca.files.document import Document, Raster, ReadOptions
 from patchpca.files.formats import is_zarr
-from patchpca.files.threads import worker_pool
 
 try:
     import dask.array as da
     import zarr
-    from dask.base import get_scheduler
+
+    from patchpca.files.formats import zarr_writing
 except ImportError as error:
     raise ImportError("Zarr needs the dask extra: pip install 'patchpca[dask]'") from error
 
@@ -40,8 +40,6 @@ class Original(NamedTuple):
 
 
 def read(path: Path, options: ReadOptions) -> Document:
-    if not is_zarr(path):
-        raise ValueError("it is not a Zarr store: it has no zarr.json, .zarray or .zgroup")
     path = path.resolve()  # a cluster's workers have another working folder
     members, shapes = [], []
     rasters: list[Raster] = []
@@ -111,21 +109,47 @@ def _task_chunks(stored: tuple[int, ...], shape: tuple[int, ...], axes: str) -> 
     return tuple(map(min, chunks, shape))
 
 
+def check_replaceable(target: Path, source: Path | None) -> None:
+    """A group is replaced only by a group that has everything that it has."""
+    if _is_group(target):
+        if not (source and _is_group(source)):
+            raise FileExistsError(
+                f"'{target}' is a Zarr group, which one array never replaces; to add an array to "
+                f"it, write to '{target / 'denoised.zarr'}'"
+            )
+        if lost := next(_only_in(target, source), None):
+            raise FileExistsError(f"replacing the Zarr group '{target}' would delete '{lost}'")
+
+
+def _is_group(path: Path) -> bool:
+    return is_zarr(path) and isinstance(zarr.open(path, mode="r"), zarr.Group)
+
+
+def _only_in(folder: Path, other: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        twin = other / entry.name
+        if entry.name.startswith(".") or entry.name == "zarr.json":
+            continue
+        if not twin.exists():
+            yield entry
+        elif entry.is_dir() and (_is_group(entry) or not is_zarr(entry)):
+            yield from _only_in(entry, twin)
+
+
 def write(path: Path, document: Document) -> None:
     if document.format != "Zarr":
         array, axes = convert.as_array(document)
         sides = {"Y": _NEW_CHUNK_SIDE, "X": _NEW_CHUNK_SIDE, "S": max(array.shape)}
         chunks = tuple(min(sides.get(a, 1), n) for a, n in zip(axes, array.shape, strict=True))
-        zarr.create_array(str(path), data=array, chunks=chunks, dimension_names=list(axes.lower()))
+        options: Any = {"chunks": chunks, "dimension_names": list(axes.lower())}
+        with zarr_writing.settling():
+            zarr.create_array(str(path), data=array, **options)
         return
     root, members = document.original
     _copy_all_but_pixels(root, path, {root / member.path for member in members})
     for member, raster in zip(members, document.rasters, strict=True):
         source = axis_letters.from_raster(raster.load(), member.axes).rechunk(member.chunks)
-        target: Any = zarr.open_array(path / member.path, mode="r+")
-        # With a pool of its own, an interrupt can wait for the tasks that are still writing.
-        with worker_pool(source.npartitions) as pool:
-            da.store(source, target, lock=False, scheduler=get_scheduler() or pool)
+        zarr_writing.store(source, zarr.open_array(path / member.path, mode="r+"))
 
 
 def _copy_all_but_pixels(root: Path, destination: Path, images: set[Path]) -> None:

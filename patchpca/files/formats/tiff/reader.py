@@ -1,21 +1,25 @@
 """Reading TIFF page by page, so that pages of any size and kind, and pyramids, all survive."""
 
 import struct
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import nextafter, prod
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffFileError
 
-from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, squeezed
+from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, decoding
 from patchpca.files.formats import ifd
+from patchpca.files.formats.tiff import series
 
-XMP, ICC, GDAL_NODATA = 700, 34675, 42113
+XMP, ICC, PHOTOSHOP_LAYERS, GDAL_NODATA = 700, 34675, 37724, 42113
+# Olympus SIS, MetaMorph and Zeiss LSM point from these to other parts of the file.
+MICROSCOPE_TAGS = {33560, 33628, 33629, 33630, 33631, 34412}
 JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG)
 
-_STRIP_OFFSETS = 273
+_WIDTH, _EXIF_THUMBNAIL, _METAMORPH_PLANES = 256, 513, 33629
 _COLORS: dict[int, Color] = {
     PHOTOMETRIC.MINISWHITE: "gray",
     PHOTOMETRIC.MINISBLACK: "gray",
@@ -31,92 +35,112 @@ _COLORS: dict[int, Color] = {
 _EXIF_TAGS = (270, 271, 272, 274, 282, 283, 296, 305, 306, 315, 318, 319, 33432, 34665, 34853)
 
 
-class PageBlock(NamedTuple):
-    """A page, and the planes that lie in one block with its own, as readers of stacks expect."""
-
-    page: Any
+class Page(NamedTuple):
+    parsed: Any  # tifffile's page
     tags: list[ifd.Tag]
+    raster: Raster  # of its first plane, as its tags describe it
     expanded: bool  # from a palette or from under 8 bits
-    planes: int = 1
-    repeated: frozenset[int] | None = None  # the tags of the further planes, if they have pages
+    planes: int  # more than one if further planes follow its own, with no pages for them
 
     @property
-    def truncated(self) -> bool:
-        return self.planes > 1 and self.repeated is None
+    def is_one_block(self) -> bool:
+        """Whether its samples lie in the file as they do in memory."""
+        parsed = self.parsed
+        return parsed.is_final and not self.expanded and sum(parsed.databytecounts) >= parsed.nbytes
+
+
+class Original(NamedTuple):
+    pages: list[Page]
+    as_pages: Callable[[np.ndarray], np.ndarray] | None = None  # if they were read as one raster
+
+
+def open_tiff(file: IO[bytes]) -> TiffFile:
+    # tifffile would otherwise skip the tags of ScanImage's pages, and open a set's other files.
+    return TiffFile(file, is_scanimage=False, _multifile=False)
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
     try:
-        # Of these two kinds of file, tifffile would otherwise skip most pages' tags.
-        tiff = TiffFile(file, is_scanimage=False, is_lsm=False)
+        tiff = open_tiff(file)
+        pages = list(_with_scales(_pages(tiff)))
     except TiffFileError as error:
         raise ValueError(f"it is truncated or damaged ({error})") from error
-    blocks = _blocks(tiff)
     rasters: list[Raster] = []
-    full_width = blocks[0].page.imagewidth
-    for block in blocks:
-        page, raster = block.page, _raster(block)
-        options.check_size(raster.shape)
-        options.check_size((prod(page.chunks) // page.shaped[4], page.shaped[4]))
-        if (page.is_reduced or page.is_subifd) and page.imagewidth < full_width:
-            raster = replace(raster, scale=page.imagewidth / full_width)
-        else:
-            full_width = page.imagewidth
-        rasters += [replace(raster, load=partial(_load, block, i)) for i in range(block.planes)]
-    as_array = partial(_axes_and_shape, tiff, [raster for raster in rasters if raster.scale == 1])
-    return Document("TIFF", rasters, as_array, _metadata(blocks[0]), blocks)
+    for page in pages:
+        parsed = page.parsed
+        options.check_size(page.raster.shape)
+        options.check_size((prod(parsed.chunks) // parsed.shaped[4], parsed.shaped[4]))
+        rasters += [replace(page.raster, load=partial(_load, page, i)) for i in range(page.planes)]
+    offsets = [page.parsed.offset for page in pages if page.raster.scale == 1]
+    as_array = partial(series.axes_and_shape, tiff, offsets, [r for r in rasters if r.scale == 1])
+    document = Document("TIFF", rasters, as_array, _metadata(pages[0]), Original(pages))
+    if any(PHOTOSHOP_LAYERS in page.parsed.tags for page in pages):
+        document = replace(document, dropped=("Photoshop layers",))
+    if options.axes:
+        document, as_pages = series.with_axes(document, options)
+        return replace(document, original=Original(pages, as_pages))
+    # tifffile saves a stack of three or four planes as colour unless it is told otherwise.
+    first = pages[0].parsed
+    if first.is_shaped and first.shaped[0] > 1 and rasters[0].color == "rgb":
+        document = replace(document, hint="if these are separate planes, pass --axes")
+    return document
 
 
-def _blocks(tiff: TiffFile) -> list[PageBlock]:
-    pages: list[Any] = list(tiff.pages)
-    if not pages:
+def _pages(tiff: TiffFile) -> Iterator[Page]:
+    parsed_pages = list(map(_with_tags, tiff.pages))
+    if not parsed_pages:
         raise ValueError("it is truncated or has no pages")
     file, form = tiff.filehandle, tiff.tiff
     file.seek(tiff.pages.next_page_offset or 0)
     (following,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
-    if following not in (0, *(page.offset for page in pages)):
-        raise ValueError(f"it is truncated or damaged after page {len(pages)}")
-    counts = _planes_without_pages(tiff, pages)
-    blocks: list[PageBlock] = []
-    for page in pages:
-        block = _block(page, counts.get(page.offset, 1))
-        if blocks and _continues(blocks[-1], block):
-            repeated = frozenset(tag.code for tag in block.tags)
-            blocks[-1] = blocks[-1]._replace(planes=blocks[-1].planes + 1, repeated=repeated)
+    if following not in (0, *(parsed.offset for parsed in parsed_pages)):
+        raise ValueError(f"it is truncated or damaged after page {len(parsed_pages)}")
+    counts = _planes_without_pages(tiff, parsed_pages)
+    for index, parsed in enumerate(parsed_pages):
+        if index and _EXIF_THUMBNAIL in parsed.tags and _WIDTH not in parsed.tags:
             continue
-        sub_pages = [_block(sub_page, 1) for sub_page in page.pages or ()]
-        if len(sub_pages) < len(page.subifds or ()):
+        yield _page(parsed, counts.get(parsed.offset, 1))
+        if len(parsed.pages or ()) < len(parsed.subifds or ()):
             raise ValueError("it is truncated")
-        blocks += [block, *sub_pages]
-    return blocks
+        yield from (_page(sub_page, 1) for sub_page in parsed.pages or ())
 
 
-def _continues(block: PageBlock, following: PageBlock) -> bool:
-    """Whether `following` is the next plane of `block`, and has nothing of its own to say."""
-    first, page = block.page, following.page
-    if not first.is_final or first.hash != page.hash or first.is_subifd or page.subifds:
-        return False
-    if page.dataoffsets[0] != first.dataoffsets[0] + block.planes * first.nbytes:
-        return False
-    known = {(tag.code, tag.values.tobytes()) for tag in block.tags}
-    own = [tag for tag in following.tags if (tag.code, tag.values.tobytes()) not in known]
-    return following.planes == 1 and all(tag.code == _STRIP_OFFSETS for tag in own)
+def _with_tags(frame: Any) -> Any:
+    """Of an LSM file, tifffile gives pages without tags, whose strips it has found again."""
+    parsed = frame.aspage()
+    parsed.dataoffsets, parsed.databytecounts = frame.dataoffsets, frame.databytecounts
+    return parsed
+
+
+def _with_scales(pages: Iterator[Page]) -> Iterator[Page]:
+    full_width = 0
+    for page in pages:
+        parsed = page.parsed
+        is_smaller = (parsed.is_reduced or parsed.is_subifd) and parsed.imagewidth < full_width
+        if is_smaller or (full_width and parsed.is_reduced and parsed.parent.is_lsm):
+            scale = min(parsed.imagewidth / full_width, nextafter(1, 0))
+            page = page._replace(raster=replace(page.raster, scale=scale))
+        else:
+            full_width = parsed.imagewidth
+        yield page
 
 
 def _planes_without_pages(tiff: TiffFile, pages: list[Any]) -> dict[int, int]:
     """By a page's offset, how many planes it stands for, as in ImageJ's stacks of over 4 GB."""
     first = pages[0]
+    if len(pages) == 1 and _METAMORPH_PLANES in first.tags:
+        return {first.offset: max(first.tags[_METAMORPH_PLANES].count, 1)}
     if tiff.is_imagej and len(pages) == 1 and first.is_final:
         # A plane that was taken out of a stack may still have the stack's description.
         goes_on = first.offset < first.dataoffsets[0] < tiff.filehandle.size - first.nbytes - 1
         return {first.offset: int((tiff.imagej_metadata or {}).get("images", 1)) if goes_on else 1}
-    if tiff.is_stk or any('"truncated": true' in page.description for page in pages):
-        truncated = [series for series in tiff.series if series.is_truncated]
+    if any('"truncated": true' in page.description for page in pages):
+        truncated = [one for one in tiff.series if one.is_truncated]
         return {one.keyframe.offset: one.size // one.keyframe.size for one in truncated}
     return {}
 
 
-def _block(page: Any, planes: int) -> PageBlock:
+def _page(page: Any, planes: int) -> Page:
     if page.dtype is None or page.dtype.kind not in "buif":
         found = page.dtype or f"{page.bitspersample}-bit"
         raise TypeError(f"it holds {found} values, and only integers and real floats are denoised")
@@ -125,6 +149,8 @@ def _block(page: Any, planes: int) -> PageBlock:
         raise ValueError(f"it holds {found} data, which has to be developed into an image first")
     if 0 in page.shaped or not page.dataoffsets:
         raise ValueError("it has a page with no pixels")
+    if planes > 1 and not page.is_final:
+        raise ValueError("it is a compressed MetaMorph stack: save it without compression first")
     ends = [sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=True)]
     if planes > 1:
         ends.append(page.dataoffsets[0] + planes * page.nbytes)
@@ -132,13 +158,15 @@ def _block(page: Any, planes: int) -> PageBlock:
         raise ValueError("it is truncated")
     low_bit = not isinstance(page.bitspersample, int) or page.bitspersample < 8
     expanded = low_bit or (page.photometric == PHOTOMETRIC.PALETTE and not _is_tinted(page))
-    return PageBlock(page, ifd.read(page.parent, page.offset), expanded, planes)
+    return Page(page, ifd.read(page.parent, page.offset), _raster(page, expanded), expanded, planes)
 
 
 def _is_tinted(page: Any) -> bool:
     """Whether a palette only colours measured intensities, as a microscope's lookup table does."""
+    if page.parent.is_ome or any(code in page.parent.pages.first.tags for code in MICROSCOPE_TAGS):
+        return True
     steps = np.abs(np.diff(_palette(page).astype(int), axis=0)).max(axis=1)
-    return page.parent.is_ome or (page.parent.is_imagej and np.median(steps) <= 8)
+    return page.parent.is_imagej and np.median(steps) <= 8
 
 
 def _palette(page: Any) -> np.ndarray:
@@ -147,14 +175,13 @@ def _palette(page: Any) -> np.ndarray:
     return (colors >> 8 if colors.max() > 255 else colors).astype(np.uint8)
 
 
-def _raster(block: PageBlock) -> Raster:
-    page = block.page
+def _raster(page: Any, expanded: bool) -> Raster:
     separate, depth, height, width, samples = page.shaped
     samples *= separate
     color = _COLORS[page.photometric]
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression in JPEG_COMPRESSIONS:
         color = "rgb"
-    elif page.photometric == PHOTOMETRIC.PALETTE and block.expanded:
+    elif page.photometric == PHOTOMETRIC.PALETTE and expanded:
         color, samples = "rgb", samples + 2
     elif color == "cmyk" and samples - len(page.extrasamples) != 4:
         color = "separate"
@@ -162,35 +189,38 @@ def _raster(block: PageBlock) -> Raster:
         (EXTRASAMPLE.UNASSALPHA,) if (color, samples) == ("rgb", 4) else ()
     )
     alpha = tuple(i for i, extra in enumerate(extras, samples - len(extras)) if extra)
-    dtype = np.dtype(np.uint8) if block.expanded else page.dtype
-    packed = not block.expanded and dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize
+    if page.parent.is_lsm and samples > 1 and not page.is_reduced:  # it calls its channels RGB
+        color, alpha = "separate", ()
+    dtype = np.dtype(np.uint8) if expanded else page.dtype
+    packed = not expanded and dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize
     return Raster(
         shape=(*([depth] if depth > 1 else []), height, width, samples),
         dtype=dtype,
-        load=partial(_load, block, 0),
+        load=page.asarray,  # `read` gives each plane its own
         color=color,
         alpha=(0,) if page.photometric == PHOTOMETRIC.MASK else alpha,
         premultiplied=EXTRASAMPLE.ASSOCALPHA in extras,
         inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
         largest=2**page.bitspersample - 1 if packed else None,
-        nodata=page.nodata if GDAL_NODATA in page.tags and not block.expanded else None,
+        nodata=page.nodata if GDAL_NODATA in page.tags and not expanded else None,
     )
 
 
-def _load(block: PageBlock, plane: int) -> np.ndarray:
-    page = block.page
-    if block.planes > 1:
+def _load(whole: Page, plane: int) -> np.ndarray:
+    page = whole.parsed
+    if whole.planes > 1:
         file, dtype = page.parent.filehandle, page.parent.byteorder + page.dtype.char
         stored = file.read_array(dtype, page.size, page.dataoffsets[0] + plane * page.nbytes)
     else:
-        stored = page.asarray(squeeze=False)
+        with decoding(prod(page.chunks) * page.dtype.itemsize):
+            stored = page.asarray(squeeze=False)
     separate, depth, *_ = page.shaped
     stored = stored.reshape(page.shaped)
     pixels = np.moveaxis(stored[..., 0], 0, -1) if separate > 1 else stored[0]
     pixels = pixels if depth > 1 else pixels[0]
     if page.photometric == PHOTOMETRIC.CIELAB:
         return flip_lab_signs(pixels)
-    return _expand(pixels, page) if block.expanded else pixels
+    return _expand(pixels, page) if whole.expanded else pixels
 
 
 def flip_lab_signs(pixels: np.ndarray) -> np.ndarray:
@@ -211,23 +241,11 @@ def _expand(pixels: np.ndarray, page: Any) -> np.ndarray:
     return widened
 
 
-def _axes_and_shape(tiff: TiffFile, rasters: list[Raster]) -> tuple[str, tuple[int, ...]]:
-    first, series = rasters[0], tiff.series[0]
-    if any((raster.shape, raster.dtype) != (first.shape, first.dtype) for raster in rasters):
-        raise ValueError("one array cannot hold pages of different sizes or types; write a .tif")
-    offsets = [-1 if page is None else page.offset for page in series]
-    in_order = offsets == [page.offset for page in tiff.pages]
-    whole = series.size == len(rasters) * prod(first.shape)
-    if in_order and whole and series.axes.endswith(("YX", "YXS")):
-        return series.axes, series.shape
-    return squeezed("IZYXS", (len(rasters), *(1, *first.shape)[-4:]))
-
-
-def _metadata(block: PageBlock) -> Metadata:
-    found = ifd.find(block.tags, ICC), ifd.find(block.tags, XMP)
-    exif = [tag for tag in block.tags if tag.code in _EXIF_TAGS]
-    if block.page.is_shaped or block.page.is_ome:  # these describe the TIFF, not the picture
+def _metadata(page: Page) -> Metadata:
+    found = ifd.find(page.tags, ICC), ifd.find(page.tags, XMP)
+    exif = [tag for tag in page.tags if tag.code in _EXIF_TAGS]
+    if page.parsed.is_shaped or page.parsed.is_ome:  # these describe the TIFF, not the picture
         exif = [tag for tag in exif if tag.code != 270]
     icc, xmp = (None if values is None else values.tobytes() for values in found)
-    lossy = block.page.compression in JPEG_COMPRESSIONS
-    return ifd.metadata(ifd.pack_exif(exif), icc=icc, xmp=xmp, lossy=lossy)
+    lossy = page.parsed.compression in JPEG_COMPRESSIONS
+    return ifd.metadata(ifd.pack_exif(exif), xmp, icc=icc, lossy=lossy)
