@@ -73,7 +73,7 @@ def raster_shape(axes: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 def to_raster(axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable) -> Raster:
     """The array that `load` gives, seen as a raster."""
     if dtype.kind not in "uif":
-        raise TypeError(f"it holds {dtype} values, and only integers and real floats are denoised")
+        raise ValueError(f"it holds {dtype} values, and only integers and real floats are denoised")
     shape = raster_shape(axes, shape)
     color: Color = "gray" if shape[-1] == 1 else "separate"
     alpha: tuple[int, ...] = ()

@@ -122,7 +122,9 @@ def decoding(size: int) -> Iterator[None]:
     """Name the cause when a decoder fails on `size` bytes of pixels."""
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except NotImplementedError as error:
+        raise ValueError(f"it is stored in a way that cannot be read ({error})") from error
+    except (OSError, RuntimeError, ValueError) as error:
         # Decoders report a lack of memory as they report damage. Then this raises MemoryError.
         np.empty(_DECODER_COPIES * size, np.uint8)
         raise ValueError(f"it is truncated or damaged ({error})") from error

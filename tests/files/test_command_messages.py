@@ -62,6 +62,18 @@ def test_jpeg_of_an_unreadable_kind_is_not_called_damaged(refuse):
         assert cause in message and "convert it" in message and "damaged" not in message
 
 
+@pytest.mark.parametrize(
+    ("tag", "value", "cause"),
+    [("Compression", 32809, "THUNDERSCAN"), ("YCbCrSubSampling", (2, 2), "subsampling")],
+)
+def test_tiff_of_an_unreadable_kind_is_not_called_damaged(refuse, tag, value, cause):
+    tifffile.imwrite("a.tif", noisy(32, 32, 3), photometric="ycbcr", compression="zlib")
+    with tifffile.TiffFile("a.tif", mode="r+") as tiff:
+        tiff.pages[0].tags[tag].overwrite(value)
+    message = refuse("a.tif", "b.tif")
+    assert cause in message and "damaged" not in message
+
+
 def test_unreadable_pictures_of_a_folder_are_listed(run):
     Path("in/raw").mkdir(parents=True)
     IMAGE.save("in/a.jpg")

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 from patchpca.files.document import Document, ReadOptions
@@ -39,6 +40,18 @@ FORMATS = {
 }
 BY_EXTENSION = {suffix: name for name, format in FORMATS.items() for suffix in format.extensions}
 EXTENSIONS = ", ".join(format.extensions[0] for format in FORMATS.values())
+
+# What the libraries raise when a header holds nonsense.
+_PARSER_ERRORS = (
+    LookupError,
+    ArithmeticError,
+    TypeError,
+    EOFError,
+    SyntaxError,
+    struct.error,
+    zlib.error,
+    TokenError,
+)
 
 
 def module(format: str) -> Any:
@@ -93,7 +106,7 @@ def is_picture(path: Path) -> bool:
 def _naming_damage() -> Iterator[None]:
     try:
         yield
-    except (LookupError, ArithmeticError, EOFError, SyntaxError, struct.error, zlib.error) as error:
+    except _PARSER_ERRORS as error:
         raise ValueError(f"it is truncated or damaged ({error!r})") from error
 
 

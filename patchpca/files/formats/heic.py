@@ -51,15 +51,8 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         lossy=nclx.get("matrix_coefficients") != _IDENTITY,
     )
 
-    def decode() -> np.ndarray:
-        try:
-            image.load()
-        except ValueError as error:
-            raise RuntimeError(error) from error
-        return np.asarray(image)
-
     kept = {name: info[name] for name in _STILL_TRUE if info.get(name)}
-    document = photo("HEIC", shape, decode, metadata, kept, info["bit_depth"])
+    document = photo("HEIC", shape, lambda: np.asarray(image), metadata, kept, info["bit_depth"])
     dropped += ("further pictures",) * (len(images) > 1)
     raster = replace(document.rasters[0], premultiplied=image.premultiplied_alpha)
     return replace(document, rasters=[raster], dropped=dropped)

@@ -112,7 +112,7 @@ def _decode(picture: bytes, scans: int) -> np.ndarray:
     pixels = decode(b"")
     may_be_short = scans > 1 or np.isin(pixels[-1, -1], (127, 128)).all()
     if may_be_short and not np.array_equal(pixels, decode(_FILLER)):  # a whole one reads no further
-        raise ValueError("it is truncated")
+        raise ValueError("its pixels end too soon")
     return pixels
 
 

@@ -8,7 +8,7 @@ from math import nextafter, prod
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffFileError
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffFileError
 
 from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, decoding
 from patchpca.files.formats import ifd
@@ -143,12 +143,17 @@ def _planes_without_pages(tiff: TiffFile, pages: list[Any]) -> dict[int, int]:
 def _page(page: Any, planes: int) -> Page:
     if page.dtype is None or page.dtype.kind not in "buif":
         found = page.dtype or f"{page.bitspersample}-bit"
-        raise TypeError(f"it holds {found} values, and only integers and real floats are denoised")
+        raise ValueError(f"it holds {found} values, and only integers and real floats are denoised")
     if page.photometric not in _COLORS:
         found = getattr(page.photometric, "name", page.photometric)
         raise ValueError(f"it holds {found} data, which has to be developed into an image first")
     if 0 in page.shaped or not page.dataoffsets:
         raise ValueError("it has a page with no pixels")
+    if len(page.dataoffsets) != len(page.databytecounts):
+        raise ValueError("it is damaged (its strips and their lengths differ in number)")
+    if page.compression not in TIFF.DECOMPRESSORS:
+        found = getattr(page.compression, "name", page.compression)
+        raise ValueError(f"its compression, {found}, cannot be read: save it with another first")
     if planes > 1 and not page.is_final:
         raise ValueError("it is a compressed MetaMorph stack: save it without compression first")
     ends = [sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=True)]
@@ -183,7 +188,9 @@ def _raster(page: Any, expanded: bool) -> Raster:
         color = "rgb"
     elif page.photometric == PHOTOMETRIC.PALETTE and expanded:
         color, samples = "rgb", samples + 2
-    elif color == "cmyk" and samples - len(page.extrasamples) != 4:
+    elif (color == "cmyk" and samples - len(page.extrasamples) != 4) or (
+        color == "rgb" and samples < 3
+    ):
         color = "separate"
     extras = page.extrasamples or (
         (EXTRASAMPLE.UNASSALPHA,) if (color, samples) == ("rgb", 4) else ()
