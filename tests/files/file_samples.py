@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image, ImageCms
 from PIL.TiffImagePlugin import IFDRational
 
+import patchpca
+
 ICC = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 XMP = '<x:xmpmeta xmlns:x="adobe:ns:meta/">Zoë</x:xmpmeta>'.encode()
 
@@ -15,6 +17,10 @@ def noisy(*shape, dtype=np.uint8, seed=0):
     """A flat image with noise of 4% of the range."""
     white = 1 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
     return (np.random.default_rng(seed).normal(0.5, 0.04, shape) * white).astype(dtype)
+
+
+def plane_by_plane(stack):
+    return patchpca.denoise(stack, channel_axis=None)
 
 
 def ramp(height, width, *samples):

@@ -6,15 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from file_samples import noisy
+from file_samples import noisy, plane_by_plane
 
 import patchpca
 from patchpca.files.formats import npy
 from patchpca.files.formats.tiff import reader
-
-
-def plane_by_plane(stack):
-    return patchpca.denoise(stack, channel_axis=None)
 
 
 def append(name, data):

@@ -4,7 +4,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from file_samples import ICC, XMP, camera_exif, exif_fields, is_smoothed, noisy, ramp, with_noise
+from file_samples import (
+    ICC,
+    XMP,
+    camera_exif,
+    exif_fields,
+    is_smoothed,
+    noisy,
+    plane_by_plane,
+    ramp,
+    with_noise,
+)
 from PIL import Image
 
 import patchpca
@@ -28,10 +38,6 @@ def assert_same_tags(source, target):
             [(s.shape, s.axes, s.kind, len(s.levels)) for s in t.series] for t in (before, after)
         ]
         assert series[0] == series[1]
-
-
-def plane_by_plane(stack):
-    return patchpca.denoise(stack, channel_axis=None)
 
 
 @pytest.mark.parametrize(
