@@ -8,7 +8,7 @@ import math
 import torch
 
 from benchmarks.images import Shape
-from patchpca import AdaptivePatchPCA, ops
+from patchpca import AdaptivePatchPCA
 from patchpca.ops import dispatch
 
 CHANNELS = 3
@@ -43,14 +43,18 @@ def fixed_shrink(patch_size: int, on_gpu: bool) -> float:
     return 2 * (CHANNELS * patch_size**2) ** 2 * (3 if on_gpu else 1)
 
 
-def adaptive_shrink(quality: str) -> float | None:
-    """The matrix products of every pass, or None for a model whose rule is not counted here."""
+def adaptive_shrink(quality: str) -> float:
+    """The products of every pass, with the transforms counted as the SIMD kernel does them.
+
+    A patch takes 12 transforms of a line each way, since it shares its rows with the patch above.
+    The basis's symmetry leaves 29 products in an analysis and 32 in a synthesis.
+    """
     total = 0.0
-    for one in AdaptivePatchPCA.load("rgb", quality).passes():
-        rule = one.rule
-        if type(rule) is not ops.AdaptiveRule:
-            return None
+    for grid, rule, feedback, _ in AdaptivePatchPCA.load("rgb", quality).passes():
         gains = rule.pool.numel() + rule.hidden.numel() + rule.head.numel()
-        pixels_a_patch = (one.grid.scale * one.grid.stride) ** 2
-        total += (2 * CHANNELS * rule.basis.numel() + gains) / pixels_a_patch
+        a_patch = gains + CHANNELS * 12 * (29 + 32)
+        a_pixel = 2 * CHANNELS**2 + CHANNELS * (feedback is not None)  # the colour axes and back
+        total += (a_patch / grid.stride**2 + a_pixel) / grid.scale**2
+        if grid.scale > 1:  # the block means, and enlarging the change
+            total += CHANNELS * (2 + 1 / grid.scale)
     return total

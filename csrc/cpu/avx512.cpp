@@ -1,6 +1,8 @@
 #include "kernels.h"
 
 #ifdef PATCHPCA_X86
+#include <immintrin.h>
+
 // Only what follows is compiled for avx512, so the standard library's code stays portable.
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), \
@@ -9,6 +11,7 @@
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma")
 #endif
 #define PATCHPCA_LANES 16
+#define PATCHPCA_RECIPROCAL(x) _mm512_maskz_rcp14_ps(0xffff, x)
 #define PATCHPCA_KERNELS kAvx512
 #include "instantiate.h"
 #ifdef __clang__

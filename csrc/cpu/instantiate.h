@@ -8,11 +8,17 @@ namespace {
 #include "stencil.h"
 #include "rules.h"
 #include "shrink.h"
+#include "enlarge.h"
+#include "separable_rule.h"
+#include "separable_line.h"
+#include "separable.h"
+#include "pixels.h"
 #include "fitting.h"
 
 }  // namespace
 
-extern const Kernels PATCHPCA_KERNELS = {stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>,
-                                         fitting_pass, multiply_add_loop};
+extern const Kernels PATCHPCA_KERNELS = {
+    stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>, shrink_separable, survey,
+    read_in, write_out,          fitting_pass,          multiply_add_loop};
 
 }  // namespace patchpca

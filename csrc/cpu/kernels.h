@@ -4,9 +4,11 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <new>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -90,6 +92,10 @@ struct Kernels {
   void (*stencil)(const StencilArgs&, const Pool&);
   void (*shrink_fixed)(const ShrinkArgs<FixedRule>&, const Pool&);
   void (*shrink_adaptive)(const ShrinkArgs<AdaptiveRule>&, const Pool&);
+  void (*shrink_separable)(const SeparableArgs&, const Pool&);
+  void (*survey)(const SurveyArgs&, const Pool&);
+  void (*read_in)(const ReadInArgs&, const Pool&);
+  void (*write_out)(const WriteOutArgs&, const Pool&);
   void (*fitting_pass)(const FittingArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };

@@ -38,16 +38,25 @@ const Kernels* find_kernels(const char* name) {
 }
 
 // Faulting a large new result in 4 KiB at a time takes longer than filtering it.
-void ask_for_huge_pages([[maybe_unused]] const Source& in, [[maybe_unused]] const Target& out) {
+void ask_for_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] int64_t count) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
-  const auto begin = ceil_div(reinterpret_cast<uintptr_t>(out.data), kHuge) * kHuge;
-  const auto end =
-      reinterpret_cast<uintptr_t>(out.data + in.batch * in.channels * out.height * out.width) /
-      kHuge * kHuge;
+  const auto begin = ceil_div(reinterpret_cast<uintptr_t>(data), kHuge) * kHuge;
+  const auto end = reinterpret_cast<uintptr_t>(data + count) / kHuge * kHuge;
   if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
+
+template <class Args>
+void prepare_result(const Args& a) {
+  ask_for_huge_pages(a.out.data, a.in.batch * a.in.channels * a.out.height * a.out.width);
+}
+void prepare_result(const ReadInArgs& a) {
+  if (a.planar) ask_for_huge_pages(a.planar, a.in.batch * a.in.channels * a.in.height * a.in.width);
+}
+void prepare_result(const SurveyArgs&) {}
+void prepare_result(const WriteOutArgs&) {}
+void prepare_result(const FittingArgs&) {}
 
 // (packed arguments, instruction set, address of torch_parallel_for, threads)
 template <class Args, auto Kernel>
@@ -65,7 +74,7 @@ PyObject* call(PyObject*, PyObject* arguments) {
   bool out_of_memory = false;
   PyThreadState* python = PyEval_SaveThread();
   try {
-    if constexpr (!std::is_same_v<Args, FittingArgs>) ask_for_huge_pages(args.in, args.out);
+    prepare_result(args);
     (kernels->*Kernel)(args,
                        Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
   } catch (const std::bad_alloc&) {
@@ -98,6 +107,10 @@ PyMethodDef methods[] = {
     {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
     {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS,
      nullptr},
+    {"shrink_separable", call<SeparableArgs, &Kernels::shrink_separable>, METH_VARARGS, nullptr},
+    {"survey", call<SurveyArgs, &Kernels::survey>, METH_VARARGS, nullptr},
+    {"read_in", call<ReadInArgs, &Kernels::read_in>, METH_VARARGS, nullptr},
+    {"write_out", call<WriteOutArgs, &Kernels::write_out>, METH_VARARGS, nullptr},
     {"fitting_pass", call<FittingArgs, &Kernels::fitting_pass>, METH_VARARGS, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},

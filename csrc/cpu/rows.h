@@ -3,10 +3,10 @@
 // A range of extended columns, prepared once and then read from many rows.
 class Columns {
  public:
-  Columns(const Source& in, int count) : in_(in), offsets_(count) {}
+  explicit Columns(const Source& in) : in_(in) {}
 
-  void start_at(int64_t first) {
-    const int count = int(offsets_.size());
+  void start_at(int64_t first, int count) {
+    offsets_.resize(count);
     run_begin_ = run_end_ = 0;
     for (int x = 0, begin = 0; x < count; ++x) {
       offsets_[x] = in_.col_offset(first + x);
@@ -37,6 +37,23 @@ class Columns {
     } else {
       for (int x = 0; x < length; ++x) to[x] = from[x * in_.col_stride];
     }
+  }
+
+  // Adds a row of another image, which `from` holds from column `first`. The source must be
+  // contiguous, and every column must lie inside it.
+  void add(float* __restrict to, const float* __restrict from, int first) const {
+    const int count = int(offsets_.size()), begin = run_begin_, end = run_end_;
+    for (int x = 0; x < begin; ++x) to[x] += from[offsets_[x] - first];
+    for (int x = end; x < count; ++x) to[x] += from[offsets_[x] - first];
+    from += offsets_[begin] - first;
+    for (int x = begin; x < end; ++x) to[x] += from[x - begin];
+  }
+
+  void fetch_ahead(int64_t image, int channel, int64_t y) const {
+    const int64_t offset = in_.row_offset(y);
+    if (offset < 0 || run_begin_ == run_end_ || in_.col_stride != 1) return;
+    const float* row = in_.data + image * in_.batch_stride + channel * in_.channel_stride + offset;
+    prefetch(row + offsets_[run_begin_], run_end_ - run_begin_);
   }
 
  private:

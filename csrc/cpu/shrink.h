@@ -26,16 +26,6 @@ struct ShrinkPlan {
   }
 };
 
-// Calls `body` with a small count as a constant, which lets the compiler unroll and vectorise.
-template <class Body>
-INLINE void with_constant(int count, Body body) {
-  if (count == 1) return body(std::integral_constant<int, 1>());
-  if (count == 2) return body(std::integral_constant<int, 2>());
-  if (count == 3) return body(std::integral_constant<int, 3>());
-  if (count == 4) return body(std::integral_constant<int, 4>());
-  body(count);
-}
-
 template <class Strip>
 class ShrinkWorker {
  public:
@@ -52,7 +42,7 @@ class ShrinkWorker {
         line_(s_ * cells_),
         row_pitch_((channels_ + 1) * line_ + 16),
         band_rows_(p_ + (kVectors - 1) * s_),
-        columns_(a.in, line_),
+        columns_(a.in),
         pixels_(int64_t(band_rows_) * row_pitch_),
         sums_(int64_t(band_rows_) * row_pitch_, false),
         lines_(int64_t(channels_ + 2) * line_, false) {
@@ -70,7 +60,7 @@ class ShrinkWorker {
     image_ = image;
     origin_ = std::max(left - plan_.reach, 0);
     strip_.start_image(image);
-    columns_.start_at(int64_t(origin_) * s_);
+    columns_.start_at(int64_t(origin_) * s_, line_);
     std::fill_n(&sums_[0], int64_t(band_rows_) * row_pitch_, 0.0f);
 
     for (int row = first_row; row < bottom; row += kVectors) {
@@ -132,12 +122,11 @@ class ShrinkWorker {
       const float* __restrict from = lines_ + c * line;
       if constexpr (Strip::kResidual) from = rotate(lines_, a_.rule.mix + c * channels_, 1);
       float* __restrict to = pixels_ + int64_t(r) * row_pitch_ + c * line;
-      with_constant(
-          s_, [&](auto s) __attribute__((always_inline)) {
-            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
-                                                                               phase < s; ++phase)
-                to[phase * cells + cell] = from[cell * s + phase];
-          });
+      with_constant(s_, [&](auto s) __attribute__((always_inline)) {
+        _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0; phase < s;
+                                                                           ++phase)
+            to[phase * cells + cell] = from[cell * s + phase];
+      });
     }
   }
 
@@ -145,15 +134,13 @@ class ShrinkWorker {
   float* rotate(const float* lines, const float* factors, int step) {
     float* to = lines_ + channels_ * line_;
     const int line = line_;
-    with_constant(
-        channels_, [&](auto channels) __attribute__((always_inline)) {
-          for (int x = 0; x < line; x += kLanes) {
-            Vec sum{};
-            for (int c = 0; c < channels; ++c)
-              sum += factors[c * step] * load(lines + c * line + x);
-            store(to + x, sum);
-          }
-        });
+    with_constant(channels_, [&](auto channels) __attribute__((always_inline)) {
+      for (int x = 0; x < line; x += kLanes) {
+        Vec sum{};
+        for (int c = 0; c < channels; ++c) sum += factors[c * step] * load(lines + c * line + x);
+        store(to + x, sum);
+      }
+    });
     return to;
   }
 
@@ -181,12 +168,11 @@ class ShrinkWorker {
     for (int c = 0; c < channels_; ++c) {
       const float* __restrict from = sums + c * line;
       if constexpr (Strip::kResidual) from = rotate(sums, a_.rule.mix + c, channels_);
-      with_constant(
-          s_, [&](auto s) __attribute__((always_inline)) {
-            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
-                                                                               phase < s; ++phase)
-                spare[cell * s + phase] = from[phase * cells + cell];
-          });
+      with_constant(s_, [&](auto s) __attribute__((always_inline)) {
+        _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0; phase < s;
+                                                                           ++phase)
+            spare[cell * s + phase] = from[phase * cells + cell];
+      });
       float* __restrict out =
           a_.out.data + ((image_ * channels_ + c) * a_.out.height + y - a_.top) * a_.out.width +
           start - a_.left;

@@ -51,7 +51,7 @@ class StencilWorker {
         pitch_(std::max(ceil_div(span_, kStrip) * kStrip, ceil_div(plan.width + side_, 16) * 16) |
                16),
         tap_pitch_(ceil_div(channels_ * channels_ * side_, kStrip) * kStrip),
-        columns_(a.in, span_),
+        columns_(a.in),
         folded_(int64_t(plan.period) * pitch_),
         spectrum_(int64_t(2) * bins_ * channels_ * pitch_),
         filtered_(int64_t(2) * bins_ * channels_ * kStrip, false),
@@ -60,7 +60,7 @@ class StencilWorker {
 
   void run(int64_t image, int64_t top, int64_t left) {
     if (a_.taps + image * a_.taps_stride != taps_) transform_taps(a_.taps + image * a_.taps_stride);
-    if (left != left_) columns_.start_at(left_ = left);
+    if (left != left_) columns_.start_at(left_ = left, span_);
     const int width = int(std::min<int64_t>(plan_.width, a_.out.width - left));
     for (int c = 0; c < channels_; ++c) transform(image, c, top, width);
     for (int x = 0; x < width; x += kStrip) {
@@ -180,13 +180,12 @@ class StencilWorker {
     };
     product(plan_.cosine.data(), bins_, pairs, bins_, Strips{filtered(0, 0, c)},
             StoreStrips{even_});
-    product(
-        plan_.sine.data() + bins_, bins_, pairs, plan_.half - 1,
-        Strips{filtered(1, 1, c)}, [=](int t, int lane, Vec odd) __attribute__((always_inline)) {
-          const Vec centre = load(even + t * kStrip + lane) + bias;
-          write(t, lane, centre - odd);
-          if (period - t < rows) write(period - t, lane, centre + odd);
-        });
+    product(plan_.sine.data() + bins_, bins_, pairs, plan_.half - 1, Strips{filtered(1, 1, c)},
+            [=](int t, int lane, Vec odd) __attribute__((always_inline)) {
+              const Vec centre = load(even + t * kStrip + lane) + bias;
+              write(t, lane, centre - odd);
+              if (period - t < rows) write(period - t, lane, centre + odd);
+            });
   }
 
   const StencilArgs& a_;

@@ -1,8 +1,13 @@
 // Vectors, and the register-blocked product that every kernel spends its time in.
-// Lanes always run along an image row, so no kernel shuffles.
+// Lanes always run along an image row, so no inner loop shuffles.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define NOINLINE __attribute__((noinline))
+// Lambdas that fetch and take the vectors of a transform.
+#define GET(i) [&](int i) __attribute__((always_inline))
+#define PUT(i, value) [&](int i, Vec value) __attribute__((always_inline))
 
 constexpr int kLanes = PATCHPCA_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -23,6 +28,33 @@ INLINE Vec splat(float value) { return value - Vec{}; }
 // Both pass on a NaN in `a`.
 INLINE Vec at_most(Vec a, float limit) { return splat(limit) < a ? splat(limit) : a; }
 INLINE Vec at_least(Vec a, float limit) { return splat(limit) > a ? splat(limit) : a; }
+
+INLINE Vec magnitude(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
+
+// a / b for a finite b ≥ 1, to within two roundings.
+INLINE Vec quotient(Vec a, Vec b) {
+#ifdef PATCHPCA_RECIPROCAL  // one Newton step is quicker than dividing 16 lanes
+  const Vec guess = PATCHPCA_RECIPROCAL(b), rough = a * guess;
+  return rough + rough * (1.0f - b * guess);
+#else
+  return a / b;
+#endif
+}
+
+// Into the second level of cache. Rows of a tile are too short for the processor to foresee.
+INLINE void prefetch(const float* from, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
+// Calls `body` with a small count as a constant, which lets the compiler unroll and vectorise.
+template <class Body>
+INLINE void with_constant(int count, Body body) {
+  if (count == 1) return body(std::integral_constant<int, 1>());
+  if (count == 2) return body(std::integral_constant<int, 2>());
+  if (count == 3) return body(std::integral_constant<int, 3>());
+  if (count == 4) return body(std::integral_constant<int, 4>());
+  body(count);
+}
 
 // The logarithm of positive normal numbers: 2 atanh((m − 1)/(m + 1)) for a mantissa m near 1.
 INLINE Vec logarithm(Vec x) {

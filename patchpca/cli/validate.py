@@ -13,7 +13,7 @@ import typer
 
 from patchpca.atomic import atomic_path
 
-_COLUMNS = "{:<14} {:<11} {:<15} {:<8} {:>5} {:>8} {:>8}  {} {}"
+_COLUMNS = "{:<14} {:<11} {:<16} {:<8} {:>5} {:>8} {:>8}  {} {}"
 
 
 def _save(path: Path, environment: dict[str, str], rows: list[dict[str, Any]]) -> None:
@@ -29,7 +29,7 @@ def validate(
     ] = None,
     operator: Annotated[
         list[str] | None,
-        typer.Option(help='Only stencil, shrink or "shrink adaptive". May be repeated.'),
+        typer.Option(help="Only this operator, as the table names it. May be repeated."),
     ] = None,
     kernel: Annotated[
         str | None,
@@ -53,12 +53,11 @@ def validate(
         os.environ.setdefault("TRITON_INTERPRET", "1")
     from patchpca.ops import checks, dispatch
     from patchpca.validation import report
-    from patchpca.validation.cases import OPERATORS
 
     for name in backend or ():
         checks.choice("--backend", name, dispatch.BACKENDS)
     for name in operator or ():
-        checks.choice("--operator", name, OPERATORS)
+        checks.choice("--operator", name, report.ALL_OPERATORS)
     if kernel:
         device = device or ("cuda" if has_gpu else "cpu")
         checks.choice("--device", device, ("cpu", "cuda") if has_gpu else ("cpu",))
@@ -84,7 +83,7 @@ def validate(
     )
     rows = []
     for row in report.rows(
-        subjects, operator or OPERATORS, math.inf if seconds is None else seconds
+        subjects, operator or report.ALL_OPERATORS, math.inf if seconds is None else seconds
     ):
         rows.append(row)
         figures = ("" if value is None else f"{value:.1e}" for value in (row.error, row.bound))

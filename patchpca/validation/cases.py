@@ -10,9 +10,9 @@ from torch import Tensor
 
 from patchpca.geometry import BORDERS
 from patchpca.models.base import Sigma
-from patchpca.validation.models import Model, adaptive_model, random_prior
+from patchpca.validation.models import Model, adaptive_model, random_prior, separable_model
 
-OPERATORS = ("stencil", "shrink", "shrink adaptive")
+OPERATORS = ("stencil", "shrink", "shrink separable", "shrink adaptive")
 
 
 @dataclass(frozen=True)
@@ -20,30 +20,36 @@ class Case:
     operator: str
     shape: tuple[int, int, int, int]
     patch_size: int = 8
-    stride: int = 1  # 0 for the adaptive rule: every pass of the shipped model
+    stride: int = 1  # 0 for an adaptive model's whole run of passes
     border: str = "reflect"
     sigma: float | str = 0.1  # or "per sample" or "map"
     layout: str = "contiguous"  # or "channels last" or "sliced"
     scale: float = 1  # of the pixels and of σ
     offset: float = 0
     noise: float = 0.1  # what the image really has, before scaling
-    weights: str = "shipped"  # or "random", for the adaptive rule
+    weights: str = "shipped"  # or "random", for the separable rule
     gradients: bool = False
     slow: bool = False  # too large for an interpreter or an emulator
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.operator in ("shrink separable", "shrink adaptive")
 
     def __str__(self) -> str:
         parts = [self.operator, "x".join(map(str, self.shape)), f"p={self.patch_size}"]
         parts += [f"stride={self.stride}", self.border, f"sigma={self.sigma}", self.layout]
         if self.scale != 1 or self.offset:
             parts.append(f"scale={self.scale}, offset={self.offset}")
-        if self.operator == "shrink adaptive":
+        if self.operator == "shrink separable":
             parts.append(f"{self.weights} weights")
         return ", ".join(parts)
 
     def model(self) -> Model:
         channels = self.shape[1]
         if self.operator == "shrink adaptive":
-            return adaptive_model(channels, self.stride, self.weights)
+            return adaptive_model(channels, self.stride)
+        if self.operator == "shrink separable":
+            return separable_model(channels, self.stride, self.weights)
         prior = random_prior(channels, self.patch_size, offset=self.offset)
         prior.stride, prior.border = self.stride, self.border
         return prior
@@ -95,6 +101,26 @@ def _chosen(operator: str) -> list[Case]:
             Case(operator, (1, 3, 149, 211), 7, 1, sigma="map", slow=True),
             Case(operator, (1, 1, 61, 613), 13, 3, "valid", slow=True),
         ]
+    if operator == "shrink separable":
+        return [
+            Case(operator, (2, 3, 11, 13), 8, 4, sigma="per sample", gradients=True),
+            Case(operator, (1, 3, 19, 23), 8, 0, layout="channels last"),
+            Case(operator, (1, 1, 1, 1), 8, 0),
+            Case(operator, (1, 1, 9, 151), 8, 4, sigma="map", gradients=True),
+            Case(operator, (1, 1, 3, 5), 8, 4, layout="sliced"),
+            Case(operator, (1, 3, 7, 5), 8, 0, sigma=0),
+            Case(operator, (1, 1, 7, 9), 8, 4, sigma=math.inf),
+            Case(operator, (1, 3, 13, 17), 8, 4, sigma=0.005, noise=0.005, scale=100_000),
+            Case(operator, (1, 1, 13, 9), 8, 0, offset=1000),
+            Case(operator, (2, 3, 13, 11), 8, 4, sigma="map", weights="random", gradients=True),
+            Case(operator, (2, 1, 18, 71), 8, 0, sigma="map", weights="random"),
+            Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
+            Case(operator, (2, 3, 251, 423), 8, 0, sigma="map", slow=True),
+            Case(operator, (1, 1, 211, 773), 8, 0, weights="random", slow=True),
+            Case(operator, (2, 3, 9001, 1), 8, 0, sigma="map", weights="random", slow=True),
+            Case(operator, (1, 3, 1, 603), 8, 0, weights="random", slow=True),
+            Case(operator, (1, 5, 301, 2), 8, 0, weights="random", slow=True),
+        ]
     return [
         Case(operator, (2, 3, 11, 13), 8, 3, sigma="per sample", gradients=True),
         Case(operator, (1, 3, 19, 23), 8, 0, layout="channels last"),
@@ -106,16 +132,14 @@ def _chosen(operator: str) -> list[Case]:
         # The pixels, and the squares of the coefficients over σ, are too large for float16.
         Case(operator, (1, 3, 13, 17), 8, 4, sigma=0.005, noise=0.005, scale=100_000),
         Case(operator, (1, 1, 13, 9), 8, 3, offset=1000),
-        Case(operator, (2, 3, 13, 11), 8, 3, sigma="map", weights="random", gradients=True),
-        Case(operator, (1, 1, 9, 71), 8, 2, weights="random"),
-        Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
+        Case(operator, (2, 3, 13, 11), 8, 3, sigma="map", gradients=True),
         Case(operator, (2, 3, 251, 223), 8, 0, sigma="map", slow=True),
         Case(operator, (1, 1, 211, 307), 8, 8, slow=True),
     ]
 
 
 def _random(operator: str, draw: random.Random, weights: str) -> Case:
-    adaptive = operator == "shrink adaptive"
+    adaptive = operator in ("shrink separable", "shrink adaptive")
     p = 8 if adaptive else draw.randint(2, 8)
     border = "reflect" if adaptive else draw.choice(BORDERS)
     least = p if border == "valid" else 0
@@ -130,6 +154,8 @@ def _random(operator: str, draw: random.Random, weights: str) -> Case:
         weights=weights,
         slow=True,
     )
+    if operator == "shrink separable":
+        return replace(case, stride=draw.choice((0, 4)))
     return case if operator == "stencil" else replace(case, stride=draw.randint(2, min(p, 4)))
 
 

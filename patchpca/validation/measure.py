@@ -70,7 +70,7 @@ def _value_bound(case: Case, x: Tensor, sigma: Sigma, tensor_cores: bool) -> flo
     d = case.shape[1] * case.patch_size**2
     size = max(x.abs().max().item(), 1.0)
     bound = (8 + 2 * math.sqrt(d)) * torch.finfo(working_dtype(x.dtype)).eps * size
-    if tensor_cores and case.operator == "shrink adaptive":
+    if tensor_cores and case.is_adaptive:
         # One tf32 step of the centred patch, and one bf16 step of a residual of up to 2σ.
         contrast = (x.max().double() - x.min().double()).item()
         largest_sigma = torch.as_tensor(sigma).max().item()
@@ -94,7 +94,7 @@ def measure(
     if (values.shape, values.dtype) != (x.shape, x.dtype):
         return [Result(f"shape and dtype, {tuple(values.shape)} {values.dtype}", math.inf, 0)]
 
-    results = [Result("input left alone", _distance(x, untouched), 0)]
+    results = [Result("input left alone", distance(x, untouched), 0)]
     for what, actual in found.items():
         expected = _reference(case, dtype, torch.float64)[what]
         size = expected.abs().max().item()
@@ -103,16 +103,18 @@ def measure(
         else:
             # Gradients are sums with heavy cancellation, so plain torch's own error sets the scale.
             work = working_dtype(dtype)
-            plain_error = _distance(_reference(case, dtype, torch.float32)[what], expected)
+            plain_error = distance(_reference(case, dtype, torch.float32)[what], expected)
             relative = torch.finfo(work).eps / torch.finfo(torch.float32).eps
             bound = 8 * plain_error * relative + 64 * torch.finfo(work).eps * size
         output_rounding = torch.finfo(actual.dtype).eps / 2 * size
-        results.append(Result(what, _distance(actual, expected), bound + output_rounding))
+        results.append(Result(what, distance(actual, expected), bound + output_rounding))
     if repeat:
-        again = _run(kernel, x, sigma, model, False)["values"]
-        results.append(Result("repeatability", _distance(again, values), 0))
+        # With a gradient to record, a model takes other steps, which round differently.
+        with torch.set_grad_enabled(case.gradients):
+            again = kernel(x.detach().requires_grad_(case.gradients), sigma, model).detach()
+        results.append(Result("repeatability", distance(again, values), 0))
     return results
 
 
-def _distance(a: Tensor, b: Tensor) -> float:
+def distance(a: Tensor, b: Tensor) -> float:
     return (a.cpu().double() - b.cpu().double()).abs().max().item()

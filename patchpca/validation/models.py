@@ -3,8 +3,9 @@
 import torch
 
 from patchpca.models.adaptive import AdaptivePatchPCA
-from patchpca.models.cascade import Grid
+from patchpca.models.cascade import Grid, Pass
 from patchpca.models.fixed import PatchPCA
+from patchpca.rules import AdaptiveRule, SeparableRule
 
 Model = PatchPCA | AdaptivePatchPCA
 
@@ -20,16 +21,26 @@ def random_prior(channels: int, patch_size: int, seed: int = 0, offset: float = 
     return PatchPCA(mean, eigenvalues, basis.float(), patch_size)
 
 
-def adaptive_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA:
-    """The default model's last pass at `stride`, or all of its passes if `stride` is 0.
+def adaptive_model(channels: int, stride: int) -> AdaptivePatchPCA:
+    """Random weights of the rule in format-1 files: one pass, or two if `stride` is 0."""
+    generator = torch.Generator().manual_seed(0)
+    grids = [Grid(1, stride)] if stride else [Grid(4, 4), Grid(1, 3)]
+    return AdaptivePatchPCA(
+        [Pass(grid, AdaptiveRule.random(channels, 8, generator)) for grid in grids]
+    )
+
+
+def separable_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA:
+    """The default model's last pass, or the fused run of all its passes if `stride` is 0.
 
     `weights` is "shipped" or "random". Fitted weights are smooth and many are near zero, so they
-    can hide a wrong index that random ones show.
+    can hide a wrong index that random ones show. Random ones also get every kind of pass.
     """
-    passes = list(AdaptivePatchPCA.load("rgb" if channels == 3 else "gray").passes())
-    if stride:
-        passes = [passes[-1]._replace(grid=Grid(1, stride))]
-    if weights == "random":
+    if weights == "shipped":
+        passes = list(AdaptivePatchPCA.load("rgb" if channels == 3 else "gray").passes())
+    else:
         generator = torch.Generator().manual_seed(0)
-        passes = [one._replace(rule=one.rule.random(channels, 8, generator)) for one in passes]
-    return AdaptivePatchPCA(passes)
+        grids = Grid(4, 4, (1, 0)), Grid(2, 4, (0, 3)), Grid(1, 4, (2, 2)), Grid(1, 4, (3, 1))
+        passes = [Pass(grid, SeparableRule.random(channels, 8, generator)) for grid in grids]
+        passes[-1] = passes[-1]._replace(feedback=torch.tensor(0.3))
+    return AdaptivePatchPCA([passes[-1]._replace(feedback=None)] if stride else passes)

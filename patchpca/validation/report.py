@@ -5,6 +5,7 @@ import platform
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 
 from patchpca.models.base import Sigma
-from patchpca.ops.backends import simd, triton_launch
-from patchpca.ops.dispatch import BackendError, available_backends
+from patchpca.ops.backends import native, simd, triton_launch
+from patchpca.ops.dispatch import BACKENDS, BackendError, available_backends
 from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import Kernel, Result, backend_kernel, measure
 from patchpca.validation.models import Model
+from patchpca.validation.sides import SIDE_CASES, SIDES, SideCase, measure_sides
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+ALL_OPERATORS = (*OPERATORS, SIDES)
 
 
 @dataclass
@@ -64,15 +67,32 @@ def environment() -> dict[str, str]:
     }
 
 
+@contextmanager
+def _using(instruction_set: str | None) -> Iterator[None]:
+    simd.instruction_set = instruction_set
+    try:
+        yield
+    finally:
+        simd.instruction_set = None
+
+
 def simd_kernel(instruction_set: str) -> Kernel:
     def run(x: Tensor, sigma: Sigma, model: Model) -> Tensor:
-        simd.instruction_set = instruction_set
-        try:
+        with _using(instruction_set):
             return backend_kernel("simd")(x, sigma, model)
-        finally:
-            simd.instruction_set = None
 
     return run
+
+
+def sides_of(subject: Subject, case: SideCase, dtype: torch.dtype) -> list[Result]:
+    backend, _, instruction_set = subject.name.partition(" ")
+    with _using(instruction_set or None):
+        return measure_sides(BACKENDS[backend], case, dtype, torch.device(subject.device))
+
+
+def has_sides(subject: Subject) -> bool:
+    """Whether it has kernels of its own for them. The torch backend's are their definition."""
+    return subject.name.partition(" ")[0] in BACKENDS.keys() - {"torch"}
 
 
 def backend_subjects() -> list[Subject]:
@@ -95,11 +115,16 @@ def backend_subjects() -> list[Subject]:
     return subjects
 
 
-def cases_for(operator: str, dtype: torch.dtype, interpreted: bool = False) -> list[Case]:
+def cases_for(
+    operator: str, dtype: torch.dtype, interpreted: bool = False
+) -> list[Case | SideCase]:
     """The cases behind one row of the table."""
-    chosen = [case for case in cases(operator) if not (case.slow and interpreted)]
+    every: Sequence[Case | SideCase] = SIDE_CASES if operator == SIDES else cases(operator)
+    chosen = [case for case in every if not (case.slow and interpreted)]
+    if dtype == torch.float32 or (operator == SIDES and not interpreted):
+        return chosen
     # The other dtypes only add a conversion, or use the torch backend.
-    return chosen if dtype == torch.float32 else chosen[: 1 if interpreted else 2]
+    return chosen[: 1 if interpreted else 2]
 
 
 def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -> Row:
@@ -115,14 +140,11 @@ def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -
             break
         repeat = not subject.interpreted or (index == 0 and dtype == torch.float32)
         try:
-            results = measure(
-                subject.kernel,
-                case,
-                dtype,
-                torch.device(subject.device),
-                subject.tensor_cores,
-                repeat,
-            )
+            if isinstance(case, SideCase):
+                results = sides_of(subject, case, dtype)
+            else:
+                device = torch.device(subject.device)
+                results = measure(subject.kernel, case, dtype, device, subject.tensor_cores, repeat)
         except (BackendError, NotImplementedError) as refusal:
             row.detail = (
                 row.detail or str(refusal).rpartition("this call: ")[2] or "not implemented"
@@ -142,7 +164,7 @@ def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -
 
 
 def rows(
-    subjects: list[Subject], operators: Sequence[str] = OPERATORS, seconds: float = math.inf
+    subjects: list[Subject], operators: Sequence[str] = ALL_OPERATORS, seconds: float = math.inf
 ) -> Iterator[Row]:
     """Each row as it is finished. No case starts after `seconds`."""
     deadline = time.monotonic() + seconds
@@ -151,5 +173,7 @@ def rows(
             yield Row(subject.name, "", "all", "all", detail=subject.unavailable)
             continue
         for operator in operators:
-            for dtype in DTYPES:
+            if operator == SIDES and not has_sides(subject):
+                continue
+            for dtype in native.PIXEL_TYPES if operator == SIDES else DTYPES:
                 yield _row(subject, operator, dtype, deadline)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import patchpca
-from patchpca.ops.backends import triton_launch
+from patchpca.ops.backends import native, triton_launch
 from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import backend_kernel, measure
-from patchpca.validation.report import backend_subjects
+from patchpca.validation.report import backend_subjects, has_sides, sides_of
+from patchpca.validation.sides import SIDE_CASES
 
 SUBJECTS = backend_subjects()
 
@@ -25,7 +26,7 @@ def check(subject, case, dtype=torch.float32):
     assert not case.gradients or "gradient in sigma" in {result.what for result in results}
 
 
-def pairs(chosen):
+def pairs(chosen, subjects=SUBJECTS):
     return [
         pytest.param(
             subject,
@@ -34,7 +35,7 @@ def pairs(chosen):
             marks=[pytest.mark.gpu] if subject.device == "cuda" else [],
         )
         for case in chosen
-        for subject in SUBJECTS
+        for subject in subjects
         if not (case.slow and subject.interpreted)
     ]
 
@@ -48,6 +49,16 @@ def test_float32(subject, case):
 @pytest.mark.parametrize(("subject", "case"), pairs([cases(op)[0] for op in OPERATORS]))
 def test_half_precision(subject, case, dtype):
     check(subject, case, dtype)
+
+
+@pytest.mark.parametrize("dtype", native.PIXEL_TYPES, ids=str)
+@pytest.mark.parametrize(("subject", "case"), pairs(SIDE_CASES, list(filter(has_sides, SUBJECTS))))
+def test_the_passes_on_each_side(subject, case, dtype):
+    if subject.unavailable:
+        pytest.skip(f"{subject.name}: {subject.unavailable}")
+    if subject.name.startswith("simd") and dtype in (torch.float16, torch.bfloat16):
+        pytest.skip("torch converts half precision on the CPU")
+    assert not [result for result in sides_of(subject, case, dtype) if result.share > 1]
 
 
 @pytest.mark.parametrize("case", [c for op in OPERATORS for c in cases(op) if not c.slow], ids=str)
@@ -79,6 +90,7 @@ def test_triton_plans_for_large_images_write_only_their_result(monkeypatch, oper
     case = {
         "stencil": Case(operator, (1, 1, 367, 359), 2),
         "shrink": Case(operator, (1, 1, 23, 67), 13, 5),
+        "shrink separable": Case(operator, (1, 3, 21, 131), 8, 4),
         "shrink adaptive": Case(operator, (1, 3, 21, 131), 8, 4),
     }[operator]
     check(next(subject for subject in SUBJECTS if subject.name == "triton"), case)

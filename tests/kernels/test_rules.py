@@ -8,15 +8,19 @@ import pytest
 import torch
 
 from patchpca import ops, reference
+from patchpca.ops.backends.torch_eager import fused
 from patchpca.rules import RULES, Rule
 
+FUSED = {name.lower(): value for name, value in vars(fused).items() if name.isupper()}
+FUSED = {name: value for name, value in FUSED.items() if isinstance(value, int | float)}
 
-@pytest.mark.parametrize("kind", RULES.values())
-def test_the_native_kernels_have_the_same_constants(kind):
+
+@pytest.mark.parametrize("constants", [FUSED, *(kind.constants for kind in RULES.values())])
+def test_the_native_kernels_have_the_same_constants(constants):
     header = (Path(__file__).parents[2] / "csrc/args.h").read_text("utf-8")
-    for name, value in kind.constants.items():
+    for name, value in constants.items():
         camel = name.title().replace("_", "")
-        (stated,) = re.findall(rf"constexpr \w+ k{camel} = ([-+.\de]+)f?(?: / (\d+))?;", header)
+        (stated,) = re.findall(rf"\bk{camel} = ([-+.\de]+)f?(?: / (\d+))?[,;}}]", header)
         assert float(stated[0]) / int(stated[1] or 1) == pytest.approx(value, rel=1e-9, abs=0)
 
 
@@ -25,9 +29,11 @@ def test_the_native_kernels_have_the_same_constants(kind):
 def test_random_weights_match_the_reference(kind, backend):
     rule = kind.random(3, 8, torch.Generator().manual_seed(0))
     x, sigma = torch.rand(2, 3, 13, 17), torch.rand(2, 1, 13, 17)
-    expected = reference.denoise(x.double(), sigma.double(), kind(*(t.double() for t in rule)), 3)
+    stride, exact = kind.only_stride or 3, kind(*(tensor.double() for tensor in rule))
+    expected = reference.denoise(x.double(), sigma.double(), exact, stride)
     assert (expected - x).std() > 0.05
-    torch.testing.assert_close(ops.shrink(x, sigma, rule, 3, backend=backend), expected.float())
+    found = ops.shrink(x, sigma, rule, stride, backend=backend)
+    torch.testing.assert_close(found, expected.float())
 
 
 @dataclass(frozen=True, eq=False)

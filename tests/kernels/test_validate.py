@@ -1,6 +1,7 @@
 """`patchpca validate`, and proof that its checks can fail."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from typer.testing import CliRunner
 
 from patchpca import PatchPCA
 from patchpca.cli import app
-from patchpca.rules import AdaptiveRule
+from patchpca.ops.backends.native import PIXEL_TYPES
+from patchpca.rules import AdaptiveRule, SeparableRule
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import measure
 from patchpca.validation.report import DTYPES, cases_for
+from patchpca.validation.sides import SIDE_CASES, measure_sides
 
 
 def right(x, sigma, model):
@@ -101,7 +104,7 @@ def test_a_users_kernel(tmp_path, name, code, status):
 
 def has_noise_to_remove(case):
     # The adaptive rule passes patch means, and a single pixel is nothing else.
-    lone_pixel = case.operator == "shrink adaptive" and case.shape[2:] == (1, 1)
+    lone_pixel = case.is_adaptive and case.shape[2:] == (1, 1)
     return case.sigma != 0 and not lone_pixel
 
 
@@ -127,11 +130,20 @@ def reversed_weights(name):
     return kernel
 
 
-@pytest.mark.parametrize("name", AdaptiveRule._fields)
-def test_random_weights_show_a_wrong_index_into_any_of_them(name):
-    case = next(case for case in cases("shrink adaptive") if case.weights == "random")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(kind, name) for kind in (AdaptiveRule, SeparableRule) for name in kind.fields()],
+)
+def test_random_weights_show_a_wrong_index_into_any_of_them(kind, name):
+    case = next(case for case in cases(f"shrink {kind.name}") if case.shape == (2, 3, 13, 11))
     results = measure(reversed_weights(name), case, tensor_cores=True, repeat=False)
     assert "values" in {result.what for result in results if result.share > 1}
+
+
+@pytest.mark.parametrize("dtype", PIXEL_TYPES, ids=str)
+def test_side_passes_that_write_nothing_fail(dtype):
+    results = measure_sides(Mock(refuses_pixels=lambda x: None), SIDE_CASES[0], dtype, "cpu")
+    assert len(results) == 5 and all(result.share > 1 for result in results)
 
 
 def interrupts(x, sigma, model):
@@ -159,4 +171,4 @@ def test_the_table_has_a_row_per_operator_and_dtype():
     result = CliRunner().invoke(app, ["validate", "--backend", "torch"])
     assert result.exit_code == 0
     rows = [line for line in result.output.splitlines() if line.split()[:2] == ["torch", "CPU"]]
-    assert len(rows) == 12 and all(row.endswith("pass") for row in rows)
+    assert len(rows) == 16 and all(row.endswith("pass") for row in rows)

@@ -7,11 +7,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import ShrinkCall, native
+from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall, native
 from patchpca.rules import Rule
 from patchpca.torch_private import parallel_for_address
 
-RULES = ("fixed", "adaptive")
+RULES = ("fixed", "adaptive", "separable")
 
 # None takes the widest. Validation sets it, to reach the narrower ones.
 instruction_set: str | None = None
@@ -42,8 +42,12 @@ def unavailable() -> str | None:
     return None
 
 
+def _refuses_device(x: Tensor) -> str | None:
+    return None if x.is_cpu else f"it runs on the CPU and x is on {x.device}"
+
+
 def _refuses(x: Tensor) -> str | None:
-    return native.refuses_dtype(x) if x.is_cpu else f"it runs on the CPU and x is on {x.device}"
+    return _refuses_device(x) or native.refuses_dtype(x)
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:
@@ -53,7 +57,9 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
 
 
 def refuses_pixels(x: Tensor) -> str | None:
-    return "it has no kernels for the passes on each side"
+    if x.dtype in (torch.float16, torch.bfloat16):
+        return "it does not convert half precision"
+    return _refuses_device(x)
 
 
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
@@ -78,5 +84,34 @@ def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bi
     launch("stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
-def shrink(out: Tensor, call: ShrinkCall) -> None:
-    launch(*native.shrink_args(out, call))
+def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
+    launch(*native.shrink_args(out, call, fusion))
+
+
+# The passes on each side work along rows, so they take an image of one column as one row.
+# The contiguous tensors that go with it have the same memory either way.
+
+
+def survey(findings: Tensor, pixels: Tensor) -> None:
+    launch("survey", native.survey_args(findings, pixels.mT if pixels.shape[3] == 1 else pixels))
+
+
+def read_in(
+    means: Tensor,
+    planar: Tensor | None,
+    levels: Tensor | None,
+    pixels: Tensor,
+    scale: int,
+    coarse: Coarse | None,
+    curve: Tensor | None,
+) -> None:
+    if pixels.shape[3] == 1:
+        pixels, coarse = pixels.mT, coarse and Coarse(coarse.change.mT, coarse.scale)
+    launch("read_in", native.read_in_args(means, planar, levels, pixels, scale, coarse, curve))
+
+
+def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> None:
+    if out.shape[3] == 1:
+        out, original, result = out.mT, original.mT, result.mT
+        dither = Dither(dither.phase, dither.col_step, dither.row_step)
+    launch("write_out", native.write_out_args(out, original, result, dither))
