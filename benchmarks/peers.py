@@ -156,7 +156,10 @@ def bm3dcpu(block_step: int, image: np.ndarray, sigma: float) -> Callable[[], np
         noisy = core.std.ModifyFrame(blank, blank, strip)
         final = core.bm3dcpu.BM3D(noisy, core.bm3dcpu.BM3D(noisy, **settings), **settings)
         out = np.empty_like(planes)
-        for frame, top, (start, end) in zip(final.frames(), tops, pairwise(edges), strict=True):
+        # Not `final.frames()`, which has a large fixed cost on each call.
+        pending = [final.get_frame_async(n) for n in range(count)]
+        for future, top, (start, end) in zip(pending, tops, pairwise(edges), strict=True):
+            frame = future.result()
             for c in range(3):
                 out[c, start:end] = np.asarray(frame[c])[start - top : end - top]
         return (torch.from_numpy(out).view(3, -1).T @ colours).view(image.shape).numpy()
