@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,11 +12,9 @@ from torch import Tensor
 from patchpca.arrays.rim import RIM_REACH, calm_rim
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
-from patchpca.noise.description import Curve, PlaneNoise
+from patchpca.noise.clipping import TONE_REACH, with_tone_restored
+from patchpca.noise.description import CELL, Curve, PlaneNoise
 from patchpca.precision import has_float64
-
-# Brightness, for noise that depends on it, is the mean of cells of this side.
-_CELL = 4
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,8 @@ def reach_of(model: Denoiser) -> Reach | None:
     """None if opposite edges of the image affect each other, so that it cannot be tiled."""
     if model.halo is None:
         return None
-    halo = model.halo + RIM_REACH * model.allows_retouching
-    return Reach(halo + _CELL, math.lcm(model.period, _CELL))
+    halo = model.halo + (RIM_REACH + TONE_REACH) * model.allows_retouching
+    return Reach(halo + CELL, math.lcm(model.period, CELL))
 
 
 def to_model(tile: Tensor, units: Units) -> Tensor:
@@ -71,22 +68,21 @@ def denoised(
     sigma: float | Tensor = noise.sigma / units.scale
     if noise.curve is not None:
         sigma = _sigma_map(x, noise.sigma / units.scale, noise.curve, units)
-    shape = None if noise.autocovariance is None else torch.tensor(noise.autocovariance[None])
     shown = (x if has_float64(device) else x.float()).to(device)
-    result = model(shown, sigma, autocovariance=shape).to(x.device).to(x.dtype)
+    result = model(shown, sigma, noise_shape=noise.shape(x.shape[1])).to(x.device).to(x.dtype)
     if model.allows_retouching:
         calm_rim(result, sigma)
+        if noise.limits is not None:
+            low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
+            result = with_tone_restored(x, result, (low, high))
     return result
 
 
 def _sigma_map(x: Tensor, sigma: float, curve: Curve, units: Units) -> Tensor:
     total = sum(x.split(1, 1)[1:], x[:, :1])
-    brightness = F.avg_pool2d(total, _CELL, ceil_mode=True).cpu().numpy() / x.shape[1]
-    variance = np.interp(
-        brightness, (curve.brightness - units.offset) / units.scale, curve.variance
-    )
-    cells = torch.from_numpy(sigma * np.sqrt(variance)).to(x)
-    pixels = F.interpolate(cells, scale_factor=_CELL)
+    brightness = F.avg_pool2d(total, CELL, ceil_mode=True) / x.shape[1]
+    cells = sigma * curve.in_units(units.offset, units.scale).at(brightness).sqrt()
+    pixels = F.interpolate(cells, scale_factor=CELL)
     return pixels[..., : x.shape[2], : x.shape[3]]
 
 

@@ -14,28 +14,31 @@ from patchpca.arrays.inference import Reach, Settings
 from patchpca.arrays.planes import Axes
 from patchpca.geometry import Span
 from patchpca.noise.estimation import estimate
-from patchpca.noise.sampling import as_blocks, sample_lines
+from patchpca.noise.sampling import mosaic_of
 
 # Thinner chunks are merged, or the halo would be most of the work.
 SHORTEST_CHUNK = 256
 _PLANE_AXES = (-3, -2, -1)
 
 
-def estimate_planes(planes: da.Array) -> da.Array:
-    """A `PlaneNoise` for each of `planes` (..., c, H, W)."""
-    rows, cols = sample_lines(*planes.shape[-2:])
-    mosaics = planes[..., rows.ravel(), :][..., cols.ravel()].rechunk(
-        dict.fromkeys(_PLANE_AXES, -1)
-    )
+def estimate_planes(planes: da.Array, alpha: da.Array | None) -> da.Array:
+    """A `PlaneNoise` for each of `planes` (..., c, H, W), with `alpha` (..., 1, H, W) if any."""
+    whole = dict.fromkeys(_PLANE_AXES, -1)
+    mosaics = mosaic_of(planes).rechunk(whole)
+    if alpha is not None:
+        alpha = mosaic_of(alpha)[..., None, :, :, :].rechunk((*mosaics.chunks[:-4], 1, 1, -1, -1))
     return mosaics.map_blocks(
-        _estimate_mosaics, rows, cols, drop_axis=_PLANE_AXES, meta=np.empty(0, object)
+        _estimate_mosaics, alpha, planes.shape[-2:], drop_axis=_PLANE_AXES, meta=np.empty(0, object)
     )
 
 
-def _estimate_mosaics(mosaics: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+def _estimate_mosaics(
+    mosaics: np.ndarray, alpha: np.ndarray | None, size: tuple[int, int]
+) -> np.ndarray:
     noises = np.empty(mosaics.shape[:-3], object)
     for index in np.ndindex(noises.shape):
-        noises[index] = estimate(as_blocks(array_types.as_tensor(mosaics[index]), rows, cols))
+        own_alpha = None if alpha is None else alpha[index[:-1]][0]
+        noises[index] = estimate(mosaics[index], size, own_alpha)
     return noises
 
 
@@ -45,7 +48,7 @@ def denoise(image: da.Array, axes: Axes, noises: np.ndarray | None, settings: Se
     per_plane = planes.chunks[:-3]
     surveys = []
     if noises is None:
-        surveys.append(lazy_noises := estimate_planes(planes))
+        surveys.append(lazy_noises := estimate_planes(planes, axes.visibility(image)))
     else:
         lazy_noises = da.from_array(noises, per_plane, name=False)
     if tiling.may_be_grey(planes, settings):

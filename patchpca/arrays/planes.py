@@ -29,6 +29,10 @@ class Axes(NamedTuple):
     def alpha(self, array: Array) -> Array:
         return self._channels_first(array)[..., -1:, :, :]
 
+    def visibility(self, array: Array) -> Array | None:
+        """The alpha channel if there is one. Pixels under alpha 0 are not part of the picture."""
+        return self.alpha(array) if self.has_alpha else None
+
     def assemble(self, planes: Array, original: Array) -> Array:
         """The inverse of `planes`, with the alpha of `original`."""
         channels = planes[..., 0, :, :] if self.joint == 1 else planes[..., 0, :, :, :]

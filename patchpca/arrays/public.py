@@ -68,9 +68,9 @@ def denoise(
         from patchpca.arrays import lazy
 
         return lazy.denoise(image, axes, noises, settings)
-    return _denoise_now(
-        image, axes, estimate_planes(planes) if noises is None else noises, settings
-    )
+    if noises is None:
+        noises = estimate_planes(planes, axes.visibility(image))
+    return _denoise_now(image, axes, noises, settings)
 
 
 def estimate_noise(
@@ -78,9 +78,9 @@ def estimate_noise(
 ) -> Noise:
     """Measure the noise of `image`: its level, its correlation and how it varies with brightness.
 
-    Each image of a batch and each independent channel gets its own estimate. Clipped, constant
-    and non-finite regions are passed over. The arguments are those of `denoise`, and a Dask array
-    is read at once.
+    Each image of a batch and each independent channel gets its own estimate. Constant,
+    non-finite and fully transparent regions are passed over. The arguments are those of `denoise`,
+    and a Dask array is read at once.
 
     >>> noisy = np.random.default_rng(0).normal(100, 10, (256, 256))
     >>> round(estimate_noise(noisy).sigma)
@@ -93,8 +93,10 @@ def estimate_noise(
     if array_types.is_lazy(image):
         from patchpca.arrays import lazy
 
-        return Noise(lazy.estimate_planes(axes.planes(image)).compute(), axes.joint)
-    return Noise(estimate_planes(axes.planes(image)), axes.joint)
+        return Noise(
+            lazy.estimate_planes(axes.planes(image), axes.visibility(image)).compute(), axes.joint
+        )
+    return Noise(estimate_planes(axes.planes(image), axes.visibility(image)), axes.joint)
 
 
 def _settings(

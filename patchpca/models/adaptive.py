@@ -11,7 +11,7 @@ from torch import Tensor
 from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
-from patchpca.noise.spectrum import NoiseShape
+from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import AdaptiveRule, SeparableRule

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from patchpca.models.cascade import Pass
-from patchpca.noise.spectrum import band_shares, colour_axes
+from patchpca.noise.bands import band_shares, colour_axes
 from patchpca.rules import SeparableRule
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 
@@ -30,7 +30,7 @@ def shares_of(one: Pass) -> Tensor:
 
 
 def for_spectrum(one: Pass, shares: Tensor, spectrum: Tensor, gains: Tensor) -> Pass:
-    """`spectrum` (N, C, BANDS) describes the noise after the channels are divided by `gains` (N, C)."""
+    """`spectrum` (N, C, BANDS) is the noise of the channels divided by `gains` (N, C)."""
     rule, axes = one.rule, one.rule.mix
     if isinstance(rule, SeparableRule):
         rule = replace(rule, mix=rule.mix / gains[:, None], unmix=rule.unmix * gains[..., None])

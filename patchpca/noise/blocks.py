@@ -1,5 +1,6 @@
-"""Sampled blocks as energies by colour axis and frequency, less those that would mislead."""
+"""What the estimator is told about each sampled block."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -7,149 +8,129 @@ import torch
 from torch import Tensor
 
 from patchpca.dct import dct_matrix
+from patchpca.noise.bands import BANDS, ring_weights
+from patchpca.noise.description import CELL
 from patchpca.noise.sampling import BLOCK
-from patchpca.precision import no_autocast
+from patchpca.precision import LARGEST_VALUE
 
-# The frequencies of a block's cosine transform: how high each is, and which half it is in.
-# Whatever the correlation of stationary noise, the halves are uncorrelated. So blocks chosen for
-# being flat in one half give an unbiased measure of the other.
-_DOWN, _ACROSS = np.divmod(np.arange(BLOCK**2), BLOCK)
-RADIUS = np.hypot(_DOWN, _ACROSS)
-HALVES = np.array([[0], [1]]) == (_DOWN + _ACROSS) % 2
-
-# More pixels than this at a channel's extreme value mean clipping.
-_CLIPPED_PIXELS = 4
-# In typical block ranges. A smaller step is rounding between equal pixels.
-TIE = 1e-6
-# In typical block ranges. It keeps the square of an outlier finite.
-_FURTHEST = 1e12
-# Of the steps between neighbours in Gaussian noise, 12% are under this share of their RMS. In
-# print and line art, where strong edges lie between quiet pixels, more are.
-_QUIET_STEP, _PRINTED = 0.15, 0.17
-# Speckle has such steps too, but only a stroke's go on along it with this correlation.
-_ALONG_STROKES = 0.15
+# Energies have a floor, as a share of the square of the block's range. That of a cell's fine
+# detail is far lower, since faint noise has to be seen beside a value such as −9999.
+FLOOR, CELL_FLOOR = 1e-11, 1e-36
+# Which of a block's 16 cells are reported, from the flattest to the roughest.
+CELL_RANKS = (1, 4, 8, 12, 15)
+_RING_EDGES = (0, 5, 9, 14, 99)  # of the typical energies, in steps of the block's DCT
+SPECTRAL, LOCAL, SHAPES = BANDS + len(_RING_EDGES) - 1, len(CELL_RANKS) + 1, 5
 
 
-class Blocks(NamedTuple):
-    energy: np.ndarray  # (c, frequencies, count): squared coefficients over unit²
-    brightness: np.ndarray  # (count,)
-    unit: float
-    partly_constant: int  # blocks left out for having both detail and a constant line
-    luma: np.ndarray  # (rows, columns, count): centred, over unit
+class Statistics(NamedTuple):
+    """For N blocks of C channels. Energies are logarithms, and NaN marks what is not there."""
 
-    def steps(self) -> np.ndarray:
-        """The size of every difference between neighbours."""
-        return np.abs(np.concatenate([np.diff(self.luma, axis=axis).ravel() for axis in (0, 1)]))
-
-    def are_printed(self, chosen: np.ndarray) -> bool:
-        """Whether these blocks' energy is in strokes, as on a page of text, and not in noise."""
-        luma = self.luma.take(chosen.ravel(), 2)
-        steps = np.diff(np.concatenate([luma, luma.swapaxes(0, 1)], 2), axis=1)
-        squares = np.square(steps)
-        power = squares.mean((0, 1)) + TIE**2
-        untied = squares > TIE**2  # ties say nothing: clipping and few photons make them
-        quiet = untied & (squares < _QUIET_STEP**2 * power)
-        shares = quiet.sum((0, 1), np.uint8) / untied.sum((0, 1), np.uint8).clip(1)
-        if shares.mean() <= _PRINTED:
-            return False
-        return bool(((steps[1:] * steps[:-1]).mean((0, 1)) / power).mean() > _ALONG_STROKES)
+    # (N, C, SPECTRAL): along each colour axis, the mean energy in each band, and then the typical
+    # energy in four rings. Noise has the two alike; patterns and edges fill few frequencies.
+    spectral: Tensor
+    # (N, C, LOCAL): in each channel, the fine energy of ranked cells, and the typical energy of
+    # their slopes. Outliers and strokes leave some cells untouched, and noise leaves none.
+    local: Tensor
+    # (N, C): the fine energy of the middle cell or, if that one is constant, of the roughest.
+    level: Tensor
+    # (N, SHAPES): skew, kurtosis, and the shares of pixels that equal a neighbour, the block's
+    # lowest value and its highest.
+    shapes: Tensor
+    # (N, C + 2): each channel's mean, then the lowest and the highest value.
+    values: Tensor
 
 
-def usable_blocks(samples: np.ndarray) -> Blocks:
-    """`samples` is (c, block rows, block columns, count), and is overwritten."""
-    channels, height, width, _ = samples.shape
-    pixels = samples.reshape(channels, height * width, -1)
-    low, high = pixels.min(1), pixels.max(1)
-    present = np.ones(pixels.shape[2])
-    if _is_number(np.stack([low, high])).all():
-        lined = _has_constant_line(samples)
-    else:
-        lined = _has_constant_line(np.where(_is_number(samples), samples, np.nan))
-        pixels, present, kept = _patched(pixels)
-        low, high, lined = pixels.min(1), pixels.max(1), lined[kept]
-    if height * width == BLOCK**2 and all(map(_has_two_tones, pixels, low, high)):
-        lined[:] = True
-    varies = (low < high).any(0)
-    usable = varies & ~lined
-    partly_constant = int((varies & lined).sum())
-    if not usable.any():
-        energy, luma = np.empty((channels, height * width, 0)), np.empty((height, width, 0))
-        return Blocks(energy, np.empty(0), 0.0, partly_constant, luma)
-    unclipped = usable & ~_is_clipped(pixels, low, high)
-    # Few photons also put many pixels at the lowest value, and that is the noise itself.
-    if 4 * unclipped.sum() >= usable.sum():
-        usable = unclipped
-
-    unit = float(np.median((high - low).max(0)[usable]))
-    means = pixels.mean(1, keepdims=True)
-    pixels -= means
-    with np.errstate(over="ignore"):
-        pixels /= unit * np.sqrt(present, dtype=pixels.dtype)
-    centred = pixels.clip(-_FURTHEST, _FURTHEST, out=pixels).astype(np.float32, copy=False)
-    if not usable.all():
-        centred = centred.compress(usable, 2)
-    energy = _energy(torch.from_numpy(centred), height, width)
-    brightness = means.mean((0, 1), np.float64)[usable]
-    luma = centred.mean(0).reshape(height, width, -1)
-    return Blocks(energy, brightness, unit, partly_constant, luma)
+class _Matrices(NamedTuple):
+    colours: Tensor
+    whole: Tensor  # the DCT of a block's side
+    cellwise: Tensor  # that of each cell along it
+    bands: Tensor  # from squared coefficients to bands, and to groups of 2×2
+    rings: Tensor  # from groups to rings
+    cells: Tensor  # from squared cellwise coefficients to each cell's fine and slope energy
 
 
-def _is_number(values: np.ndarray) -> np.ndarray:
-    """Finite, and small enough to sum over a block."""
-    return np.abs(values) < np.finfo(values.dtype).max / 256
+@cache
+def _matrices(channels: int, device: torch.device) -> _Matrices:
+    down, across = np.indices((BLOCK, BLOCK)).reshape(2, -1)
+    radius = np.hypot(down, across)
+    stripes = [(across == 0) & (down > 2), (down == 0) & (across > 2)]
+    group = down // 2 * (BLOCK // 2) + across // 2
+    groups = np.eye(group.max() + 1)[group]
+    bands = np.column_stack([ring_weights(radius / (2 * BLOCK)), *stripes, groups])
+    bands *= radius[:, None] > 0
+    ring = np.digitize(radius @ groups / 4, _RING_EDGES) - 1
+    per_side = BLOCK // CELL
+    cell = np.eye(per_side**2)[down // CELL * per_side + across // CELL]
+    order = (down % CELL + across % CELL)[:, None]
+    cells = np.hstack([cell * (order > 1), cell * (order == 1)])
+    means = (one / one.sum(0) for one in (bands, np.eye(ring.max() + 1)[ring], cells))
+    cellwise = np.kron(np.eye(per_side), dct_matrix(CELL))
+    matrices = dct_matrix(channels), dct_matrix(BLOCK), cellwise, *means
+    with torch.inference_mode(False):
+        return _Matrices(*(torch.from_numpy(one).float().to(device) for one in matrices))
 
 
-def _patched(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The most complete blocks with their mean in their holes, the share present, and which."""
-    known = _is_number(pixels)
-    present = known.mean((0, 1))
-    means = np.where(known, pixels, 0).sum(1, keepdims=True) / known.sum(1, keepdims=True).clip(1)
-    patched = np.where(known, pixels, means.astype(pixels.dtype))
-    if not present.any():
-        return patched, present + 1, present == 0
-    kept = present >= np.quantile(present[present > 0], 0.75, method="lower")
-    return patched.compress(kept, 2), present[kept], kept
+def largest_value(blocks: Tensor) -> float:
+    """Pixels beyond this are holes, as NaN is."""
+    return LARGEST_VALUE if blocks.dtype == torch.float32 else 1e300
 
 
-def _has_constant_line(blocks: np.ndarray) -> np.ndarray:
-    """Noise leaves no whole row or column of a block equal."""
-    lined = np.zeros(blocks.shape[3], bool)
-    for lines in (blocks, blocks.swapaxes(1, 2)):
-        if lines.shape[1] == BLOCK:
-            lined |= (lines == lines[:, :1]).all(1).all(0).any(0)
-    return lined
+def statistics(blocks: Tensor) -> Statistics:
+    """Of `blocks` (N, C, BLOCK, BLOCK). A block that is constant or has a hole gets only NaN."""
+    matrices = _matrices(blocks.shape[1], blocks.device)
+    pixels = blocks.flatten(2)
+    lows, highs = pixels.amin(2, keepdim=True), pixels.amax(2, keepdim=True)
+    low, high, ranges = lows.amin(1, keepdim=True), highs.amax(1, keepdim=True), highs - lows
+    widest = ranges.amax(1, keepdim=True)
+    usable = (widest > 0) & (torch.maximum(high, -low) < largest_value(blocks))
+    widest = widest.masked_fill(~usable, torch.nan)
+    # Each channel runs from 0 to 1, so that no energy can leave the range of float32.
+    unit = torch.where(ranges > 0, ranges, widest)
+    own = (pixels - lows).div_(unit).float()
+    means = own.mean(2, keepdim=True)
+    axes = (matrices.colours * (ranges / widest).float().mT) @ own.sub_(means)
+    cells = blocks.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL))
+    cells = (cells - cells[..., :1, :, :1]).flatten(2).div_(unit).float()
+
+    def energies(x: Tensor, side: Tensor, pooling: Tensor) -> Tensor:
+        squares = ((x.view(-1, BLOCK, BLOCK) @ side.T).mT.contiguous() @ side.T).square_()
+        # The two products leave the block transposed.
+        pooling = pooling.unflatten(0, (BLOCK, BLOCK)).transpose(0, 1).flatten(0, 1)
+        return squares.view(x.shape) @ pooling
+
+    bands = energies(axes, matrices.whole, matrices.bands).add_(FLOOR).log_()
+    spectral = torch.cat([bands[..., :BANDS], bands[..., BANDS:] @ matrices.rings], 2)
+    fine, slopes = energies(cells, matrices.cellwise, matrices.cells).chunk(2, 2)
+    ranked = (fine.sort(2)[0][..., CELL_RANKS] + CELL_FLOOR).log()
+    local = torch.cat([ranked, (slopes + FLOOR).log().mean(2, keepdim=True)], 2)
+    middle, roughest = ranked[..., len(CELL_RANKS) // 2], ranked[..., -1]
+    level = torch.where(middle > np.log(2 * CELL_FLOOR), middle, roughest)
+
+    own_unit = 2 * (ranges * usable).log().float()
+    shapes = torch.stack(
+        [
+            *_skew_and_kurtosis(axes[:, 0].view(-1, BLOCK // CELL, CELL, BLOCK // CELL, CELL)),
+            _share_equal(pixels[..., 1:], pixels[..., :-1]),
+            _share_equal(pixels, low),
+            _share_equal(pixels, high),
+        ],
+        1,
+    )
+    values = torch.cat([lows + means * ranges, low, high], 1) + 0 * widest
+    level = (level + own_unit[..., 0]).nan_to_num(torch.nan, torch.nan, torch.nan)
+    spectral = spectral + 2 * widest.log().float()
+    return Statistics(spectral, local + own_unit, level, shapes, values[..., 0])
 
 
-def _has_two_tones(channel: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """Whether no block has a third value, as in a dither or a barcode."""
-    return all(((pixel == low) | (pixel == high)).all() for pixel in channel)
+def _skew_and_kurtosis(cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the pixels about the means of their cells, on scales that keep outliers in bounds."""
+    residual = (cells - cells.sum(2, keepdim=True).sum(4, keepdim=True) / CELL**2).flatten(1)
+    squares = residual.square()
+    variance = squares.mean(1) + FLOOR
+    skew = (squares * residual).mean(1) / variance**1.5
+    return skew.asinh(), (squares.square().mean(1) / variance**2 / 3 + 0.1).log()
 
 
-def _is_clipped(pixels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    clipped = np.zeros(pixels.shape[2], bool)
-    for channel, lows, highs in zip(pixels, low, high, strict=True):
-        if lows.min() < highs.max():
-            extreme = (channel == lows.min()) | (channel == highs.max())
-            clipped |= extreme.sum(0, np.uint8) > _CLIPPED_PIXELS
-    return clipped
-
-
-def _energy(centred: Tensor, height: int, width: int) -> np.ndarray:
-    # In torch, because NumPy's product leaves threads spinning that slow the kernels after it.
-    colour = torch.from_numpy(dct_matrix(len(centred))).float()
-    space = torch.from_numpy(np.kron(dct_matrix(height), dct_matrix(width))).float()
-    with no_autocast(centred):
-        return (space @ (colour @ centred.flatten(1)).view_as(centred)).square_().numpy()
-
-
-def half_sums(energy: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each block's energy under `weights` (c, 64), for each half of the frequencies: (2, count)."""
-    rows = energy.reshape(weights.size, -1)
-    chosen = (np.flatnonzero(weights * half) for half in HALVES)
-    factors = weights.astype(energy.dtype).ravel()
-    return np.stack([np.einsum("k,kn->n", factors[which], rows[which]) for which in chosen])
-
-
-def flattest(roughness: np.ndarray, count: int) -> np.ndarray:
-    """For each half, the blocks to measure it on: the flattest in the other. (2, count)."""
-    return np.argsort(roughness[::-1], axis=1)[:, :count]
+def _share_equal(a: Tensor, b: Tensor) -> Tensor:
+    # Comparing into floats is several times quicker than counting booleans.
+    return torch.eq(a, b, out=a.new_empty(a.shape)).mean((1, 2)).float()

@@ -1,21 +1,47 @@
 """Descriptions of noise, free of any model's basis."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import os
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-# Brightness, for noise that depends on it, is the mean of cells of this side.
+from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, white_spectrum
+
+# Brightness, for noise that depends on it, is the mean of the channels over cells of this side.
 CELL = 4
+# `repr` names a trait once variances differ by these factors.
+_CORRELATED, _STRIPED, _UNEVEN = 3.0, 0.05, 2.0
+
+
+def interpolated(brightness: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """Linear between `knots` (K, ...), which ascend, and level outside them."""
+    result = values[0].expand_as(brightness)
+    for start, width, rise in zip(knots, knots.diff(dim=0), values.diff(dim=0), strict=False):
+        along = (brightness - start) / width.clamp_min(torch.finfo(width.dtype).tiny)
+        result = torch.addcmul(result, along.clamp(0, 1), rise)
+    return result
 
 
 class Curve(NamedTuple):
-    """Variance, as a multiple of σ², against brightness: linear between knots, level outside."""
+    """Variance, as a multiple of σ², against brightness. It is linear between the knots."""
 
-    brightness: np.ndarray  # ascending; the mean of a plane's channels
-    variance: np.ndarray
+    brightness: np.ndarray  # of each knot, ascending
+    variance: np.ndarray  # at each knot, and below the first
+    slope: float = 0.0  # above the last
+
+    def in_units(self, offset: float, scale: float) -> "Curve":
+        """The same for pixels that are given as (value − offset) / scale."""
+        return Curve((self.brightness - offset) / scale, self.variance, self.slope * scale)
+
+    def at(self, brightness: Tensor) -> Tensor:
+        knots, values = (brightness.new_tensor(part) for part in self[:2])
+        beyond = (brightness - knots[-1]).relu() * self.slope if self.slope else 0
+        return interpolated(brightness, knots, values).relu() + beyond
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,16 +49,45 @@ class PlaneNoise:
     """The noise of c channels that are denoised together."""
 
     sigma: float
-    autocovariance: np.ndarray | None = None  # (c, c, k, k), as a multiple of σ²; None if white
+    # (c, BANDS): the noise to remove from the channels once they are divided by their gains, as a
+    # multiple of σ². None for white noise. See `patchpca.noise.bands`.
+    spectrum: np.ndarray | None = None
+    gains: np.ndarray | None = None  # (c,), or None if they are equal
     curve: Curve | None = None
+    limits: tuple[float, float] | None = None  # at which the noise of a colour photo was clipped
+
+    def shape(self, channels: int, chroma: float = 1) -> NoiseShape | None:
+        """For a model, with the colour noise multiplied by `chroma`. None if it is white."""
+        if self.spectrum is None and self.gains is None and (chroma == 1 or channels == 1):
+            return None
+        spectrum = white_spectrum(channels) if self.spectrum is None else self.spectrum
+        gains = np.ones(channels) if self.gains is None else self.gains
+        factors = np.array([1] + [chroma**2] * (channels - 1))[:, None]
+        parts = np.asarray(spectrum) * factors, gains
+        return NoiseShape(*(torch.tensor(part[None], device="cpu") for part in parts))
 
     def of_channel(self, index: int) -> "PlaneNoise":
-        if self.autocovariance is None:
+        if self.spectrum is None:
             return self
-        own = self.autocovariance[index, index]
-        variance = float(own[len(own) // 2, len(own) // 2])
-        shape = own[None, None] / variance if own.size > 1 and variance > 0 else None
-        return replace(self, sigma=self.sigma * math.sqrt(variance), autocovariance=shape)
+        own = colour_axes(len(self.spectrum)).numpy()[:, index] ** 2 @ self.spectrum
+        gains = np.ones(len(self.spectrum)) if self.gains is None else self.gains
+        overall = math.sqrt(np.mean(gains**2))
+        sigma = self.sigma * float(gains[index]) / overall
+        return PlaneNoise(sigma, own[None] * overall**2, None, self.curve)
+
+    def traits(self) -> set[str]:
+        found = set()
+        if self.spectrum is not None:
+            rings = self.spectrum[:, 2 : len(RINGS)]  # the lowest are hard to tell from the picture
+            if rings.max() > _CORRELATED * rings[0].min():
+                found.add("correlated")
+            if self.spectrum[0, len(RINGS) :].max() > _STRIPED * rings[0].mean():
+                found.add("striped")
+        if self.curve is not None:
+            inner = self.curve.variance[1:-1]
+            if self.curve.slope or (inner.size and inner.max() > _UNEVEN * inner.min()):
+                found.add("varies with brightness")
+        return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,11 +108,48 @@ class Noise:
         sigmas = [plane.sigma for plane in self.planes.flat]
         return math.hypot(*sigmas) / math.sqrt(max(len(sigmas), 1))
 
+    @classmethod
+    def from_sensor(cls, gain: float, offset: float = 0, read: float = 0) -> Self:
+        """The noise of a calibrated sensor: variance = gain · (value − offset) + read².
+
+        `gain` is in counts per electron, and `offset` and `read` are in counts. It suits images of
+        any shape. Its `sigma` is the standard deviation where one electron is expected.
+
+        >>> Noise.from_sensor(gain=2, offset=100, read=1.5)
+        Noise(sigma=2.5, white, varies with brightness)
+        """
+        for name, value in (("gain", gain), ("offset", offset), ("read", read)):
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise ValueError(f"{name} must be a finite number, not {value!r}")
+            if value < 0 and name != "offset":
+                raise ValueError(f"{name} must be zero or more, not {value!r}")
+        sigma, curve = math.hypot(gain, read), None
+        if gain:
+            dark = np.array([(read / sigma) ** 2])
+            curve = Curve(np.array([float(offset)]), dark, gain / sigma / sigma)
+        return cls(np.array([PlaneNoise(sigma, curve=curve)]), 1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the noise as JSON."""
+        from patchpca.noise import json_format
+
+        json_format.write(path, self.planes, self.joint)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        from patchpca.noise import json_format
+
+        return cls(*json_format.read(path))
+
     def __repr__(self) -> str:
-        correlated = any(plane.autocovariance is not None for plane in self.planes.flat)
-        varies = any(plane.curve is not None for plane in self.planes.flat)
-        traits = ("correlated" if correlated else "white") + ", varies with brightness" * varies
-        return f"Noise(sigma={self.sigma:.4g}, {traits})"
+        planes = list(self.planes.flat)
+        level = f"sigma={self.sigma:.4g}"
+        if len(planes) > 1:
+            sigmas = [plane.sigma for plane in planes]
+            level += f", from {min(sigmas):.4g} to {max(sigmas):.4g} over {len(planes)} planes"
+        traits = set().union(*(plane.traits() for plane in planes))
+        names = sorted(traits) if traits & {"correlated", "striped"} else ["white", *traits]
+        return f"Noise({level}, {', '.join(names)})"
 
 
 def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -78,7 +170,8 @@ def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _regrouped(noise: Noise, groups: int, joint: int) -> np.ndarray:
     found = noise.planes.shape[-1], noise.joint
-    if found == (groups, joint):
+    suits_any = found == (1, 1) and all(plane.spectrum is None for plane in noise.planes.flat)
+    if found == (groups, joint) or suits_any:
         return noise.planes
     if found == (joint, groups) and joint == 1:
         return np.frompyfunc(PlaneNoise.of_channel, 2, 1)(noise.planes, np.arange(groups))

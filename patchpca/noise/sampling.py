@@ -1,49 +1,57 @@
 """The blocks of a plane that its noise is read from. Their places depend on its size alone."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
+from patchpca.precision import float64_device
 
-BLOCK = 8
-_MOST_BLOCKS = 4096
+BLOCK = 16
+MOST_BLOCKS = 512
 _GOLDEN = (math.sqrt(5) - 1) / 2
-
-
-def sample_lines(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and the columns, each (count, block side), whose crossings are the blocks."""
-    most_down, most_across = (max(size // 4 - 1, 1) for size in (height, width))
-    down = min(max(round(math.sqrt(_MOST_BLOCKS * height / width)), 1), most_down, _MOST_BLOCKS)
-    return _lines(height, down), _lines(width, min(_MOST_BLOCKS // down, most_across))
-
-
-def _lines(size: int, count: int) -> np.ndarray:
-    side = min(BLOCK, size)
-    index = np.arange(count)
-    # Uneven steps miss periodic patterns, and odd starts miss JPEG's grid, where noise hides.
-    starts = ((index + index * _GOLDEN % 1) * (size - side + 1) / count).astype(int) | 1
-    return np.minimum(starts, size - side)[:, None] + np.arange(side)
-
-
-def sample_blocks(plane: Array) -> Tensor:
-    """The blocks of `plane` (c, H, W), on the CPU, as (c, block rows, block columns, count)."""
-    rows, cols = sample_lines(*plane.shape[1:])
-    strips = [as_tensor(plane[:, row[0] : row[-1] + 1]) for row in rows]
-    signed = _SIGNED.get(strips[0].dtype, strips[0].dtype)
-    places = torch.from_numpy(cols.ravel()).to(strips[0].device)
-    mosaic = torch.cat([strip.view(signed)[:, :, places] for strip in strips], 1)
-    return as_blocks(mosaic.cpu().view(strips[0].dtype), rows, cols)
-
-
 # torch cannot index its wider unsigned types on every device.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def as_blocks(mosaic: Tensor, rows: np.ndarray, cols: np.ndarray) -> Tensor:
-    """Rearrange the crossings (c, rows.size, cols.size) into blocks of floats."""
-    blocks = mosaic.reshape(len(mosaic), *rows.shape, *cols.shape).permute(0, 2, 4, 1, 3)
-    exact = torch.float32 if mosaic.itemsize < 4 or mosaic.dtype == torch.float32 else torch.float64
-    return torch.empty(blocks.shape, dtype=exact, device="cpu").copy_(blocks).flatten(3)
+@lru_cache(maxsize=64)
+def sample_lines(height: int, width: int, most: int = MOST_BLOCKS) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the columns, in runs of `BLOCK`, whose crossings are the blocks."""
+    most_down, most_across = (max(2 * size // BLOCK - 1, 1) for size in (height, width))
+    down = max(round(math.sqrt(most * height / width)), 1)
+    down = min(max(down, most // most_across), most_down, most)
+    return _lines(height, down), _lines(width, min(most // down, most_across))
+
+
+def _lines(size: int, count: int) -> np.ndarray:
+    index = np.arange(count)
+    # Uneven steps keep the blocks out of step with periodic patterns and with JPEG's grid.
+    starts = (index + (0.5 + index * _GOLDEN) % 1) * (max(size - BLOCK, 0) + 1) / count
+    lines = (starts.astype(int)[:, None] + np.arange(BLOCK)).ravel()
+    # A side shorter than a block is mirrored, which is also how the denoiser sees it.
+    return size - 1 - np.abs(lines % max(2 * size - 2, 1) - (size - 1))
+
+
+def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
+    """The sampled blocks of `planes` (..., H, W), side by side in the same kind of array."""
+    rows, cols = sample_lines(*planes.shape[-2:], most)
+    if isinstance(planes, Tensor):
+        down, across = (torch.from_numpy(lines).to(planes.device) for lines in (rows, cols))
+        signed = planes.view(_SIGNED.get(planes.dtype, planes.dtype))
+        return signed[..., down[:, None], across].view(planes.dtype)
+    if len(rows) * planes.shape[-1] <= len(cols) * planes.shape[-2] * 4:
+        return planes[..., rows, :][..., cols]
+    return planes[..., cols][..., rows, :]
+
+
+def as_blocks(mosaic: Array) -> Tensor:
+    """A mosaic (c, H, W) as (count, c, BLOCK, BLOCK), in a float type that holds its values."""
+    pixels = as_tensor(mosaic).detach()
+    blocks = pixels.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK)).permute(1, 3, 0, 2, 4)
+    exact = torch.float32 if pixels.itemsize < 4 or pixels.dtype == torch.float32 else torch.float64
+    device = float64_device(pixels.device) if exact == torch.float64 else pixels.device
+    blocks = blocks.to(device).to(exact, memory_format=torch.contiguous_format, copy=True)
+    return blocks.flatten(0, 1)

@@ -26,11 +26,14 @@ def blurred(picture: Tensor, down: float, across: float | None = None) -> Tensor
     """A Gaussian blur with these standard deviations, which keeps constants at the edges."""
 
     def matrix(size: int, deviation: float) -> Tensor:
-        apart = (torch.arange(size)[:, None] - torch.arange(size)) / max(deviation, 1e-3)
-        return F.normalize((-apart.square().clamp_max(60) / 2).exp(), 1)
+        apart = torch.arange(1 - size, size) / max(deviation, 1e-3)
+        rows = ((-apart.square() / 2).exp() * (apart.abs() < 5)).unfold(0, size, 1).flip(0)
+        return rows / rows.sum(1, keepdim=True)
 
     height, width = picture.shape[1:]
-    return matrix(height, down) @ picture @ matrix(width, down if across is None else across).T
+    first = matrix(height, down)
+    second = first if across is None and width == height else matrix(width, across or down)
+    return first @ picture @ second.T
 
 
 def resized(picture: Tensor, height: int, width: int, mode: str = "bicubic") -> Tensor:

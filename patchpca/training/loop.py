@@ -1,6 +1,6 @@
 """Fitting the adaptive model: gradient descent on the error of the denoised crops."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,10 @@ from patchpca.models.cascade import Grid, Pass
 from patchpca.ops import checks
 from patchpca.rules.separable import SEPARABLE_STRIDE
 from patchpca.training import DEFAULT_STEPS
-from patchpca.training.cascade import TrainableCascade
 from patchpca.training.crops import Crops
 from patchpca.training.optimizer import RotatedAdam
 from patchpca.training.passes import NATIVE_BATCH
+from patchpca.training.trainable import TrainableCascade
 
 # The scale of each pass. Coarse passes come first: patch means pass unchanged, so only they remove
 # blotches. One channel has no colour to lean on and costs less, so it gets more passes.
@@ -63,20 +63,18 @@ def white_noise_loss(model: TrainableCascade, crops: Crops, count: int, turn: bo
 
 
 def descend(
-    modules: Sequence[nn.Module],
+    rates: Mapping[nn.Module, float],
     loss: Callable[[bool], Tensor],
     steps: int,
-    rate: float = LEARNING_RATE,
     progress: Progress = lambda: None,
 ) -> None:
-    """Lower `loss`, which is told whether the bases learn on this step."""
-    optimizer = RotatedAdam(weight for module in modules for weight in module.parameters())
+    """Lower `loss` by moving each module at its rate. It is told when the bases learn."""
+    optimizers = [RotatedAdam(one, isinstance(one, TrainableCascade)) for one in rates]
     for step in range(steps):
         with torch.enable_grad():
             loss(step % _TURN_EVERY == 0).backward()
-        for module in modules:
-            nn.utils.clip_grad_norm_(module.parameters(), 1)
-        optimizer.step(rate * min((step + 1) / 50, 1, 1.5 * (1 - step / steps)))
+        for optimizer, rate in zip(optimizers, rates.values(), strict=True):
+            optimizer.step(rate * min((step + 1) / 50, 1, 1.5 * (1 - step / steps)))
         progress()
 
 
@@ -104,5 +102,5 @@ def train(
     def loss(turn: bool) -> Tensor:
         return white_noise_loss(model, crops, batch_size, turn)
 
-    descend([model], loss, steps, progress=progress)
+    descend({model: LEARNING_RATE}, loss, steps, progress)
     return model.cpu().passes()

@@ -1,23 +1,20 @@
 """Adam in the principal axes of each matrix's gradients (SOAP: Vyas et al., 2024).
 
-The rule's features are strongly correlated, which slows plain Adam down by more than half. A
-parameter of three or more axes is taken as a stack of matrices.
+The rule's features are strongly correlated, which slows plain Adam down by more than half.
 """
 
-from collections.abc import Iterable
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _MOMENTUM, _MEMORY = 0.9, 0.98
 _SAMPLE_EVERY = 3  # steps between the gradients from which the axes are found
 
 
 class _Moments:
-    def __init__(self, parameter: Tensor) -> None:
+    def __init__(self, parameter: Tensor, matrices: bool) -> None:
         self.parameter, self.steps = parameter, 0
         self.mean, self.power = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        sides = parameter.shape[-2:] if parameter.ndim > 2 else ()
+        sides = parameter.shape[-2:] if matrices else ()
         self.scatters = [parameter.new_zeros(*parameter.shape[:-2], side, side) for side in sides]
         self.axes = [torch.eye(side, device=parameter.device) for side in sides]
 
@@ -39,12 +36,15 @@ class _Moments:
 
 
 class RotatedAdam:
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.moments = [_Moments(parameter) for parameter in parameters]
+    def __init__(self, module: nn.Module, stacked: int = 0) -> None:
+        """`stacked` counts the first axes of each parameter that only list separate ones."""
+        self.module = module
+        self.moments = [_Moments(one, one.ndim >= stacked + 2) for one in module.parameters()]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the parameters that have a gradient, and clear it."""
+        nn.utils.clip_grad_norm_(self.module.parameters(), 1)
         for moments in self.moments:
             parameter = moments.parameter
             if parameter.grad is not None:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from patchpca.dct import dct_matrix
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.conditioning import noise_code
+from patchpca.noise.bands import NoiseShape, band_shares
 from patchpca.noise.description import CELL
-from patchpca.noise.spectrum import NoiseShape, band_shares
 from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
 from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, SeparableRule
 from patchpca.training.passes import Operands, patch_axis, removed_by_pass

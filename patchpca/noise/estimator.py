@@ -1,0 +1,130 @@
+"""The small fitted network that reads the noise from the statistics of a plane's blocks.
+
+It scores each block, averages the blocks in several ways that it has learnt, such as by favouring
+the flat or the dark ones, and reads the noise from those averages. All that it sees is relative to
+the plane's own level of detail, so it needs no range of values.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from patchpca.noise.bands import BANDS, RINGS
+from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics
+
+# The noise is described at the lowest value, at these quantiles of brightness, and at the highest.
+KNOT_QUANTILES = (0.08, 0.35, 0.65, 0.92)
+KNOTS = len(KNOT_QUANTILES) + 2
+HEADS, _VALUES, _WIDTH = 8, 32, 80
+_LOWEST, _HIGHEST = -14, 10  # the log energies that it tells apart, relative to the level
+ENOUGH_BLOCKS = 64  # more than this many leave it no surer
+# Channels whose log levels differ by less than this start out with the same gain.
+_LIKE_LEVELS = 1.0
+
+
+class Features(NamedTuple):
+    """Of one plane, or with a first axis of planes."""
+
+    blocks: Tensor  # (N, F); a row of zeros for a block that is not usable
+    brightness: Tensor  # (N,), NaN for a block that is not usable
+    levels: Tensor  # (C,), the log energy of each channel's fine detail
+
+
+class Reading(NamedTuple):
+    """The noise of B planes. Variances are in the units of the pixels."""
+
+    log_variance: Tensor  # (B,), as measured
+    log_spectrum: Tensor  # (B, C, BANDS), of the noise to remove, which is less when in doubt
+    log_gains: Tensor  # (B, C)
+    log_curve: Tensor  # (B, KNOTS), the variance at each knot over that at the inner ones
+    clipped: Tensor  # (B,), the log odds that noise was clipped at the lowest or highest value
+
+
+def features(found: Statistics) -> Features:
+    spectral, local, level, shapes, values = found
+    channels = level.shape[1]
+    levels = _lower_median(level)
+    levels = torch.where(levels.isnan(), levels.nan_to_num(-torch.inf).amax(), levels)
+    top = levels.amax()
+    brightness, low, high = values[:, :channels].mean(1), values[:, -2], values[:, -1]
+    usable = ~brightness.isnan()
+    lowest, highest = low.nan_to_num(torch.inf).amin(), high.nan_to_num(-torch.inf).amax()
+    gaps = torch.stack([low - lowest, highest - high, brightness - lowest, highest - brightness], 1)
+    energies = [
+        spectral.flatten(1) - top,
+        (local - levels[:, None]).flatten(1),
+        2 * gaps.log().float() - top - 2,
+        (levels - top).expand(len(values), -1),
+    ]
+    rank = 2 * (brightness[:, None] > brightness).sum(1, keepdim=True) / usable.sum() - 1
+    rows = torch.cat(
+        [torch.cat(energies, 1).clamp(_LOWEST, _HIGHEST) / 3, shapes, rank, rank**2], 1
+    )
+    return Features(torch.where(usable[:, None], rows, 0), brightness, levels)
+
+
+def _lower_median(x: Tensor) -> Tensor:
+    """Down the columns, without NaN. torch's own refuses a GPU when asked to be deterministic."""
+    return x.sort(0)[0].gather(0, (~x.isnan()).sum(0, keepdim=True) // 2)[0]
+
+
+def knots_of(brightness: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+    inner = brightness.nanquantile(brightness.new_tensor(KNOT_QUANTILES))
+    return torch.cat([lowest[None], inner, highest[None]])
+
+
+class Estimator(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+        inputs = channels * (SPECTRAL + LOCAL + 1) + SHAPES + 6
+        self.sizes = [1, channels * BANDS, channels, KNOTS, 1]
+        pooled = HEADS * _VALUES + 1
+        self.block_layers = nn.ModuleList([nn.Linear(inputs, _WIDTH), nn.Linear(_WIDTH, _WIDTH)])
+        self.block_output = nn.Linear(inputs + _WIDTH, HEADS + _VALUES)
+        self.plane_layers = nn.ModuleList([nn.Linear(pooled, _WIDTH), nn.Linear(_WIDTH, _WIDTH)])
+        self.plane_output = nn.Linear(pooled + _WIDTH, sum(self.sizes))
+        nn.init.zeros_(self.plane_output.weight)
+
+    def pooled(self, blocks: Tensor, usable: Tensor) -> Tensor:
+        """(B, HEADS · values) from the features (B, N, F) of the blocks that are `usable`."""
+        out = _with_shortcut(blocks, self.block_layers, self.block_output)
+        scores = out[..., :HEADS].masked_fill(~usable[..., None], -1e30)
+        return (scores.mT.softmax(2) @ out[..., HEADS:]).flatten(1)
+
+    def read(self, pooled: Tensor, count: Tensor, levels: Tensor) -> Reading:
+        """`count` is the number of usable blocks in each plane."""
+        doubt = (ENOUGH_BLOCKS / count.clamp(1, ENOUGH_BLOCKS)).log()[:, None] / 2
+        out = _with_shortcut(torch.cat([pooled, doubt], 1), self.plane_layers, self.plane_output)
+        variance, spectrum, gains, curve, clipped = out.split(self.sizes, 1)
+        top = levels.amax(1, keepdim=True)
+        spectrum = spectrum.unflatten(1, (-1, BANDS))
+        # One output moves all the bands together, and stripes are absent until they are found.
+        spectrum = variance[..., None] + spectrum
+        spectrum = torch.cat([spectrum[..., : len(RINGS)], spectrum[..., len(RINGS) :] - 3], 2)
+        gains = _bounded(gains - gains.mean(1, keepdim=True), 2) / 2
+        curve = _bounded(curve, 5)
+        return Reading(
+            (top + _bounded(2 * variance, 16))[:, 0],
+            top[..., None] + _bounded(2 * spectrum, 16),
+            F.softshrink(levels - top, _LIKE_LEVELS) / 2 + gains,
+            curve - curve[:, 1:-1].exp().mean(1, keepdim=True).log(),
+            3 * clipped[:, 0],
+        )
+
+    def forward(self, batch: Features) -> Reading:
+        usable = ~batch.brightness.isnan()
+        return self.read(self.pooled(batch.blocks, usable), usable.sum(1), batch.levels)
+
+
+def _with_shortcut(x: Tensor, layers: nn.ModuleList, output: nn.Module) -> Tensor:
+    hidden = x
+    for layer in layers:
+        hidden = F.silu(layer(hidden))
+    return output(torch.cat([x, hidden], -1))
+
+
+def _bounded(x: Tensor, limit: float) -> Tensor:
+    return limit * (x / limit).tanh()

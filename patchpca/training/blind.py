@@ -1,0 +1,76 @@
+"""The losses for denoising with no σ given, on a batch of simulated `Examples`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.noise.bands import RINGS, NoiseShape, total_variance
+from patchpca.noise.clipping import ToneNetwork, cell_statistics, shifted, tone_shift
+from patchpca.noise.description import CELL, interpolated
+from patchpca.noise.estimator import Reading
+from patchpca.training.examples import Examples
+from patchpca.training.loop import squared_errors
+from patchpca.training.trainable import TrainableCascade
+
+# Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
+_NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (0.8 / 255) ** 2
+_HARM = 1.5  # making a channel worse costs this much more than improving it gains
+
+
+def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:
+    found, truth = (found + floor).log(), (truth + floor).log()
+    return F.smooth_l1_loss(found, truth, beta=0.1)
+
+
+def measurement_loss(reading: Reading, batch: Examples) -> Tensor:
+    """For what the estimator reports as fact: the overall level, and whether it was clipped."""
+    floor = _NO_NOISE * batch.scales.square().mean(1)
+    level = _log_error(reading.log_variance.exp(), batch.channel_variance.mean(1), floor)
+    return level + 0.5 * F.binary_cross_entropy_with_logits(reading.clipped, batch.clipped)
+
+
+def description_loss(reading: Reading, batch: Examples) -> Tensor:
+    """For the distance between the noise to remove and the true noise."""
+    floors, overall = _NO_NOISE * batch.scales.square(), batch.channel_variance.mean(1)
+    floor = (floors.mean(1) + 0.01 * overall)[:, None]
+    spectrum, gains = reading.log_spectrum.exp(), (2 * reading.log_gains).exp()
+    scaled = spectrum * gains.mean(1)[:, None, None]
+    rings, stripes = (
+        _log_error(scaled[..., bands], batch.spectrum[..., bands], floor[..., None] / less)
+        for bands, less in ((slice(len(RINGS)), 1), (slice(len(RINGS), None), 2))
+    )
+    channels = _log_error(gains * total_variance(spectrum)[:, None], batch.channel_variance, floors)
+    usable = ~batch.brightness.isnan()
+    curve = interpolated(batch.brightness.nan_to_num().T, batch.knots.T, reading.log_curve.exp().T)
+    found, floor = curve.T * overall[:, None], floor.expand_as(usable)
+    blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
+    return rings + 0.5 * (stripes + channels + blocks)
+
+
+def denoised(model: TrainableCascade, reading: Reading, batch: Examples, turn: bool) -> Tensor:
+    noisy = batch.clean + batch.noise
+    brightness = F.avg_pool2d(noisy.mean(0).permute(2, 0, 1), CELL).permute(1, 2, 0)
+    variance = interpolated(brightness, batch.knots.T, reading.log_curve.exp().T)
+    shape = NoiseShape(reading.log_spectrum.exp(), reading.log_gains.exp())
+    return model(noisy, variance, shape, turn)
+
+
+def error_loss(result: Tensor, batch: Examples) -> Tensor:
+    """The log of the error that is left, and more for each channel that is worse than it was."""
+    after, before = (
+        squared_errors(error) / batch.scales.T**2 for error in (result - batch.clean, batch.noise)
+    )
+    # A clean picture may change invisibly. Faint noise has to be removed all the same.
+    floor = _INVISIBLE * torch.where(before.mean(0) > 0, 0.1, 1) + 0.02 * before.mean(0)
+    harm = ((after + floor) / (before + floor)).log().relu().mean()
+    return ((after.mean(0) + floor) / (before.mean(0) + floor)).log().mean() + _HARM * harm
+
+
+def tone_loss(network: ToneNetwork, result: Tensor, batch: Examples) -> Tensor:
+    noisy, result = (x.permute(3, 0, 1, 2) for x in (batch.clean + batch.noise, result))
+    low, high = (batch.knots[:, end, None, None, None] for end in (0, -1))
+    # The crops are stored in 16 bits, which moves their pixels slightly off the limits.
+    for limit in (low, high):
+        noisy = torch.where((noisy - limit).abs() < 1e-3, limit, noisy)
+    shift = tone_shift(network, cell_statistics(noisy, result, low, high))
+    return error_loss(shifted(result, shift, low, high).permute(1, 2, 3, 0), batch)

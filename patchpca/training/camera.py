@@ -1,0 +1,120 @@
+"""A simulated camera: a noisy colour mosaic, developed as a phone or a still camera would."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchpca.training.chance import Chance
+from patchpca.training.filters import blurred, luma, mixed, through_jpeg
+
+
+def _to_linear(picture: Tensor) -> Tensor:
+    return torch.where(picture < 0.04045, picture / 12.92, ((picture + 0.055) / 1.055) ** 2.4)
+
+
+def _to_srgb(light: Tensor) -> Tensor:
+    return torch.where(light < 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
+def bayer_masks(chance: Chance, height: int, width: int) -> Tensor:
+    """(3, height, width), 1 where the sensor measures that colour."""
+    down = (torch.arange(height)[:, None] + chance.below(2)) % 2
+    colour = down + (torch.arange(width) + chance.below(2)) % 2
+    return (colour == torch.arange(3)[:, None, None]).float()
+
+
+def _either_side(x: Tensor, step: int, dim: int) -> Tensor:
+    return (x.roll(step, dim) + x.roll(-step, dim)) / 2
+
+
+class _Demosaicking(NamedTuple):
+    """From bilinear interpolation, with all three at 0, to one that follows edges."""
+
+    sharpness: float  # how much of red's and blue's curvature green takes on
+    steering: float  # how strongly green is interpolated along the smoother direction
+    guidance: float  # how much of green's detail red and blue take on
+
+    def __call__(self, raw: Tensor, masks: Tensor) -> Tensor:
+        guesses, roughness = [], []
+        for dim in (0, 1):
+            curvature = raw - _either_side(raw, 2, dim)
+            guesses.append(_either_side(raw, 1, dim) + self.sharpness * curvature / 2)
+            step = (raw.roll(1, dim) - raw.roll(-1, dim)).abs() + 2 * curvature.abs()
+            roughness.append(step + _either_side(step, 1, 1 - dim) + 1e-7)
+        across = (self.steering * (roughness[0] / roughness[1]).log()).sigmoid()
+        green = torch.lerp(torch.lerp(*guesses, across), raw, masks[1])
+        others = (raw - self.guidance * green) * masks[::2]
+        for dim in (1, 2):
+            others = others + _either_side(others, 1, dim)
+        red, blue = others + self.guidance * green
+        return torch.stack([red, green, blue])
+
+
+class _Finishing(NamedTuple):
+    """A camera's own noise reduction and sharpening."""
+
+    colour_radius: float
+    colour_kept: float
+    radius: float
+    threshold: float  # detail weaker than this many times the noise is smoothed
+    kept: float
+    sharpening: float
+    sharpening_radius: float
+
+    def __call__(self, picture: Tensor, noise: float, missing: float) -> Tensor:
+        """`missing` is the noise that this picture lacks, which it is smoothed as if it had."""
+        grey = luma(picture)
+        colour = picture - grey
+        colour = torch.lerp(blurred(colour, self.colour_radius), colour, self.colour_kept)
+        smooth = blurred(grey, self.radius)
+        detail = blurred((grey - smooth).square(), 1.5) + missing**2
+        share = detail / (detail + (self.threshold * noise) ** 2 + 1e-12)
+        grey = torch.lerp(smooth, grey, self.kept + (1 - self.kept) * share)
+        return grey + self.sharpening * (grey - blurred(grey, self.sharpening_radius)) + colour
+
+
+def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tensor, Tensor]:
+    """An 8-bit photo of `scene` (3, H, W), and the same photo with no noise and no JPEG."""
+    masks = bayer_masks(chance, *scene.shape[1:])
+    crosstalk = torch.tensor([[0, 0.6, 0.1], [0.2, 0, 0.25], [0.05, 0.6, 0]])
+    crosstalk = crosstalk * chance.uniform(0.3, 1.3) * (0.35 * chance.randn(3, 3)).exp()
+    colour_matrix = torch.diag(1 + crosstalk.sum(1)) - crosstalk
+    balance = torch.tensor([chance.uniform(1.2, 2.5), 1, chance.uniform(1.3, 2.6)])[:, None, None]
+    light = _to_linear(scene) * chance.pick({1: 1, chance.log_uniform(0.06, 2): 1.5})
+    raw = (mixed(colour_matrix.inverse(), light) / balance * masks).sum(0).clamp_min(0)
+
+    finishes = chance.happens(0.55)
+    shot = chance.log_uniform(2e-4, 0.03) if noisy else chance.log_uniform(1e-6, 2e-5)
+    read = shot * chance.log_uniform(0.5, 4)
+    noise = (shot * raw + read**2).sqrt() * chance.randn(*raw.shape)
+    if chance.happens(0.2):
+        noise += read * chance.uniform(0, 0.25) * chance.randn(len(raw), 1)
+    floor = chance.pick({0: 2, -1: 1})  # whether the black level cuts the noise off
+    demosaic = _Demosaicking(
+        *chance.pick({(0, 0, 0): 0.1, (1, 0, 0.8): 0.2, (1, 8, 1): 0.4, (0.5, 2, 1): 0.3})
+    )
+    contrast = chance.pick({0: 1, chance.uniform(0, 1): 1})
+
+    def developed(raw: Tensor) -> Tensor:
+        balanced = (raw.clamp(floor, 1) * (balance * masks).sum(0)).clamp_max(1)
+        picture = _to_srgb(mixed(colour_matrix, demosaic(balanced, masks)).clamp(0, 1))
+        return torch.lerp(picture, picture * picture * (3 - 2 * picture), contrast)
+
+    photo, clean = developed(raw + noise), developed(raw)
+    if finishes:
+        finish = _Finishing(
+            colour_radius=chance.log_uniform(0.8, 5),
+            colour_kept=chance.pick({0: 2, chance.uniform(0, 0.5): 1}),
+            radius=chance.uniform(0.6, 1.8),
+            threshold=chance.pick({0: 1, chance.log_uniform(0.4, 2.5): 3}),
+            kept=chance.uniform(0, 0.5),
+            sharpening=chance.uniform(0, 1.2),
+            sharpening_radius=chance.uniform(0.7, 2),
+        )
+        level = float(luma(photo - clean).std())
+        photo, clean = finish(photo, level, 0), finish(clean, level, 0.7 * level).clamp(0, 1)
+    if chance.happens(0.8 if finishes else 0.1):
+        quality = round(100 - chance.log_uniform(1, 25))
+        return through_jpeg(photo, quality, chance.below(3)), clean
+    return (photo.clamp(0, 1) * 255).round() / 255, clean

@@ -1,0 +1,149 @@
+"""A stock of simulated examples, reduced to what fitting needs so that many fit in memory."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca.geometry import gather, source_indices
+from patchpca.noise.bands import colour_axes, ring_weights
+from patchpca.noise.blocks import statistics
+from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, features, knots_of
+from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
+from patchpca.training.chance import Chance
+from patchpca.training.filters import mixed
+from patchpca.training.simulator import Pair, Simulator
+
+CROP, _CROPS, _BLOCKS = 64, 2, 144
+_SIDES = {240: 1, 176: 3, 128: 3}
+_SMALL_SHARE, _THIN_SHARE, _RESCALED_SHARE = 0.07, 0.015, 0.12
+
+
+class Examples(NamedTuple):
+    """Every field has a first axis of examples."""
+
+    blocks: Tensor  # the fields of `Features`
+    brightness: Tensor
+    levels: Tensor
+    knots: Tensor
+    clean: Tensor  # (crops, C, CROP, CROP), before the channels are multiplied by `scales`
+    noise: Tensor
+    scales: Tensor  # (C,)
+    block_variance: Tensor  # (N,), of the true noise
+    channel_variance: Tensor  # (C,)
+    spectrum: Tensor  # (C, BANDS), of the true noise with every channel's variance made the mean
+    clipped: Tensor
+
+    @classmethod
+    def simulate(cls, simulator: Simulator, count: int) -> Self:
+        return cls.of((_example(simulator) for _ in iter(int, 1)), count)
+
+    @classmethod
+    def of(cls, examples: Iterable["Examples | None"], count: int) -> Self:
+        stock: list[Tensor] = []
+        for index, example in zip(range(count), filter(None, examples), strict=False):
+            stock = stock or [field.new_empty((count, *field.shape)) for field in example]
+            for whole, field in zip(stock, example, strict=True):
+                whole[index] = field
+        return cls(*stock)
+
+    def draw(self, count: int, generator: torch.Generator, crops: bool = True) -> Self:
+        """A batch, in float32. `clean` and `noise` are one crop of each, as (C, H, W, count).
+
+        Each time it holds other blocks of an example, so the estimator cannot learn it by heart.
+        """
+        chosen = torch.randint(len(self.blocks), (count,), generator=generator)
+        order = torch.rand(count, _BLOCKS, generator=generator) + self.brightness[chosen].isnan()
+        seen = chosen[:, None], order.argsort(1)[:, :ENOUGH_BLOCKS]
+        which, flip = torch.randint(_CROPS * 2, (2,), generator=generator).tolist()
+
+        def part(name: str, field: Tensor) -> Tensor:
+            if name not in ("clean", "noise"):
+                return field[seen if name.startswith(("block", "bright")) else chosen].float()
+            if not crops:
+                return torch.empty(0)
+            crop = field[chosen, which % _CROPS].flip([(2,), (3,), (2, 3), ()][flip])
+            return (crop * self.scales[chosen, :, None, None]).permute(1, 2, 3, 0).contiguous()
+
+        return type(self)(*map(part, self._fields, self))
+
+    @property
+    def features(self) -> Features:
+        return Features(self.blocks, self.brightness, self.levels)
+
+
+def _example(simulator: Simulator) -> Examples | None:
+    chance = simulator.chance
+    pair = _of_any_size(chance, simulator.draw(chance.pick(_SIDES)))
+    scales = torch.ones(simulator.channels)
+    if not pair.clipped and chance.happens(_RESCALED_SHARE):  # bands in units of their own
+        scales = (chance.log_uniform(0.3, 3) * chance.randn(len(scales))).exp()
+        scales /= scales.max()
+    noisy, noise = (x * scales[:, None, None] for x in (pair.noisy, pair.noisy - pair.clean))
+    found = statistics(as_blocks(mosaic_of(noisy, _BLOCKS)))
+    blocks, brightness, levels = features(found)
+    if brightness.isnan().all():
+        return None
+    values = found.values[~brightness.isnan()]
+    lowest, highest = values[:, -2].min(), values[:, -1].max()
+    squares = as_blocks(mosaic_of(noise, _BLOCKS)).square().mean((2, 3))
+    variance = squares[~brightness.isnan()].mean(0)
+    cut_off = ((noisy == lowest) | (noisy == highest)) & (noise.abs() > 0.004)
+    spare = _BLOCKS - len(blocks)
+    clean, crop_noise = _crops(chance, torch.stack([pair.clean, pair.noisy - pair.clean]))
+    return Examples(
+        torch.nn.functional.pad(blocks, (0, 0, 0, spare)).half(),
+        torch.nn.functional.pad(brightness, (0, spare), value=torch.nan),
+        levels,
+        knots_of(brightness, lowest, highest),
+        clean.half(),
+        crop_noise.half(),
+        scales,
+        torch.nn.functional.pad(squares.mean(1), (0, spare)),
+        variance,
+        _spectrum(noise * (variance.mean() / variance.clamp_min(1e-20)).sqrt()[:, None, None]),
+        torch.tensor(pair.clipped and float(cut_off.float().mean()) > 1e-3),
+    )
+
+
+def _of_any_size(chance: Chance, pair: Pair) -> Pair:
+    height, width = pair.noisy.shape[1:]
+    if chance.happens(_SMALL_SHARE):
+        height, width = (round(chance.log_uniform(BLOCK, 80)) for _ in range(2))
+    elif chance.happens(_THIN_SHARE):
+        height = round(chance.log_uniform(1, BLOCK))
+        height, width = (height, width) if chance.happens(0.5) else (width, height)
+    top = chance.below(max(pair.noisy.shape[1] - height, 0) + 1)
+    part = (..., slice(top, top + height), slice(width))
+    return Pair(pair.noisy[part], pair.clean[part], pair.clipped)
+
+
+def _crops(chance: Chance, both: Tensor) -> Tensor:
+    """(2, crops, C, CROP, CROP) from (2, C, H, W), which is mirrored if it is too small."""
+    crops = []
+    for _ in range(_CROPS):
+        starts = {dim: chance.below(max(both.shape[dim] - CROP, 0) + 1) for dim in (2, 3)}
+        lines = (source_indices(both, dim, at, at + CROP, "reflect") for dim, at in starts.items())
+        crops.append(gather(both, *lines))
+    return torch.stack(crops, 1)
+
+
+def _spectrum(noise: Tensor) -> Tensor:
+    axes = mixed(colour_axes(len(noise)), noise)[:, :128, :128]
+    rows, cols = axes.mean(2, keepdim=True), axes.mean(1, keepdim=True)
+    variances = torch.stack([line.var((1, 2), correction=0) for line in (rows, cols)], 1)
+    stripes = (variances - 4 * variances.flip(1)).relu()
+    for line, present in zip((rows, cols), stripes.T > 0, strict=True):
+        axes = axes - line * present[:, None, None]
+    power = torch.fft.fft2(axes - axes.mean((1, 2), keepdim=True), norm="ortho").abs().square()
+    return torch.cat([power.flatten(1) @ _ring_means(*power.shape[1:]), stripes], 1)
+
+
+@cache
+def _ring_means(height: int, width: int) -> Tensor:
+    radius = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.fftfreq(width)).ravel()
+    weights = (ring_weights(radius) + 1e-9) * (radius[:, None] > 0)
+    return torch.from_numpy(weights / weights.sum(0)).float()
