@@ -49,11 +49,12 @@ class Columns {
     for (int x = begin; x < end; ++x) to[x] += from[x - begin];
   }
 
-  void fetch_ahead(int64_t image, int channel, int64_t y) const {
+  // The part of row `y` that lies in one piece in memory, as its start and its length.
+  std::pair<const float*, int> run(int64_t image, int channel, int64_t y) const {
     const int64_t offset = in_.row_offset(y);
-    if (offset < 0 || run_begin_ == run_end_ || in_.col_stride != 1) return;
+    if (offset < 0 || run_begin_ == run_end_ || in_.col_stride != 1) return {in_.data, 0};
     const float* row = in_.data + image * in_.batch_stride + channel * in_.channel_stride + offset;
-    prefetch(row + offsets_[run_begin_], run_end_ - run_begin_);
+    return {row + offsets_[run_begin_], run_end_ - run_begin_};
   }
 
  private:

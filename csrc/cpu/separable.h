@@ -37,6 +37,37 @@ class Ring {
   Buffer values_;
 };
 
+// Cache lines that will soon be needed. A tile's rows are too short for the processor to foresee,
+// and asking for them all at once would stall it, so they are fetched one by one amid arithmetic.
+class Upcoming {
+ public:
+  void clear() { count_ = fetched_ = 0; }
+  void add(const float* from, int count) {
+    if (count == 0) return;
+    const int lines = ceil_div(count, 16);
+    if (int(lines_.size()) < count_ + lines + 1 + kBatch)
+      lines_.resize(count_ + lines + 1 + kBatch);
+    const float** to = lines_.data() + count_;
+    for (int i = 0; i < lines; ++i) to[i] = from + 16 * i;
+    to[lines] = from + count - 1;
+    count_ += lines + 1;
+  }
+
+  // A function that fetches line i of the next kBatch. Beyond the list it fetches stale addresses,
+  // which does no harm.
+  auto fetcher() {
+    const float* const* lines = lines_.data() + fetched_;
+    const int step = fetched_ < count_;
+    fetched_ = std::min(fetched_ + kBatch, count_);
+    return [=](int i) __attribute__((always_inline)) { __builtin_prefetch(lines[i * step], 0, 2); };
+  }
+
+ private:
+  static constexpr int kBatch = kPatchPixels * kVectors;
+  std::vector<const float*> lines_ = std::vector<const float*>(kBatch);
+  int count_ = 0, fetched_ = 0;
+};
+
 // The cells of the result, cut into tiles. Each patch and each sum is computed alike in any tile,
 // so the thread count, which sets only the tiles' heights, never changes a bit.
 struct SeparablePlan {
@@ -95,6 +126,7 @@ class SeparableWorker {
       read(row);
       if (a_.levels.data) sum_levels(row);
       if (row > 0) find_sigmas(row - 1);
+      foresee(row);
       const int ready = row * pitch_;
       for (; row == rows + 1 ? done < ready : done + kStrip <= ready; done += kStrip) shrink(done);
       for (; written <= rows && (written + 1) * pitch_ <= done; ++written) write(written);
@@ -133,7 +165,6 @@ class SeparableWorker {
         float* to = lines + int64_t(c) * line;
         store(to + line - kLanes, Vec{});
         columns_.read(to, image_, c, at);
-        columns_.fetch_ahead(image_, c, at + kCell);
         if (!a_.coarse.data) continue;
         const float* change =
             enlarger_.row(image_ * channels_ + c, a_.in.rows[at], source_begin_, source_end_);
@@ -151,6 +182,25 @@ class SeparableWorker {
       }
     }
     upper_.wrap(row * pitch, pitch);
+  }
+
+  // Lists the memory of the next row to be read, and of the one that this row completes.
+  NOINLINE void foresee(int row) {
+    upcoming_.clear();
+    const int64_t left = std::max<int64_t>(int64_t(left_ + 1) * kCell - a_.left, 0);
+    const int width = int(std::min<int64_t>(kCell * (pitch_ - 2), a_.out.width - left));
+    if (width < 64) return;  // then the rows follow each other in memory, or are few
+    for (int c = 0; c < channels_; ++c) {
+      for (int y = 0; y < kCell; ++y) {
+        const auto [pixels, count] = columns_.run(image_, c, int64_t(top_ + row + 1) * kCell + y);
+        upcoming_.add(pixels, count);
+        const int64_t at = int64_t(top_ + row - 1) * kCell + y - a_.top;
+        if (row < 2 || at < 0 || at >= a_.out.height) continue;
+        const int64_t to = ((image_ * channels_ + c) * a_.out.height + at) * a_.out.width + left;
+        upcoming_.add(a_.out.data + to, width);
+        if (a_.noisy) upcoming_.add(a_.noisy + to, width);
+      }
+    }
   }
 
   // The squared levels of each cell of this row, summed.
@@ -215,7 +265,7 @@ class SeparableWorker {
     }
     finder_.think();
     for (int c = 0; c < channels_; ++c) {
-      const float* noise = finder_.noise(c);
+      const float* noise = finder_.noise(c, upcoming_.fetcher());
       for (int v = 0; v < kVectors; ++v, noise += kLanes) {
         float* halves[] = {upper_.at(c * kPlanes, above[v]), lower_.at(c * kPlanes, above[v])};
         NO_UNROLL for (int across = 0; across < kSide; ++across) {
@@ -258,9 +308,6 @@ class SeparableWorker {
         mix_lines(removed, unmix + c * channels_, lines_, channels_, line_, end);
         write_result(a_, to + begin, pixels(row, y) + int64_t(c) * line + begin, removed + begin,
                      end - begin);
-        if (at + kCell >= a_.out.height) continue;
-        prefetch(a_.out.data + to + begin + kCell * a_.out.width, end - begin);
-        if (a_.noisy) prefetch(a_.noisy + to + begin + kCell * a_.out.width, end - begin);
       }
     }
   }
@@ -272,6 +319,7 @@ class SeparableWorker {
   Ring upper_, lower_, sigmas_;
   Columns columns_;
   Enlarger enlarger_;
+  Upcoming upcoming_;
   Buffer pixels_, lines_, phases_, squares_;
   std::vector<float> column_sums_;
   int64_t image_ = 0;

@@ -68,7 +68,7 @@ class LineWorker {
     }
     finder_.think();
     for (int c = 0; c < channels_; ++c) {
-      const float* noise = finder_.noise(c);
+      const float* noise = finder_.noise(c, [](int) {});
       EACH_VECTOR(lane) {
         synthesis_.synthesise(
             GET(k) { return load(noise + k * kStrip + lane); },

@@ -94,11 +94,12 @@ class NoiseFinder {
   INLINE auto put(int c, int lane) const {
     float* to = coefficients(c) + lane;
     const float* inverse_profile = inverse_profile_ + c * Count;
-    const Vec inverse_sigma = load(inverse_sigma_ + lane);
+    const Vec inverse_sigma = load(inverse_sigma_ + lane), limit = limit_;
     return [=](int j, Vec value) __attribute__((always_inline)) {
       const Vec z = value * inverse_sigma * inverse_profile[j];
       store(to + j * kStrip, value);
-      store(to + (Count + j) * kStrip, at_most(z * z, kEnergyLimit));
+      const Vec energy = z * z;
+      store(to + (Count + j) * kStrip, limit < energy ? limit : energy);
     };
   }
 
@@ -134,13 +135,15 @@ class NoiseFinder {
     }
   }
 
-  // `Count` strips, of which the first is zero.
-  NOINLINE const float* noise(int c) {
+  // `Count` strips, of which the first is zero. `meanwhile(i)` is called for each of their vectors.
+  template <class Meanwhile>
+  NOINLINE const float* noise(int c, Meanwhile meanwhile) {
     float* strips = coefficients(c);
     product(
         head_ + c * (kFeatures + 1) * Count, Count, Count, kFeatures + 1, Strips{features_},
         FINISH(j, lane, t) {
           float* at = strips + j * kStrip + lane;
+          meanwhile(j * kVectors + lane / kLanes);
           store(at, quotient(load(at), (1.0f + kOwnShare * load(at + Count * kStrip)) + t * t));
         });
     store_zeros(strips);  // a NaN in this strip must not reach the next
@@ -160,6 +163,7 @@ class NoiseFinder {
   const int channels_, step_;
   Buffer head_, inverse_profile_, strips_, features_;
   const float* bias_ = nullptr;
+  Vec limit_ = splat(kEnergyLimit);  // with a constant, GCC takes two instructions for a minimum
   alignas(64) float inverse_sigma_[kStrip];
 };
 

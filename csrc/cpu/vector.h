@@ -41,11 +41,6 @@ INLINE Vec quotient(Vec a, Vec b) {
 #endif
 }
 
-// Into the second level of cache. Rows of a tile are too short for the processor to foresee.
-INLINE void prefetch(const float* from, int count) {
-  for (int i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
-}
-
 // Calls `body` with a small count as a constant, which lets the compiler unroll and vectorise.
 template <class Body>
 INLINE void with_constant(int count, Body body) {
