@@ -13,22 +13,22 @@ def is_lazy(image: object) -> bool:
     return type(image).__module__.startswith("dask.array")
 
 
-def check_image(image: object) -> None:
+def check_image(image: object, name: str = "image") -> None:
     if isinstance(getattr(image, "_meta", image), np.ma.MaskedArray):  # Dask's sample of a chunk
-        raise TypeError("image is a masked array: fill its masked pixels with NaN instead")
+        raise TypeError(f"{name} is a masked array: fill its masked pixels with NaN instead")
     if not (isinstance(image, np.ndarray | Tensor) or is_lazy(image)):
         raise TypeError(
-            f"image must be a NumPy array, torch tensor or Dask array, not {type(image).__name__}"
+            f"{name} must be a NumPy array, torch tensor or Dask array, not {type(image).__name__}"
         )
     if is_lazy(image) and np.isnan(image.size):  # type: ignore[attr-defined]
-        raise ValueError("image has chunks of unknown size: call its compute_chunk_sizes() first")
+        raise ValueError(f"{name} has chunks of unknown size: call its compute_chunk_sizes() first")
     dtype = image.dtype  # type: ignore[attr-defined]
     if isinstance(dtype, torch.dtype):
         real = not dtype.is_complex and dtype != torch.bool
     else:
         real = dtype.kind in "iuf" and dtype.itemsize <= 8
     if not real:
-        raise TypeError(f"image must hold integers or real floats of up to 64 bits, not {dtype}")
+        raise TypeError(f"{name} must hold integers or real floats of up to 64 bits, not {dtype}")
 
 
 def as_tensor(array: Array) -> Tensor:

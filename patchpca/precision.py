@@ -10,6 +10,7 @@ from torch import Tensor
 LARGEST_VALUE = 1e30
 # Apple's GPUs refuse even to hold a float64 tensor.
 _WITHOUT_FLOAT64 = ("mps",)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def has_float64(device: torch.device) -> bool:
@@ -23,6 +24,11 @@ def float64_device(device: torch.device) -> torch.device:
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_signed(x: Tensor) -> Tensor:
+    """A view to compare or copy `x` by: few of torch's operators take its wider unsigned types."""
+    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:

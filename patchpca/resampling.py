@@ -36,3 +36,25 @@ def patch_rms(levels: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int) -
     variance = F.avg_pool2d(variance.index_select(3, cols), (1, p), (1, stride))[:, 0]
     zero = variance == 0
     return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def levels_of(means: Tensor, curve: Tensor) -> Tensor:
+    """(N, 1, h, w): the root of the variance at the mean of each block's channels.
+
+    `curve` is (2, knots): ascending brightnesses, and the variance at each. It is linear between
+    the knots and level outside them.
+    """
+    knots, variance = curve
+    brightness = sum(means.split(1, 1)[1:], means[:, :1]) / means.shape[1]
+    above = torch.bucketize(brightness.contiguous(), knots, right=True)
+    low, high = (above - 1).clamp_min(0), above.clamp_max(len(knots) - 1)
+    share = torch.where(low == high, 0, (brightness - knots[low]) / (knots[high] - knots[low]))
+    return torch.lerp(variance[low], variance[high], share).sqrt()
+
+
+def repeated(small: Tensor, scale: int, height: int, width: int) -> Tensor:
+    """Each pixel gets the value of its block, or of the last one if its own is not whole."""
+    for dim, size in ((2, height), (3, width)):
+        block = torch.arange(size, device=small.device) // scale
+        small = small.index_select(dim, block.clamp_max(small.shape[dim] - 1))
+    return small

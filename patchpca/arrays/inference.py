@@ -5,16 +5,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.arrays.rim import RIM_REACH, calm_rim
+from patchpca.arrays.regions import REGION_REACH
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.clipping import TONE_REACH, with_tone_restored
 from patchpca.noise.description import CELL, Curve, PlaneNoise
-from patchpca.precision import has_float64
+from patchpca.precision import LARGEST_VALUE, has_float64
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Settings:
     """The choices of one call to `denoise`. Small, since Dask sends them to its workers."""
 
     strength: float
+    chroma: float
+    grain: float
     quality: str
     model: Denoiser | None
     device: torch.device
@@ -51,8 +53,10 @@ def reach_of(model: Denoiser) -> Reach | None:
     """None if opposite edges of the image affect each other, so that it cannot be tiled."""
     if model.halo is None:
         return None
-    halo = model.halo + (RIM_REACH + TONE_REACH) * model.allows_retouching
-    return Reach(halo + CELL, math.lcm(model.period, CELL))
+    halo = model.halo + CELL
+    if model.allows_retouching:
+        halo = max(halo + TONE_REACH, REGION_REACH)
+    return Reach(halo, math.lcm(model.period, CELL))
 
 
 def to_model(tile: Tensor, units: Units) -> Tensor:
@@ -61,40 +65,49 @@ def to_model(tile: Tensor, units: Units) -> Tensor:
     return tile.to(units.dtype, memory_format=torch.contiguous_format)
 
 
-def denoised(
-    model: Denoiser, x: Tensor, noise: PlaneNoise, units: Units, device: torch.device
-) -> Tensor:
-    """The model's answer for `x` (N, c, H, W), which is finite and in `units`, as a new tensor."""
-    sigma: float | Tensor = noise.sigma / units.scale
-    if noise.curve is not None:
-        sigma = _sigma_map(x, noise.sigma / units.scale, noise.curve, units)
-    shown = (x if has_float64(device) else x.float()).to(device)
-    result = model(shown, sigma, noise_shape=noise.shape(x.shape[1])).to(x.device).to(x.dtype)
-    if model.allows_retouching:
-        calm_rim(result, sigma)
-        if noise.limits is not None:
-            low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
-            result = with_tone_restored(x, result, (low, high))
-    return result
-
-
-def _sigma_map(x: Tensor, sigma: float, curve: Curve, units: Units) -> Tensor:
-    total = sum(x.split(1, 1)[1:], x[:, :1])
-    brightness = F.avg_pool2d(total, CELL, ceil_mode=True) / x.shape[1]
-    cells = sigma * curve.in_units(units.offset, units.scale).at(brightness).sqrt()
-    pixels = F.interpolate(cells, scale_factor=CELL)
-    return pixels[..., : x.shape[2], : x.shape[3]]
-
-
 def from_model(result: Tensor, x: Tensor, tile: Tensor, units: Units) -> Tensor:
-    """`result` in the tile's units, as floats that its type can hold. Overwrites `result`."""
-    if units.rescales:
-        change = result.sub_(x).double()
-        result = torch.add(tile.double(), change, alpha=units.scale, out=change)
-    if tile.dtype == torch.float16:  # an overshoot must not become infinite
-        return result.clamp_(torch.finfo(tile.dtype).min, torch.finfo(tile.dtype).max)
-    if tile.is_floating_point():
+    """`result` in the tile's units, as floats that hold as much detail as its type."""
+    if not units.rescales:
         return result
-    limits = torch.iinfo(tile.dtype)
-    highest = limits.max if tile.itemsize < 8 else math.nextafter(limits.max, 0)
-    return result.round_().clamp_(float(limits.min), float(highest))
+    return (result - x).double().mul_(units.scale).add_(tile.double())
+
+
+def denoised(
+    model: Denoiser,
+    pixels: Tensor,
+    noise: PlaneNoise,
+    sigma_map: Tensor | None,
+    units: Units,
+    settings: Settings,
+) -> tuple[Tensor, Tensor]:
+    """`pixels` (N, c, H, W) as floats, and the model's answer. They are finite and in `units`."""
+    device, channels = settings.device, pixels.shape[1]
+    sigma: float | Tensor = noise.sigma / units.scale
+    if sigma_map is not None:
+        sigma = (sigma_map if sigma == 1 else sigma_map * sigma).to(units.dtype)
+    shown = pixels
+    if not has_float64(device):
+        shown = pixels.float()
+        sigma = sigma.float() if isinstance(sigma, Tensor) else sigma
+    shape = noise.shape(channels, max(settings.chroma, 1))
+    curve = None if noise.curve is None else _knots(noise.curve.in_units(*units[:2]))
+    x, result = model.on_pixels(shown.to(device), sigma, shape, curve)
+    if shown is not pixels or pixels.device != device:
+        x, result = pixels.to(units.dtype), result.to(pixels.device).to(units.dtype)
+
+    if model.allows_retouching and noise.limits is not None and channels == 3:
+        low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
+        result = with_tone_restored(x, result, (low, high))
+    if settings.chroma < 1 and channels > 1:
+        removed = x - result
+        result = result.add(removed - removed.mean(1, keepdim=True), alpha=1 - settings.chroma)
+    return x, result.lerp(x, settings.grain) if settings.grain else result
+
+
+def _knots(curve: Curve) -> Tensor:
+    """(2, knots), on the CPU. A slope beyond the last knot becomes one more, very far away."""
+    knots = np.array(curve[:2], float)
+    if curve.slope:
+        distance = min(LARGEST_VALUE, LARGEST_VALUE / curve.slope)
+        knots = np.column_stack([knots, knots[:, -1] + (distance, distance * curve.slope)])
+    return torch.from_numpy(knots)

@@ -1,5 +1,6 @@
 """Dask arrays: the same samples, halo and patch grid as in memory, whatever the chunks."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import dask.array as da
@@ -9,9 +10,12 @@ from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.graph_manipulation import bind
 
 from patchpca import array_types
+from patchpca.array_types import Array
 from patchpca.arrays import inference, tiling
 from patchpca.arrays.inference import Reach, Settings
 from patchpca.arrays.planes import Axes
+from patchpca.arrays.sigma_map import check_values
+from patchpca.arrays.survey import grey_planes
 from patchpca.geometry import Span
 from patchpca.noise.estimation import estimate
 from patchpca.noise.sampling import mosaic_of
@@ -42,9 +46,15 @@ def _estimate_mosaics(
     return noises
 
 
-def denoise(image: da.Array, axes: Axes, noises: np.ndarray | None, settings: Settings) -> da.Array:
-    """`noises` has an entry for each plane, or is None to estimate them."""
-    planes = axes.planes(image).rechunk({-3: -1})
+def denoise(
+    image: da.Array,
+    axes: Axes,
+    noises: np.ndarray | None,
+    sigma_map: Array | None,
+    settings: Settings,
+) -> da.Array:
+    """`noises` has an entry for each plane, or is None to estimate them. A map multiplies them."""
+    planes, alpha = _planes(image, axes)
     per_plane = planes.chunks[:-3]
     surveys = []
     if noises is None:
@@ -52,32 +62,53 @@ def denoise(image: da.Array, axes: Axes, noises: np.ndarray | None, settings: Se
     else:
         lazy_noises = da.from_array(noises, per_plane, name=False)
     if tiling.may_be_grey(planes, settings):
-        surveys.append(grey := _grey_planes(planes))
+        surveys.append(grey := _grey_planes(planes, alpha))
     else:
         grey = da.zeros(planes.shape[:-3], dtype=bool, chunks=per_plane)
     if surveys:
         # Read the image again afterwards. Sharing the first reading would hold all of it in memory.
         image = bind(image, surveys)
-        planes = axes.planes(image).rechunk({-3: -1})
+        planes, alpha = _planes(image, axes)
 
-    result = _denoise_chunks(planes, lazy_noises, grey, settings)
+    if isinstance(sigma_map, torch.Tensor):
+        sigma_map = sigma_map.detach().cpu().double().numpy()
+    if sigma_map is not None and not array_types.is_lazy(sigma_map):
+        sigma_map = da.from_array(sigma_map, name=False)
+    result = _denoise_chunks(planes, alpha, sigma_map, lazy_noises, grey, settings)
     return axes.assemble(result, image).astype(image.dtype).rechunk(image.chunks)
 
 
-def _grey_planes(planes: da.Array) -> da.Array:
+def _planes(image: da.Array, axes: Axes) -> tuple[da.Array, da.Array | None]:
+    planes, alpha = axes.planes(image).rechunk({-3: -1}), axes.visibility(image)
+    return planes, None if alpha is None else _like(planes, alpha[..., None, :, :, :])
+
+
+def _like(planes: da.Array, channel: da.Array) -> da.Array:
+    """`channel` with an entry for each of `planes`, in the same chunks."""
+    shape = (*planes.shape[:-3], 1, *planes.shape[-2:])
+    return da.broadcast_to(channel, shape).rechunk((*planes.chunks[:-3], 1, *planes.chunks[-2:]))
+
+
+def _grey_planes(planes: da.Array, alpha: da.Array | None) -> da.Array:
     chunks = (*planes.chunks[:-3], 1, 1, 1)
-    return planes.map_blocks(_grey_chunk, chunks=chunks, meta=np.empty(0, bool)).all(_PLANE_AXES)
+    grey = planes.map_blocks(_grey_chunk, alpha, chunks=chunks, meta=np.empty(0, bool))
+    return grey.all(_PLANE_AXES)
 
 
-def _grey_chunk(chunk: np.ndarray) -> np.ndarray:
-    return tiling.grey_planes(chunk)[..., None, None, None]
+def _grey_chunk(chunk: np.ndarray, alpha: np.ndarray | None) -> np.ndarray:
+    return grey_planes(chunk, alpha)[..., None, None, None]
 
 
 def _denoise_chunks(
-    planes: da.Array, noises: da.Array, grey: da.Array, settings: Settings
+    planes: da.Array,
+    alpha: da.Array | None,
+    sigma_map: da.Array | None,
+    noises: da.Array,
+    grey: da.Array,
+    settings: Settings,
 ) -> da.Array:
     reach = _widest_reach(planes.shape[-3], settings)
-    depths, chunk_spans = {}, []
+    depths, cuts = {}, []
     for axis in (planes.ndim - 2, planes.ndim - 1):
         size = planes.shape[axis]
         # One halo for the model, one for filling holes, and room to reach back to the grid.
@@ -86,13 +117,18 @@ def _denoise_chunks(
         chunks = ensure_minimum_chunksize(shortest, planes.chunks[axis])
         planes = planes.rechunk({axis: chunks})
         depths[axis] = depth if len(chunks) > 1 else 0
-        chunk_spans.append(_chunk_spans(chunks, depths[axis], 1 if reach is None else reach.period))
+        cuts.append(_cuts(chunks, depths[axis], 1 if reach is None else reach.period))
+    channels = (None if one is None else _like(planes, one) for one in (alpha, sigma_map))
+    overlapping = (
+        None if one is None else overlap(one, depths, "none", allow_rechunk=False)
+        for one in (planes, *channels)
+    )
     return da.map_blocks(
         _denoise_chunk,
-        overlap(planes, depths, "none", allow_rechunk=False),
+        *overlapping,
         noises[..., None, None, None],
         grey[..., None, None, None],
-        chunk_spans=chunk_spans,
+        cuts=cuts,
         settings=settings,
         chunks=planes.chunks,
         meta=np.empty(0, array_types.native_dtype(planes)),
@@ -103,36 +139,46 @@ def _widest_reach(channels: int, settings: Settings) -> Reach | None:
     """A reach that serves the colour and the grey model, since the data decides between them."""
     if settings.model is not None:
         return inference.reach_of(settings.model)
-    on_cpu = Settings(1, settings.quality, None, torch.device("cpu"), "auto")
+    on_cpu = replace(settings, device=torch.device("cpu"), backend="auto")
     reaches = [reach for c in {1, channels} if (reach := inference.reach_of(on_cpu.model_for(c)))]
     halos, periods = zip(*reaches, strict=True)
     return Reach(max(halos), int(np.lcm.reduce(periods)))
 
 
-def _chunk_spans(chunks: tuple[int, ...], depth: int, period: int) -> list[Span]:
-    """Within each chunk and its overlap: its own pixels, and all from the patch grid's start."""
+def _cuts(chunks: tuple[int, ...], depth: int, period: int) -> list[tuple[Span, int]]:
+    """Within each chunk and its overlap: its own pixels, and all from the patch grid's start.
+
+    Each comes with the position of that start in the whole image.
+    """
     result = []
     for stop, size in zip(accumulate(chunks), chunks, strict=True):
         origin = max(stop - size - depth, 0)
-        result.append(
-            Span(slice(stop - size - origin, stop - origin), slice(-origin % period, None))
-        )
+        skipped = -origin % period
+        span = Span(slice(stop - size - origin, stop - origin), slice(skipped, None))
+        result.append((span, origin + skipped))
     return result
 
 
 @torch.no_grad()
 def _denoise_chunk(
     chunk: np.ndarray,
+    alpha: np.ndarray | None,
+    sigma_map: np.ndarray | None,
     noises: np.ndarray,
     grey: np.ndarray,
-    chunk_spans: list[list[Span]],
+    cuts: list[list[tuple[Span, int]]],
     settings: Settings,
     block_id: tuple[int, ...],
 ) -> np.ndarray:
-    down, across = chunk_spans[0][block_id[-2]], chunk_spans[1][block_id[-1]]
-    planes = chunk[..., down.read, across.read]
-    out = array_types.empty_like(planes)
-    tiles = tiling.denoised_tiles(planes, noises[..., 0, 0, 0], grey[..., 0, 0, 0], settings)
-    for place, values in tiles:
-        tiling.write(out[place], values)
+    (down, top), (across, left) = cuts[0][block_id[-2]], cuts[1][block_id[-1]]
+    if sigma_map is not None:
+        check_values(sigma_map)
+    pixels, alpha, sigma_map = (
+        None if one is None else one[..., down.read, across.read]
+        for one in (chunk, alpha, sigma_map)
+    )
+    out = array_types.empty_like(pixels)
+    planes = tiling.Planes(pixels, alpha, sigma_map, noises[..., 0, 0, 0], grey[..., 0, 0, 0])
+    for tile in tiling.denoised_tiles(planes, settings):
+        tile.write(out, settings.backend, (top, left))
     return out[..., down.keep, across.keep]

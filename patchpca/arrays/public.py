@@ -10,10 +10,12 @@ from torch import Tensor
 
 from patchpca import array_types
 from patchpca.array_types import Array
-from patchpca.arrays import tiling
+from patchpca.arrays import eager
 from patchpca.arrays.inference import Settings
-from patchpca.arrays.planes import Axes, ChannelAxis, Color, read_axes
-from patchpca.models.adaptive import QUALITIES
+from patchpca.arrays.planes import ChannelAxis, Color, read_axes
+from patchpca.arrays.sigma_map import as_map
+from patchpca.forking import survive_forks
+from patchpca.models.adaptive import QUALITIES, AdaptivePatchPCA
 from patchpca.models.base import MODEL_BACKENDS, Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
@@ -25,6 +27,8 @@ def denoise(
     sigma: float | Noise | np.ndarray | Tensor | None = None,
     *,
     strength: float = 1.0,
+    chroma: float = 1.0,
+    grain: float = 0.0,
     quality: str = "balanced",
     channel_axis: ChannelAxis = "auto",
     color: Color = "auto",
@@ -34,14 +38,19 @@ def denoise(
 ) -> Array:
     """Remove the noise from `image`, and return a new array of the same kind, shape and type.
 
-    Integers are rounded and saturated, and floats are never clipped. NaN and infinite pixels stay
-    as they are. Borders are reflected. No gradient flows: for that, call a model itself.
+    Integers are rounded without bias and saturated, and floats are never clipped. NaN and infinite
+    pixels stay as they are. Borders are reflected. A tensor that requires a gradient gets one, with
+    the noise estimate held constant.
 
     Args:
         image: a NumPy array, torch tensor or Dask array (which gives a lazy result), in any range.
-        sigma: the standard deviation of white noise in the image's own units, as one number or
-            one for each image of a batch; a `Noise`; or None to estimate each image's own.
-        strength: multiplies the noise. Below 1 keeps more grain, and above 1 smooths more.
+        sigma: the standard deviation of white noise in the image's own units, as one number, one
+            for each image of a batch, or a map that is shaped like one channel of the image; a
+            `Noise`; or None to estimate each image's own.
+        strength: multiplies the noise. Below 1 removes less, and above 1 smooths more.
+        chroma: above 1, multiplies the colour noise, on top of `strength`. Below 1, it is the share
+            of the colour noise that is removed. It does nothing to a grey image.
+        grain: the share of what was removed that is mixed back in, from 0 to 1.
         quality: "fast", "balanced" or "best".
         channel_axis: "auto" reads NumPy and Dask (H, W) and (H, W, C), and torch (H, W), (C, H, W)
             and (N, C, H, W), with C up to 4. Otherwise give the axis, or None for no channels.
@@ -58,19 +67,21 @@ def denoise(
     True
     """
     array_types.check_image(image)
-    settings = _settings(image, strength, quality, model, device, backend)
+    settings = _settings(image, strength, chroma, grain, quality, model, device, backend)
     axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
-    planes = axes.planes(image)
-    noises = None if sigma is None else noise_of_planes(sigma, planes.shape)
-    if 0 in image.shape:
-        return image.clone() if isinstance(image, Tensor) else image.copy()
-    if array_types.is_lazy(image):
+    if chroma > 1 and axes.joint > 1 and not isinstance(model, AdaptivePatchPCA | None):
+        raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
+    if (sigma_map := as_map(sigma, image, axes)) is not None:
+        sigma = 1.0
+    survive_forks()
+    if array_types.is_lazy(image) or 0 in image.shape:
+        noises = None if sigma is None else noise_of_planes(sigma, axes.planes(image).shape)
+        if 0 in image.shape:
+            return image.clone() if isinstance(image, Tensor) else image.copy()
         from patchpca.arrays import lazy
 
-        return lazy.denoise(image, axes, noises, settings)
-    if noises is None:
-        noises = estimate_planes(planes, axes.visibility(image))
-    return _denoise_now(image, axes, noises, settings)
+        return lazy.denoise(image, axes, noises, sigma_map, settings)
+    return eager.denoise(image, axes, sigma, sigma_map, settings)
 
 
 def estimate_noise(
@@ -90,6 +101,7 @@ def estimate_noise(
     axes = read_axes(image, channel_axis, color)
     if 0 in image.shape:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
+    survive_forks()
     if array_types.is_lazy(image):
         from patchpca.arrays import lazy
 
@@ -100,12 +112,22 @@ def estimate_noise(
 
 
 def _settings(
-    image: Array, strength: Any, quality: str, model: Any, device: Any, backend: str
+    image: Array,
+    strength: Any,
+    chroma: Any,
+    grain: Any,
+    quality: str,
+    model: Any,
+    device: Any,
+    backend: str,
 ) -> Settings:
     checks.choice("quality", quality, QUALITIES)
     checks.choice("backend", backend, MODEL_BACKENDS)
-    if not isinstance(strength, Real) or not 0 <= float(strength) < math.inf:
-        raise ValueError(f"strength must be a finite number, zero or more, not {strength!r}")
+    for name, value in (("strength", strength), ("chroma", chroma)):
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
+    if not isinstance(grain, Real) or not 0 <= float(grain) <= 1:
+        raise ValueError(f"grain must be a number from 0 to 1, not {grain!r}")
     if not isinstance(model, Denoiser | None):
         raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
     if device is None:
@@ -117,33 +139,4 @@ def _settings(
         raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return Settings(float(strength), quality, model, device, backend)
-
-
-@torch.no_grad()
-def _denoise_now(image: Array, axes: Axes, noises: np.ndarray, settings: Settings) -> Array:
-    planes, out = axes.planes(image), array_types.empty_like(image)
-    out_planes = axes.planes(out)
-    grey = np.zeros(noises.shape, bool)
-    if tiling.may_be_grey(planes, settings):
-        grey = tiling.grey_planes(planes)
-    for place, values in tiling.denoised_tiles(planes, noises, grey, settings):
-        if _can_stand_for(values, out, out_planes[place]):
-            out = (
-                values.view(out.shape)
-                if isinstance(out, Tensor)
-                else values.view(out.shape).numpy()
-            )
-        else:
-            tiling.write(out_planes[place], values)
-    if axes.has_alpha:
-        axes.alpha(out)[...] = axes.alpha(image)
-    return array_types.in_byte_order_of(image, out)
-
-
-def _can_stand_for(values: Tensor, out: Array, part: Array) -> bool:
-    """Whether one tile's values are the whole result, laid out as it should be: no copy needed."""
-    if values.numel() != math.prod(out.shape) or not values.is_contiguous():
-        return False
-    target = array_types.as_tensor(part)
-    return (target.dtype, target.device) == (values.dtype, values.device) and target.is_contiguous()
+    return Settings(float(strength), float(chroma), float(grain), quality, model, device, backend)

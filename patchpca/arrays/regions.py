@@ -1,84 +1,100 @@
-"""Pixels that carry no noise: holes that are not finite, and constant regions."""
+"""Constant regions, such as borders, masks and saturated areas, which carry no noise.
+
+Counts of well under one photon a pixel have squares of zeros too, by chance. Copying those would
+lose the share of each photon that denoising spreads over them. Such data shows itself by specks:
+single pixels in an area that is otherwise constant. Near a speck, a region has to be larger to
+count, and near a very lonely one, none does.
+"""
+
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.precision import LARGEST_VALUE
-
-# A constant region is a union of constant squares, one pixel wider than a JPEG block.
-_SQUARE = 9
-_DOUBLINGS = (1, 2, 4)
-
-
-def holes_in(x: Tensor) -> Tensor:
-    """Where `x` is NaN, infinite or enormous."""
-    return ~(x.abs() < LARGEST_VALUE)
+# A region is a union of constant rectangles. The small one is a pixel wider than a JPEG block.
+_SMALL = (9, 9)
+# At 0.02 photons a pixel, the chance that one of these holds none is 3 in 10¹⁰.
+_LARGE = ((33, 33), (17, 65), (65, 17))
+# How far around a speck, and around a lonely one, all pixels are equal.
+_SPECK, _LONELY_SPECK = 3, 11
+_SPREAD = 32  # how far denoising spreads a speck
+REGION_REACH = 64  # no pixel further away decides whether one lies in a region
 
 
-def may_have_holes(x: Tensor) -> bool:
-    return not abs(x.sum().item()) < LARGEST_VALUE
+def constant_regions(x: Tensor) -> Tensor | None:
+    """Where each channel of `x` (N, c, H, W) lies in a constant region. None for nowhere."""
+    flatness = _Flatness(x)
+    squares = flatness.starts(*_SMALL)
+    if _is_empty(squares):
+        return None
+    inside = _covered(squares, *_SMALL, x.shape)
+    if not _is_empty(specks := flatness.specks(_SPECK)):
+        large = reduce(
+            torch.bitwise_or, (_covered(flatness.starts(*size), *size, x.shape) for size in _LARGE)
+        )
+        inside &= _far_from(specks) | (large & _far_from(flatness.specks(_LONELY_SPECK)))
+    return inside.view(torch.bool)
 
 
-def fill_holes(x: Tensor, holes: Tensor, reach: int) -> Tensor:
-    """Spread the other pixels `reach` deep into the holes, looking no further than that."""
-    x, known = x.masked_fill(holes, 0), ~holes
-    done = 0
-    while done < reach and not known.all():
-        step = min(done + 1, reach - done)
-        count = _ring_sum(known.to(torch.uint8), step)
-        x = torch.where(known, x, _ring_sum(x, step).div_(count.clamp_min(1)))
-        known = count > 0
-        done += step
-    return x
+class _Flatness:
+    """Masks here are bytes of the image's shape, on which torch's logic is vectorised."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+        self._as_right, self._as_below = (x.new_zeros(x.shape, dtype=torch.uint8) for _ in "xy")
+        torch.eq(x[..., 1:], x[..., :-1], out=self._as_right.view(torch.bool)[..., :-1])
+        torch.eq(x[..., 1:, :], x[..., :-1, :], out=self._as_below.view(torch.bool)[..., :-1, :])
+
+    def starts(self, height: int, width: int) -> Tensor:
+        """1 at the first pixel of each constant rectangle. It is smaller than the image by that."""
+        rows = _all_along(_all_along(self._as_right, -1, width - 1)[..., :-1], -2, height)
+        first_column = _all_along(self._as_below, -2, height - 1)[..., :-1, :]
+        return rows & first_column[..., : rows.shape[-1]]
+
+    def specks(self, radius: int) -> Tensor:
+        """1 at each finite pixel that differs from all others within `radius`, which are equal."""
+        side, beyond = 2 * radius + 1, radius + 1
+        specks = torch.zeros_like(self._as_right)
+        if min(specks.shape[-2:]) < side:
+            return specks
+        wide, tall = self.starts(radius, side), self.starts(side, radius)
+        ring = wide[..., :-beyond, :] & wide[..., beyond:, :]
+        ring &= tall[..., :-beyond] & tall[..., beyond:]
+        centre = (..., slice(radius, -radius), slice(radius, -radius))
+        ring &= self._as_right[centre] ^ 1
+        if not _is_empty(ring):
+            specks[centre] = ring & self._x[centre].isfinite()
+        return specks
 
 
-def _ring_sum(x: Tensor, step: int) -> Tensor:
-    """Each pixel plus its eight neighbours `step` away."""
-    x = F.pad(x, (step,) * 4)
-    x = (x[..., : -2 * step] + x[..., step:-step]).add_(x[..., 2 * step :])
-    return (x[..., : -2 * step, :] + x[..., step:-step, :]).add_(x[..., 2 * step :, :])
+def _is_empty(mask: Tensor) -> bool:
+    """Whether it is known to be all zero. Asking a GPU would stall it."""
+    return mask.is_cpu and not (mask.numel() and mask.max())
 
 
-def keep_constant_regions(x: Tensor, result: Tensor) -> None:
-    """Put back into `result` each constant region of each channel of `x` (N, c, H, W)."""
-    if min(x.shape[2:]) < _SQUARE:
-        return
-    # Every constant square lies across one of these pairs of rows, which are quick to search.
-    # Clipped noise often gives a run in one row, and hardly ever the same in two.
-    apart = _SQUARE - 1
-    upper, lower = x[..., :-1:apart, :], x[..., 1::apart, :]
-    crossed = _constant_runs(upper)
-    if crossed.max():
-        crossed &= _constant_runs(lower) & _equal(upper, lower)[..., : crossed.shape[3]]
-    crossed = crossed.amax((0, 1))
-    if not crossed.max():
-        return
-    rows, cols = (crossed.amax(axis).nonzero()[[0, -1], 0].tolist() for axis in (1, 0))
-    top, bottom = max((rows[0] - 1) * apart, 0), rows[1] * apart + _SQUARE
-    box = (..., slice(top, bottom), slice(cols[0], cols[1] + _SQUARE))
-    x, result = x[box], result[box]
-
-    runs = _constant_runs(x)
-    starts = x[..., : runs.shape[3]]
-    inside = runs[..., 1:, :] & runs[..., :-1, :] & _equal(starts[..., 1:, :], starts[..., :-1, :])
-    for step in _DOUBLINGS:
-        inside = inside[..., step:, :] & inside[..., :-step, :]
-    inside = F.pad(inside, (_SQUARE - 1,) * 4)
-    for step in (1, *_DOUBLINGS):
-        inside = inside[..., step:] | inside[..., :-step]
-        inside = inside[..., step:, :] | inside[..., :-step, :]
-    torch.where(inside.view(torch.bool), x, result, out=result)
+def _steps(length: int) -> list[int]:
+    """Shifts that, combined one after the other, span `length` pixels."""
+    whole = length.bit_length() - 1
+    return [1 << power for power in range(whole)] + [length - (1 << whole)] * (length > 1 << whole)
 
 
-def _constant_runs(x: Tensor) -> Tensor:
-    """1 at each pixel that starts a row of a square's width of equal ones."""
-    same = _equal(x[..., 1:], x[..., :-1])
-    for step in _DOUBLINGS:
-        same = same[..., step:] & same[..., :-step]
-    return same
+def _all_along(mask: Tensor, dim: int, length: int) -> Tensor:
+    """1 where `length` ones start. It is `length` − 1 shorter along `dim`, or else empty."""
+    for step in _steps(length):
+        kept = max(mask.shape[dim] - step, 0)
+        mask = mask.narrow(dim, 0, kept) & mask.narrow(dim, mask.shape[dim] - kept, kept)
+    return mask
 
 
-def _equal(a: Tensor, b: Tensor) -> Tensor:
-    """As contiguous bytes, on which torch's logic is vectorised."""
-    return torch.eq(a, b, out=a.new_empty(a.shape, dtype=torch.bool)).view(torch.uint8)
+def _covered(starts: Tensor, height: int, width: int, shape: torch.Size) -> Tensor:
+    """1 in each rectangle that starts at a 1 of `starts`."""
+    if not starts.numel():
+        return starts.new_zeros(shape)
+    outside = F.pad(starts ^ 1, (width - 1, width - 1, height - 1, height - 1), value=1)
+    return _all_along(_all_along(outside, -2, height), -1, width) ^ 1
+
+
+def _far_from(specks: Tensor) -> Tensor:
+    clear = F.pad(specks ^ 1, (_SPREAD,) * 4, value=1)
+    return _all_along(_all_along(clear, -2, 2 * _SPREAD + 1), -1, 2 * _SPREAD + 1)

@@ -2,25 +2,65 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby, product
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
-from patchpca.arrays import inference, regions
+from patchpca.arrays import inference, rounding, sigma_map
+from patchpca.arrays.holes import fill_holes, holes_in
 from patchpca.arrays.inference import Reach, Settings
+from patchpca.arrays.regions import REGION_REACH, constant_regions
+from patchpca.arrays.survey import Findings, Survey
 from patchpca.geometry import Span, spans
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import PlaneNoise
-from patchpca.noise.grey import is_grey
+from patchpca.ops import fused
 from patchpca.precision import float64_device
 
-# Pixels in a tile, without its halo. Its work holds about five copies of it.
+# Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21
 GPU_TILE = 2**24
+
+Indices = list[tuple[int, ...]]
+
+
+class Planes(NamedTuple):
+    """What is to be denoised, and what is known of it. All share the leading axes."""
+
+    pixels: Array  # (..., c, H, W)
+    alpha: Array | None  # (..., 1, H, W)
+    sigma_map: Array | None  # (..., 1, H, W), which multiplies the noises
+    noises: np.ndarray  # a `PlaneNoise` for each plane
+    grey: np.ndarray  # whether each repeats one channel
+    findings: Findings | None = None  # if None, each tile is surveyed
+
+
+class Tile(NamedTuple):
+    """A denoised part of some planes."""
+
+    indices: Indices
+    down: slice
+    across: slice
+    original: Tensor  # (N, c or 1, h, w), on any device
+    result: Tensor | None  # the same as floats, or None if nothing was removed
+    holes: Tensor | None = None
+
+    def write(self, out: Array, backend: str, origin: tuple[int, int] = (0, 0)) -> None:
+        """Put it into `out` (..., c, H, W), whose first pixel is `origin` in the whole image."""
+        origin = origin[0] + self.down.start, origin[1] + self.across.start
+        start = 0
+        for target in _views(out, self.indices, self.down, self.across):
+            own = slice(start, start := start + len(target))
+            if self.result is None:
+                target.copy_(self.original[own])
+                continue
+            holes = None if self.holes is None else self.holes[own]
+            rounding.write(target, self.original[own], self.result[own], holes, origin, backend)
 
 
 def may_be_grey(planes: Array, settings: Settings) -> bool:
@@ -28,39 +68,25 @@ def may_be_grey(planes: Array, settings: Settings) -> bool:
     return planes.shape[-3] > 1 and settings.model is None
 
 
-def grey_planes(planes: Array) -> np.ndarray:
-    """Which of `planes` (..., c, H, W) repeat one channel."""
-    batch = planes.shape[:-3]
-    return np.reshape([is_grey(planes[index]) for index in np.ndindex(batch)], batch)
-
-
-def denoised_tiles(
-    planes: Array, noises: np.ndarray, grey: np.ndarray, settings: Settings
-) -> Iterator[tuple[tuple[int | slice, ...], Tensor]]:
-    """Yield an index into `planes` (..., c, H, W) and the values that belong there, until done.
-
-    `noises` and `grey` have one entry for each plane. The values, (c or 1, h, w), may lie on any
-    device, and the planes' type can hold them.
-    """
-    channels, height, width = planes.shape[-3:]
+def denoised_tiles(planes: Planes, settings: Settings) -> Iterator[Tile]:
+    channels, height, width = planes.pixels.shape[-3:]
     budget = CPU_TILE if settings.device.type == "cpu" else GPU_TILE
     together = max(budget // (height * width), 1)
-    for (noise, as_grey), run in groupby(np.ndindex(grey.shape), lambda i: (noises[i], grey[i])):
+    everything = np.ndindex(planes.grey.shape)
+    for (noise, as_grey), run in groupby(everything, lambda i: (planes.noises[i], planes.grey[i])):
         alike = list(run)
         noise = noise.of_channel(0) if as_grey else noise
-        if noise.sigma == 0 or settings.strength == 0:
-            for index, rows in product(alike, spans(height, budget // width + 1)):
-                place = (*index, slice(None), rows.write)
-                yield place, as_tensor(planes[place]).clone()
-            continue
-        noise = replace(noise, sigma=noise.sigma * settings.strength)
-        model = settings.model_for(1 if as_grey else channels)
-        for batch in (alike[span.write] for span in spans(len(alike), together)):
-            sources = [planes[index][: model.channels] for index in batch]
+        noise = replace(noise, sigma=noise.sigma * settings.strength if settings.strength else 0)
+        for indices in (alike[span.write] for span in spans(len(alike), together)):
+            if noise.sigma == 0:
+                for down, _ in spans(height, budget // width + 1):
+                    copied = _stacked(planes.pixels, indices, down, slice(0, width))
+                    yield Tile(indices, down, slice(0, width), copied, None)
+                continue
+            model = settings.model_for(1 if as_grey else channels)
+            batch = _Batch(planes, indices, model, noise, settings)
             for down, across in _tiles(height, width, budget, inference.reach_of(model)):
-                tiles = _denoise_tile(sources, down, across, model, noise, settings.device)
-                for index, values in zip(batch, tiles, strict=True):
-                    yield (*index, slice(None), down.write, across.write), values
+                yield from batch.denoised(down, across)
 
 
 def _tiles(height: int, width: int, pixels: int, reach: Reach | None) -> Iterator[tuple[Span, ...]]:
@@ -74,66 +100,99 @@ def _tiles(height: int, width: int, pixels: int, reach: Reach | None) -> Iterato
     return product(cut(height, width), cut(width, height))
 
 
-def _read(sources: list[Array], down: Span, across: Span, device: torch.device) -> Tensor:
-    device = float64_device(device)  # converting pixels to a model's units may take float64
-    tiles = [as_tensor(source[:, down.read, across.read]).to(device) for source in sources]
-    return tiles[0][None] if len(tiles) == 1 else torch.stack(tiles)
+def _views(array: Array, indices: Indices, down: slice, across: slice) -> list[Tensor]:
+    """A part of consecutive planes as (N, c, h, w): one view if they lie along one axis."""
+    ends = list(zip(indices[0], indices[-1], strict=True))
+    if sum(first != last for first, last in ends) > 1 or len(indices) > 1 + max(
+        last - first for first, last in ends
+    ):
+        return [view for index in indices for view in _views(array, [index], down, across)]
+    run = tuple(first if first == last else slice(first, last + 1) for first, last in ends)
+    part = array[(*run, slice(None), down, across)]
+    part = part if isinstance(part, Tensor) else as_tensor(part)
+    return [part if part.ndim == 4 else part[None]]
 
 
-def _denoise_tile(
-    sources: list[Array],
-    down: Span,
-    across: Span,
-    model: Denoiser,
-    noise: PlaneNoise,
-    device: torch.device,
-) -> Tensor:
-    """(N, c, h, w) for the part of each source (c, H, W) that the spans write."""
-    tile = _read(sources, down, across, device)
-    units = model.units(tile, noise.sigma)
-    if len(sources) > 1 and units.rescales:  # each image needs an offset of its own
-        alone = [_denoise_tile([one], down, across, model, noise, device) for one in sources]
-        return torch.cat(alone)
-    x = inference.to_model(tile, units)
-    holes = regions.holes_in(x) if tile.is_floating_point() and regions.may_have_holes(x) else None
-    finite = x if holes is None else _filled(sources, down, across, model, units, device)
-    result = inference.denoised(model, finite, noise, units, device)
-    if model.allows_retouching:
-        regions.keep_constant_regions(x, result)
-    result = inference.from_model(result, x, tile, units)
-    if holes is not None:
-        result = torch.where(holes, tile, result)
-    return result[..., down.keep, across.keep]
+def _stacked(array: Array, indices: Indices, down: slice, across: slice) -> Tensor:
+    views = _views(array, indices, down, across)
+    return views[0] if len(views) == 1 else torch.cat(views)
 
 
-def _filled(
-    sources: list[Array],
-    down: Span,
-    across: Span,
-    model: Denoiser,
-    units: Units,
-    device: torch.device,
-) -> Tensor:
-    """The tile with its holes filled, which takes a second halo around the first."""
-    reach = inference.reach_of(model)
-    depth = max(sources[0].shape) if reach is None else reach.halo
-    down, across = (
-        Span(span.read, slice(max(span.read.start - depth, 0), span.read.stop + depth))
-        for span in (down, across)
-    )
-    wide = inference.to_model(_read(sources, down, across, device), units)
-    return regions.fill_holes(wide, regions.holes_in(wide), depth)[..., down.keep, across.keep]
+@dataclass(frozen=True)
+class _Batch:
+    """Planes that share their noise and go through the model together."""
 
+    planes: Planes
+    indices: Indices
+    model: Denoiser
+    noise: PlaneNoise
+    settings: Settings
 
-def write(out: Array, values: Tensor) -> None:
-    """Copy a tile's values into `out` (c, h, w), a view of the result."""
-    target = as_tensor(out)
-    if values.device != target.device:
-        values = values.to(target.dtype).to(target.device)
-    values = values.expand(target.shape)
-    if target.stride(2) == 1:
-        target.copy_(values)
-        return
-    # Into interleaved channels, one copy would loop over the few channels innermost.
-    for channel, source in zip(target, values, strict=True):
-        channel.copy_(source)
+    def denoised(self, down: Span, across: Span) -> Iterator[Tile]:
+        original, alpha = self._pixels(down.read, across.read)
+        tile, levels = self._shown(original), self._sigma_map(down.read, across.read)
+        typical = 1 if levels is None else sigma_map.typical(levels, tile)
+        units = self.model.units(tile.detach(), self.noise.sigma * typical)
+        if len(self.indices) > 1 and units.rescales:  # each image needs an offset of its own
+            for index in self.indices:
+                yield from replace(self, indices=[index]).denoised(down, across)
+            return
+
+        as_it_is = not units.rescales and fused.reads_in_place(tile, self.settings.backend)
+        pixels = seen = tile if as_it_is else inference.to_model(tile, units)
+        if self.planes.findings is not None and as_it_is:
+            findings = self.planes.findings.within(self.indices, down.read, across.read)
+        else:
+            findings = Survey(pixels, alpha, self.settings.backend).findings()
+        holes = None
+        if findings.has(fused.HOLE):
+            seen = pixels.to(units.dtype)
+            holes = holes_in(seen, alpha)
+            seen, pixels = seen.masked_fill(holes, math.nan), self._filled(down, across, units)
+
+        x, result = inference.denoised(self.model, pixels, self.noise, levels, units, self.settings)
+        if self.model.allows_retouching and findings.has(fused.EVEN):
+            box = (..., *findings.around(fused.EVEN, REGION_REACH))
+            inside = constant_regions((x if holes is None else seen)[box].detach())
+            if inside is not None:
+                result[box] = x[box].where(inside, result[box])
+        result = inference.from_model(result, x, tile, units)
+        keep = (..., down.keep, across.keep)
+        holes = None if holes is None else holes[keep]
+        yield Tile(self.indices, down.write, across.write, original[keep], result[keep], holes)
+
+    def _read(self, array: Array, down: slice, across: slice) -> Tensor:
+        # Converting pixels to a model's units may take float64.
+        return _stacked(array, self.indices, down, across).to(float64_device(self.settings.device))
+
+    def _pixels(self, down: slice, across: slice) -> tuple[Tensor, Tensor | None]:
+        alpha = self.planes.alpha
+        pixels = self._read(self.planes.pixels, down, across)
+        return pixels, None if alpha is None else self._read(alpha, down, across)
+
+    def _sigma_map(self, down: slice, across: slice) -> Tensor | None:
+        if self.planes.sigma_map is None:
+            return None
+        levels = self._read(self.planes.sigma_map, down, across)
+        return levels if levels.dtype == torch.float64 else levels.float()
+
+    def _shown(self, pixels: Tensor) -> Tensor:
+        """One channel, if the planes are grey. Its gradient goes to all of them."""
+        if pixels.shape[1] == self.model.channels:
+            return pixels
+        first = pixels[:, :1]
+        if not pixels.requires_grad:
+            return first
+        return first + (pixels - first).nan_to_num(0, 0, 0).mean(1, keepdim=True)
+
+    def _filled(self, down: Span, across: Span, units: Units) -> Tensor:
+        """The tile with its holes filled, which takes a second halo around the first."""
+        reach = inference.reach_of(self.model)
+        depth = max(self.planes.pixels.shape[-2:]) if reach is None else reach.halo
+        down, across = (
+            Span(span.read, slice(max(span.read.start - depth, 0), span.read.stop + depth))
+            for span in (down, across)
+        )
+        pixels, alpha = self._pixels(down.read, across.read)
+        wide = inference.to_model(self._shown(pixels), units)
+        return fill_holes(wide, holes_in(wide, alpha), depth)[..., down.keep, across.keep]

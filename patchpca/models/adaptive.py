@@ -50,7 +50,8 @@ class AdaptivePatchPCA(Denoiser):
         self._refresh()
 
     def _refresh(self) -> None:
-        self._shares: list[Tensor] = []  # of each pass, found when they are first needed
+        # Each pass on the CPU, with its bands' shares. They are found when they are first needed.
+        self._on_host: list[tuple[Pass, Tensor]] = []
 
     @property
     def halo(self) -> int:
@@ -77,7 +78,9 @@ class AdaptivePatchPCA(Denoiser):
         for index, grid in enumerate(self.grids):
             names = (*self.rule_type.fields(), "feedback", "context")
             stored = (self._buffers[f"{name}_{index}"] for name in names)
-            *rule, feedback, context = (one if one is None else one.to(dtype) for one in stored)
+            *rule, feedback, context = (
+                one if one is None or one.dtype == dtype else one.to(dtype) for one in stored
+            )
             yield Pass(grid, self.rule_type(*rule), feedback, context)  # type: ignore[arg-type]
 
     def passes_for(self, shape: NoiseShape | None, dtype: torch.dtype) -> list[Pass]:
@@ -86,12 +89,31 @@ class AdaptivePatchPCA(Denoiser):
         if shape is None:
             return passes
         like = passes[0].rule.mix
-        self._shares = self._shares or [conditioning.shares_of(one) for one in passes]
-        spectrum, gains = (tensor.to(like) for tensor in shape)
+        if not self._on_host:
+            host = [conditioning.on_host(one) for one in self.passes()]
+            self._on_host = [(one, conditioning.shares_of(one)) for one in host]
+        spectrum, gains = (tensor.to(dtype) for tensor in shape)
+        if like.is_cuda and spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
+            # On a GPU these small products would take more launches than the denoising does.
+            host = [conditioning.for_spectrum(*each, spectrum, gains) for each in self._on_host]
+            return conditioning.uploaded(host, passes)
+        spectrum, gains = spectrum.to(like.device), gains.to(like.device)
         return [
             conditioning.for_spectrum(one, shares.to(like), spectrum, gains)
-            for one, shares in zip(passes, self._shares, strict=True)
+            for one, (_, shares) in zip(passes, self._on_host, strict=True)
         ]
+
+    def on_pixels(
+        self, pixels: Tensor, sigma: Sigma, shape: NoiseShape | None, curve: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        level = sigma_tensor(checked_sigma(sigma, pixels), pixels)
+        with no_autocast(pixels):
+            passes = self.passes_for(shape, torch.float32)
+            if pixels.dtype == torch.float64 or not self._fuses(passes, pixels, level):
+                return super().on_pixels(pixels, sigma, shape, curve)
+            if curve is not None:
+                curve = curve.float().to(pixels.device, non_blocking=pixels.is_cuda)
+            return run_fused(pixels, level, passes, self.backend, curve)
 
     def forward(
         self,
@@ -132,7 +154,7 @@ class AdaptivePatchPCA(Denoiser):
         return (
             untraced(*inputs, *(tensor for tensor in weights if tensor is not None))
             and self.backend != "reference"
-            and not inputs[0].is_meta
+            and not passes[0].rule.mix.is_meta
             and can_fuse(passes)
         )
 

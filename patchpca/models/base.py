@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from patchpca import ops, reference
+from patchpca.noise.bands import NoiseShape
+from patchpca.noise.description import CELL
 from patchpca.ops import checks, dispatch
 from patchpca.precision import no_autocast, working_dtype
+from patchpca.resampling import levels_of, reduced, repeated
 from patchpca.rules import Rule
 from patchpca.torch_private import FullPrecisionModule, transformed
 
@@ -35,7 +38,7 @@ class Denoiser(FullPrecisionModule, ABC):
     """A callable of `(x, sigma)` on float (N, C, H, W) tensors."""
 
     channels: int
-    # Whether `denoise` may calm the rim of the model's result and put constant regions back.
+    # Whether `denoise` may correct the tone of the model's result and put constant regions back.
     allows_retouching: ClassVar[bool]
 
     def __init__(self, backend: str) -> None:
@@ -62,6 +65,20 @@ class Denoiser(FullPrecisionModule, ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """All that defines the model besides its tensors."""
+
+    def on_pixels(
+        self, pixels: Tensor, sigma: Sigma, shape: NoiseShape | None, curve: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Finite `pixels` of any type and layout as planar floats, and their denoised copy.
+
+        `curve` multiplies σ² according to each cell's brightness, as in `resampling.levels_of`.
+        It may lie on the CPU, and has no part in the gradient.
+        """
+        x = pixels.to(working_dtype(pixels.dtype)).contiguous()
+        if curve is not None:
+            cells = levels_of(reduced(x.detach(), CELL), curve.to(x.dtype).to(x.device))
+            sigma = sigma * repeated(cells, CELL, *x.shape[2:])
+        return x, self(x, sigma, noise_shape=shape)
 
     def get_extra_state(self) -> Tensor:
         """The settings as the bytes of JSON, since safetensors holds nothing but tensors."""
@@ -140,9 +157,15 @@ def checked_sigma(sigma: Any, x: Tensor) -> Sigma:
             f"sigma must be a number, 0-d, ({n},), ({n}, 1, 1, 1) or ({n}, 1, {height}, {width}), "
             f"not {tuple(sigma.shape)}"
         )
-    return shaped.to(x.device, x.dtype, non_blocking=x.is_cuda)
+    return shaped.to(x.device, working_dtype(x.dtype), non_blocking=x.is_cuda)
 
 
 def sigma_tensor(sigma: Sigma, x: Tensor) -> Tensor:
     """A checked σ as a tensor that is never negative."""
-    return sigma.abs() if isinstance(sigma, Tensor) else x.new_ones((1, 1, 1, 1)) * sigma
+    if isinstance(sigma, Tensor):
+        return sigma.abs()
+    dtype = working_dtype(x.dtype)
+    if torch.compiler.is_compiling() or sigma > torch.finfo(dtype).max:
+        # A product keeps a compiled σ variable, and rounds a huge one to infinity.
+        return x.new_ones((1, 1, 1, 1), dtype=dtype) * sigma
+    return x.new_full((1, 1, 1, 1), sigma, dtype=dtype)

@@ -40,6 +40,25 @@ def for_spectrum(one: Pass, shares: Tensor, spectrum: Tensor, gains: Tensor) -> 
     return _with_variances(one._replace(rule=rule), (along_axes @ shares.T).flatten(1))
 
 
+def on_host(one: Pass) -> Pass:
+    """A copy on the CPU, with no gradient."""
+    rule = type(one.rule)(*(tensor.detach().cpu() for tensor in one.rule))
+    return Pass(one.grid, rule, context=None if one.context is None else one.context.detach().cpu())
+
+
+def uploaded(adapted: list[Pass], passes: list[Pass]) -> list[Pass]:
+    """`passes` with what `for_spectrum` changed in their copies on the host, sent in one piece."""
+    names, device = passes[0].rule.per_image, passes[0].rule.mix.device
+    changed = [getattr(one.rule, name) for one in adapted for name in names]
+    sent = torch.cat([tensor.flatten() for tensor in changed]).to(device, non_blocking=True)
+    parts = sent.split([tensor.numel() for tensor in changed])
+    views = (part.view(tensor.shape) for part, tensor in zip(parts, changed, strict=True))
+    return [
+        one._replace(rule=replace(one.rule, **{name: next(views) for name in names}))
+        for one in passes
+    ]
+
+
 def for_autocovariance(one: Pass, autocovariance: Tensor) -> Pass:
     mix, scale = one.rule.mix.flatten(0, -2), one.grid.scale
     relative = component_variances(autocovariance, mix, one.rule.basis, scale) * scale**2

@@ -11,6 +11,7 @@ from torch import Tensor
 from patchpca.ops import checks, self_check
 from patchpca.ops.backends import Failure, cuda, gpu, native, simd, torch_eager, triton_launch
 from patchpca.rules import Rule
+from patchpca.torch_private import untraced
 
 # In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
 # `refuses_stencil`, `refuses_shrink` and `refuses_pixels` give a reason or None; and `stencil`,
@@ -126,6 +127,8 @@ def for_pixels(name: str, x: Tensor, operator: str) -> ModuleType:
         return module.refuses_pixels(x)
 
     if x.dtype not in native.PIXEL_TYPES or name == "reference" or not (x.is_cpu or x.is_cuda):
+        return torch_eager
+    if not untraced(x):
         return torch_eager
     if name == "auto":
         return _fastest(x, refusal, operator, (min(x.shape[1], 4), x.dtype))

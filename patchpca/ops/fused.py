@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchpca.geometry import Crop, covering_axis, source_indices
 from patchpca.ops import checks, dispatch, shrink_op
-from patchpca.ops.backends import Coarse, Dither, Fusion, ShrinkCall
+from patchpca.ops.backends import Coarse, Dither, Fusion, ShrinkCall, torch_eager
 from patchpca.ops.backends.torch_eager.fused import COLOUR as COLOUR
 from patchpca.ops.backends.torch_eager.fused import EVEN as EVEN
 from patchpca.ops.backends.torch_eager.fused import HOLE as HOLE
@@ -22,6 +22,11 @@ from patchpca.rules.separable import SEPARABLE_STRIDE
 
 # 2³² over the plastic number and over its square. Their multiples spread evenly in two dimensions.
 _ROW_STEP, _COL_STEP = 0xC13FA9A9, 0x91E10DA5
+
+
+def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
+    """Whether a kernel takes these pixels as they are, with no converted copy."""
+    return dispatch.for_pixels(backend, pixels, "survey") is not torch_eager
 
 
 def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
@@ -47,8 +52,7 @@ def read_in(
 ) -> ReadIn:
     """Convert `pixels` (N, C, H, W), add a coarse change, and take the means of blocks.
 
-    `curve` is (2, knots): ascending brightnesses, and the variance at each as a multiple of σ².
-    It is linear between the knots and level outside them.
+    `curve` gives the variance at each brightness, as `resampling.levels_of` takes it.
     """
     n, channels = pixels.shape[:2]
     blocks = _blocks(pixels, scale)

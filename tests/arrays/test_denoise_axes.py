@@ -108,7 +108,7 @@ def test_a_prior_sees_integers_in_its_own_range(dtype):
     x = torch.from_numpy((image.astype(float) - limits.min) / half - 1)
     wanted = (prior(x[None, None], 0.1)[0, 0].numpy() + 1) * half + limits.min
     error = denoise(image, 0.1 * half, model=prior) - wanted.clip(limits.min, limits.max)
-    assert np.abs(error).max() <= 0.5 + 1e-6 * half
+    assert np.abs(error).max() < 1 + 1e-6 * half
 
 
 def test_a_prior_takes_estimated_noise():

@@ -1,5 +1,6 @@
 """`denoise` inside other programs: threads, data loaders and solvers."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +39,19 @@ def test_calls_from_data_loader_workers():
         images, None, num_workers=2, collate_fn=denoise, timeout=60
     )
     assert torch.equal(torch.stack(list(loader)), torch.stack(wanted))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_calls_from_a_forked_pool_after_one_in_the_parent():
+    image, before = noisy_photo(3, 256), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        wanted = denoise(image)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            found = pool.apply_async(denoise, (image,)).get(timeout=60)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_calibrate_denoiser_finds_the_noise_level():

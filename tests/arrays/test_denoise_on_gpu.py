@@ -31,7 +31,7 @@ def test_a_cuda_tensor_stays_on_its_device(dtype, sigma):
     assert result.is_cuda and result.dtype == x.dtype
     wanted, rounding = denoise(x.double(), sigma), 255 * torch.finfo(torch.float16).eps
     if not x.is_floating_point():
-        wanted, rounding = wanted.clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max), 0.5
+        wanted, rounding = wanted.clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max), 1
     assert (result.cpu().double() - wanted).abs().max() <= TENSOR_CORE_ERROR + rounding
 
 

@@ -19,20 +19,20 @@ def test_each_quality_improves_on_the_last(channels):
     assert psnr(noisy, clean) + 7 < scores[0] < scores[1] < scores[2]
 
 
-def test_inside_the_rim_the_answer_is_the_modules_own():
+def test_the_answer_is_the_modules_own():
     x = torch.from_numpy(noisy_photo()).permute(2, 0, 1)[None].contiguous()
-    inside = (..., slice(6, -6), slice(6, -6))
-    assert torch.equal(denoise(x, 15)[inside], AdaptivePatchPCA.load("rgb")(x, 15.0)[inside])
+    assert torch.equal(denoise(x, 15), AdaptivePatchPCA.load("rgb")(x, 15.0))
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_integers_are_rounded(dtype, wrap):
+def test_integers_are_rounded_to_a_neighbour_without_bias(dtype, wrap):
     noisy = (noisy_photo(1, 48).clip(0, 254) / 2).round()
     image = wrap(noisy.astype(dtype))
     result = denoise(image)
     assert type(result) is type(image) and result.dtype == image.dtype
-    assert np.abs(np.asarray(result) - denoise(noisy)).max() <= 0.5 + 1e-3
+    error = np.asarray(result) - denoise(noisy).clip(0 if dtype[0] == "u" else -128)
+    assert np.abs(error).max() < 1 and abs(error.mean()) < 0.03 and error.std() < 0.43
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -45,7 +45,7 @@ def test_integers_saturate_where_floats_overshoot(dtype):
     unclipped = denoise(image.astype(float), span / 10)
     assert unclipped.max() > limits.max and unclipped.min() < limits.min
     error = denoise(image, span / 10) - unclipped.clip(limits.min, float(limits.max))
-    assert np.abs(error).max() <= 0.5 + 1e-6 * span
+    assert np.abs(error).max() < 1 + 1e-6 * span
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -132,9 +132,9 @@ def test_infinite_sigma_smooths_all_it_can(dtype):
     assert result.std() < 1
 
 
-def test_gradients_and_autocast_are_left_out():
+def test_autocast_is_left_out_and_no_grad_is_heeded():
     x = torch.from_numpy(noisy_photo(1, 64))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         result = denoise(x.clone().requires_grad_())
     assert not result.requires_grad and torch.equal(result, denoise(x))
 
@@ -156,6 +156,12 @@ FLAT = np.zeros((8, 8), np.float32)
         (FLAT, {"sigma": "auto"}, TypeError, "sigma must be a real number"),
         (FLAT, {"sigma": [1, 2]}, ValueError, "one for each image"),
         (FLAT, {"strength": -1}, ValueError, "strength"),
+        (FLAT, {"sigma": FLAT[1:]}, ValueError, r"shaped like one channel: \(8, 8\)"),
+        (FLAT, {"sigma": FLAT - 1}, ValueError, "sigma must be zero or more"),
+        (FLAT, {"sigma": FLAT + np.nan}, ValueError, "it holds nan"),
+        (FLAT, {"sigma": FLAT > 0}, TypeError, "sigma must hold"),
+        (FLAT, {"chroma": -1}, ValueError, "chroma"),
+        (FLAT, {"grain": 1.5}, ValueError, "grain must be a number from 0 to 1"),
         (FLAT, {"quality": "good"}, ValueError, "quality must be one of"),
         (FLAT, {"backend": "gpu"}, ValueError, "backend must be one of"),
         (FLAT, {"model": "rgb"}, TypeError, "model must be"),

@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from patchpca.forking import survive_forks
 from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall, native
 from patchpca.rules import Rule
 from patchpca.torch_private import parallel_for_address
@@ -28,7 +29,10 @@ def instruction_sets() -> tuple[str, ...]:
     return module().instruction_sets()
 
 
-_parallel_for = cache(parallel_for_address)
+@cache
+def _parallel_for() -> int:
+    survive_forks()
+    return parallel_for_address()
 
 
 @cache

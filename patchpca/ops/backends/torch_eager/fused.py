@@ -8,8 +8,8 @@ from torch import Tensor
 
 from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
-from patchpca.precision import LARGEST_VALUE
-from patchpca.resampling import enlarged, patch_rms, reduced
+from patchpca.precision import LARGEST_VALUE, as_signed
+from patchpca.resampling import enlarged, levels_of, patch_rms, reduced
 
 # csrc/args.h repeats these for the native kernels, and a test compares the two.
 SURVEY_BOX = 64
@@ -17,9 +17,6 @@ EVEN_SIDE, EVEN_STEP = 6, 4
 DITHER_LEVELS, DITHER_FADE = 1024, 128
 KEPT_SHARE, KEPT_CHANGE = 1 / 64, 1 / 8
 HOLE, COLOUR, EVEN = 1, 2, 4
-
-# Few operators take torch's wider unsigned types, and the signed ones compare alike.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def survey(findings: Tensor, pixels: Tensor) -> None:
@@ -30,7 +27,7 @@ def survey(findings: Tensor, pixels: Tensor) -> None:
     EVEN    A square of 6×6 starts in the box, at multiples of 4, lies inside the image, and has
             one value in some channel. Every constant square of 9×9 holds such a square.
     """
-    x = pixels.view(_SIGNED.get(pixels.dtype, pixels.dtype))
+    x = as_signed(pixels)
     findings.zero_()
 
     def note(bit: int, where: Tensor, side: int = SURVEY_BOX) -> None:
@@ -71,16 +68,6 @@ def read_in(
     means.copy_(reduced(x, scale))
     if levels is not None and curve is not None:
         levels.copy_(levels_of(means, curve))
-
-
-def levels_of(means: Tensor, curve: Tensor) -> Tensor:
-    """The root of the variance that `curve` gives for the mean of each block's channels."""
-    knots, variance = curve
-    brightness = sum(means.split(1, 1)[1:], means[:, :1]) / means.shape[1]
-    above = torch.bucketize(brightness, knots, right=True)
-    low, high = (above - 1).clamp_min(0), above.clamp_max(len(knots) - 1)
-    share = torch.where(low == high, 0, (brightness - knots[low]) / (knots[high] - knots[low]))
-    return torch.lerp(variance[low], variance[high], share).sqrt()
 
 
 def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
