@@ -1,8 +1,8 @@
 """Undoing the shift in tone where a colour photo's noise was clipped at black or white.
 
-Clipping cuts off one tail of the noise, so the mean that denoising finds lies too far from the
-limit. A small fitted network says by how much, for each cell, from how many pixels near it lie at
-the limits and how strong the noise is there.
+Clipping cuts off one tail of the noise and a camera's tone curve stretches the other, so the mean
+that denoising finds is not the true tone. A small fitted network says how far off it is, for
+each cell, from how many pixels near it lie at the limits and what the noise is like there.
 """
 
 from functools import cache
@@ -22,7 +22,7 @@ _WIDTH = 24
 
 class ToneNetwork(nn.Sequential):
     def __init__(self) -> None:
-        hidden = nn.Linear(21, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
+        hidden = nn.Linear(28, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
         super().__init__(*hidden, nn.Linear(_WIDTH, 3))
 
 
@@ -35,28 +35,31 @@ def _cell_means(x: Tensor) -> Tensor:
 
 
 def cell_statistics(noisy: Tensor, denoised: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """(N, 12, h, w): the shares at each limit, the variance that was removed, and the mean."""
+    """(N, 18, h, w): the shares at each limit, the means of the second, third and first power of
+    what was removed, and the mean of what is left. The range between the limits counts as 1."""
     spare = torch.empty_like(noisy)
-    parts = (
-        lambda: torch.eq(noisy, low, out=spare),
-        lambda: torch.eq(noisy, high, out=spare),
-        lambda: torch.sub(noisy, denoised, out=spare).div_(high - low).square_(),
-        lambda: torch.sub(denoised, low, out=spare).div_(high - low),
-    )
-    return torch.cat([_cell_means(part()) for part in parts], 1)
+    shares = [_cell_means(torch.eq(noisy, limit, out=spare)) for limit in (low, high)]
+    removed = torch.sub(noisy, denoised).div_(high - low)
+    second = _cell_means(torch.square(removed, out=spare))
+    moments = second, _cell_means(spare.mul_(removed)), _cell_means(removed)
+    return torch.cat([*shares, *moments, (_cell_means(denoised) - low) / (high - low)], 1)
 
 
 def tone_shift(network: nn.Module, cells: Tensor) -> Tensor:
     """(N, 3, h, w), as a share of the range between the limits. Zero where nothing is clipped."""
-    around = F.pad(cells[:, :9], (_NEIGHBOURS // 2,) * 4, mode="replicate")
+    local, mean = cells[:, :12], cells[:, 15:]
+    local = torch.cat([local, cells[:, 12:15].square().mean(1, keepdim=True)], 1)
+    around = F.pad(local, (_NEIGHBOURS // 2,) * 4, mode="replicate")
     for dim in (2, 3):
         first, *others = (around.narrow(dim, at, cells.shape[dim]) for at in range(_NEIGHBOURS))
         around = sum(others, first)
-    shares, variance = (around / _NEIGHBOURS**2).split([6, 3], 1)
-    sigma, mean = (variance + 1e-8).sqrt(), cells[:, 9:]
+    shares, variance, third, coarse = (around / _NEIGHBOURS**2).split([6, 3, 3, 1], 1)
+    sigma = (variance + 1e-8).sqrt()
     overall = sigma.mean(1, keepdim=True)
     distances = (torch.cat([mean, 1 - mean], 1).relu() / overall + 0.1).log().clamp_max(3) / 2
-    inputs = torch.cat([3 * cells[:, :6], 3 * shares, distances, sigma / overall - 1], 1)
+    # A camera's tone curve skews its noise, and its demosaicking makes the noise coarse.
+    shape = (third / sigma**3).clamp(-3, 3), 4 * coarse.sqrt() / overall - 1, sigma / overall - 1
+    inputs = torch.cat([3 * cells[:, :6], 3 * shares, distances, *shape, 2 * mean - 1], 1)
     # The shift grows from nothing as the first few pixels reach a limit.
     gate = (30 * shares.sum(1, keepdim=True)).clamp_max(1)
     return network(inputs.movedim(1, -1)).movedim(-1, 1) * (overall * gate)

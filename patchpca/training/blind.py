@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, total_variance
-from patchpca.noise.clipping import ToneNetwork, cell_statistics, shifted, tone_shift
 from patchpca.noise.description import CELL, interpolated
 from patchpca.noise.estimator import Reading
 from patchpca.training.examples import Examples
@@ -13,8 +12,8 @@ from patchpca.training.loop import squared_errors
 from patchpca.training.trainable import TrainableCascade
 
 # Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
-_NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (0.8 / 255) ** 2
-_HARM = 1.5  # making a channel worse costs this much more than improving it gains
+_NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2 / 255) ** 2
+_HARM = 1.2  # making a channel worse costs this much more than improving it gains
 
 
 def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:
@@ -61,16 +60,8 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
         squared_errors(error) / batch.scales.T**2 for error in (result - batch.clean, batch.noise)
     )
     # A clean picture may change invisibly. Faint noise has to be removed all the same.
-    floor = _INVISIBLE * torch.where(before.mean(0) > 0, 0.1, 1) + 0.02 * before.mean(0)
+    floor = _INVISIBLE * torch.where(
+        before.mean(0) > _NO_NOISE * 1.2, 0.03, 1
+    ) + 0.02 * before.mean(0)
     harm = ((after + floor) / (before + floor)).log().relu().mean()
     return ((after.mean(0) + floor) / (before.mean(0) + floor)).log().mean() + _HARM * harm
-
-
-def tone_loss(network: ToneNetwork, result: Tensor, batch: Examples) -> Tensor:
-    noisy, result = (x.permute(3, 0, 1, 2) for x in (batch.clean + batch.noise, result))
-    low, high = (batch.knots[:, end, None, None, None] for end in (0, -1))
-    # The crops are stored in 16 bits, which moves their pixels slightly off the limits.
-    for limit in (low, high):
-        noisy = torch.where((noisy - limit).abs() < 1e-3, limit, noisy)
-    shift = tone_shift(network, cell_statistics(noisy, result, low, high))
-    return error_loss(shifted(result, shift, low, high).permute(1, 2, 3, 0), batch)

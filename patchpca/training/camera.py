@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from patchpca.training.chance import Chance
-from patchpca.training.filters import blurred, luma, mixed, through_jpeg
+from patchpca.training.filters import (
+    blurred,
+    luma,
+    mixed,
+    sharpened,
+    smoothed_where_flat,
+    through_jpeg,
+)
 
 
 def _to_linear(picture: Tensor) -> Tensor:
@@ -59,6 +66,7 @@ class _Finishing(NamedTuple):
     radius: float
     threshold: float  # detail weaker than this many times the noise is smoothed
     kept: float
+    softening: float
     sharpening: float
     sharpening_radius: float
 
@@ -67,11 +75,9 @@ class _Finishing(NamedTuple):
         grey = luma(picture)
         colour = picture - grey
         colour = torch.lerp(blurred(colour, self.colour_radius), colour, self.colour_kept)
-        smooth = blurred(grey, self.radius)
-        detail = blurred((grey - smooth).square(), 1.5) + missing**2
-        share = detail / (detail + (self.threshold * noise) ** 2 + 1e-12)
-        grey = torch.lerp(smooth, grey, self.kept + (1 - self.kept) * share)
-        return grey + self.sharpening * (grey - blurred(grey, self.sharpening_radius)) + colour
+        smooth = smoothed_where_flat(grey, self.radius, self.threshold * noise, missing)
+        grey = blurred(torch.lerp(smooth, grey, self.kept), self.softening)
+        return sharpened(grey, self.sharpening_radius, self.sharpening) + colour
 
 
 def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tensor, Tensor]:
@@ -85,12 +91,12 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tenso
     raw = (mixed(colour_matrix.inverse(), light) / balance * masks).sum(0).clamp_min(0)
 
     finishes = chance.happens(0.55)
-    shot = chance.log_uniform(2e-4, 0.03) if noisy else chance.log_uniform(1e-6, 2e-5)
-    read = shot * chance.log_uniform(0.5, 4)
+    shot = chance.log_uniform(3e-4, 0.012 if finishes else 0.03) if noisy else 3e-6
+    read = shot * chance.log_uniform(0.3, 3)
     noise = (shot * raw + read**2).sqrt() * chance.randn(*raw.shape)
     if chance.happens(0.2):
         noise += read * chance.uniform(0, 0.25) * chance.randn(len(raw), 1)
-    floor = chance.pick({0: 2, -1: 1})  # whether the black level cuts the noise off
+    floor = chance.pick({-1: 7, 0: 1})  # most sensors keep the noise that falls below black
     demosaic = _Demosaicking(
         *chance.pick({(0, 0, 0): 0.1, (1, 0, 0.8): 0.2, (1, 8, 1): 0.4, (0.5, 2, 1): 0.3})
     )
@@ -104,17 +110,20 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tenso
     photo, clean = developed(raw + noise), developed(raw)
     if finishes:
         finish = _Finishing(
-            colour_radius=chance.log_uniform(0.8, 5),
-            colour_kept=chance.pick({0: 2, chance.uniform(0, 0.5): 1}),
-            radius=chance.uniform(0.6, 1.8),
-            threshold=chance.pick({0: 1, chance.log_uniform(0.4, 2.5): 3}),
+            colour_radius=chance.log_uniform(0.8, 4),
+            colour_kept=chance.pick({0: 3, chance.uniform(0, 0.4): 1}),
+            radius=chance.uniform(0.6, 2.2),
+            threshold=chance.pick({0: 1, chance.log_uniform(0.25, 2): 3}),
             kept=chance.uniform(0, 0.5),
+            softening=chance.pick({0: 1, chance.uniform(0.45, 1): 3}),
             sharpening=chance.uniform(0, 1.2),
             sharpening_radius=chance.uniform(0.7, 2),
         )
-        level = float(luma(photo - clean).std())
+        grain = luma(photo - clean)
+        # Cameras reduce colour noise at coarse scales too.
+        photo, level = torch.lerp(clean + grain, photo, chance.uniform(0.4, 1)), float(grain.std())
         photo, clean = finish(photo, level, 0), finish(clean, level, 0.7 * level).clamp(0, 1)
     if chance.happens(0.8 if finishes else 0.1):
-        quality = round(100 - chance.log_uniform(1, 25))
+        quality = round(100 - chance.log_uniform(1, 20))
         return through_jpeg(photo, quality, chance.below(3)), clean
     return (photo.clamp(0, 1) * 255).round() / 255, clean

@@ -59,14 +59,16 @@ def grass(chance: Chance, side: int) -> Tensor:
 
 def rough_surface(chance: Chance, side: int) -> Tensor:
     """Sand, turf or plaster: shading whose contrast varies from place to place."""
-    relief = pink_field(chance, side, chance.uniform(0.2, 1.2), chance.log_uniform(1, 3))
-    relief = blurred(relief, chance.uniform(0, 0.6))
-    relief *= (chance.uniform(0.1, 0.5) * pink_field(chance, side, chance.uniform(0.8, 1.6))).exp()
+    relief = pink_field(chance, side, chance.uniform(-0.2, 1.2), chance.log_uniform(1, 3))
+    relief = blurred(relief, chance.uniform(0.2, 0.8))
+    relief /= relief.std()
+    relief *= (chance.uniform(0.05, 0.4) * pink_field(chance, side, chance.uniform(0.8, 1.6))).exp()
     base = chance.uniform(0.2, 0.6) * (0.3 * chance.randn(3, 1, 1)).exp()
     response = 1 + 0.15 * chance.randn(3, 1, 1)
-    hue = 0.1 * chance.randn(3, 1, 1) * pink_field(chance, side, 1.3)
+    hue = 0.15 * chance.randn(3, 1, 1) * pink_field(chance, side, chance.uniform(0.5, 1.5))
     light = chance.log_uniform(0.08, 0.5) * (relief * response + hue)
-    return (base * (light + 0.1 * smooth_field(chance, side, 2)).exp()).clamp(0, 1)
+    light += 0.1 * smooth_field(chance, side, 2)
+    return (base * (light.exp() if chance.happens(0.6) else 1 + light)).clamp(0, 1)
 
 
 def pattern(chance: Chance, side: int) -> Tensor:

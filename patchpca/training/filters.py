@@ -47,6 +47,19 @@ def with_soft_colour(picture: Tensor, deviation: float) -> Tensor:
     return grey + blurred(picture - grey, deviation)
 
 
+def smoothed_where_flat(
+    picture: Tensor, radius: float, threshold: float, extra: float = 0
+) -> Tensor:
+    """Blur detail that is weaker than `threshold`, as if it had noise of `extra` on top."""
+    smooth = blurred(picture, radius)
+    energy = blurred(luma(picture - smooth).square(), 1.5) + extra**2
+    return torch.lerp(smooth, picture, energy / (energy + threshold**2 + 1e-12))
+
+
+def sharpened(picture: Tensor, radius: float, amount: float) -> Tensor:
+    return torch.lerp(picture, blurred(picture, radius), -amount)
+
+
 def smooth_field(chance: Chance, side: int, bumps: int) -> Tensor:
     """(1, side, side) of about unit variance, with this many bumps along a side."""
     return resized(chance.randn(1, bumps + 1, bumps + 1), side, side)

@@ -6,13 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.geometry import source_indices
 from patchpca.training import drawn
 from patchpca.training.chance import Chance
-from patchpca.training.filters import luma, resized, smooth_field, with_soft_colour
+from patchpca.training.filters import (
+    luma,
+    resized,
+    sharpened,
+    smooth_field,
+    smoothed_where_flat,
+    with_soft_colour,
+)
 
 Drawer = Callable[[Chance, int], Tensor]
 
-TEXTURES: dict[Drawer, float] = {drawn.pebbles: 1, drawn.grass: 1.5, drawn.rough_surface: 1.5}
+TEXTURES: dict[Drawer, float] = {drawn.pebbles: 1, drawn.grass: 1.5}
 GRAPHICS: dict[Drawer, float] = {drawn.text: 1.5, drawn.drawing: 1, drawn.pixel_art: 1}
 SCIENCE: dict[Drawer, float] = {drawn.stars: 1, drawn.cells: 2.5}
 _PLACE = 16  # pixels between the places that a part of a photo may be centred on
@@ -41,6 +49,8 @@ class Scenes:
             for at, length in zip(divmod(place, details.shape[1]), photo.shape[1:], strict=True)
         )
         part = photo[:, top : top + size, left : left + size]
+        if zoom > 1 and chance.happens(0.8):  # the photo's own grain, enlarged, is just like noise
+            part = smoothed_where_flat(part, 1.3, chance.uniform(2, 6) / 255)
         return _posed(chance, part if size == side else resized(part, side, side)).clamp(0, 1)
 
     def generated(self, chance: Chance, side: int, kinds: dict[Drawer, float]) -> Tensor:
@@ -53,12 +63,34 @@ class Scenes:
         picture = self.stock[key][:, top : top + side, left : left + side]
         return _posed(chance, picture.roll(chance.below(3), 0))
 
+    def texture(self, chance: Chance, side: int) -> Tensor:
+        """A picture that is all texture, with no flat part to tell it from noise."""
+        kind = chance.pick({"drawn": 3, "rough": 4, "busy": 1.5, "tiled": 1.5})
+        if kind == "busy":
+            return self.photo(chance, side, chance.log_uniform(0.35, 1), detail=4)
+        if kind == "tiled":
+            tile = self.photo(chance, 24 + chance.below(40), chance.log_uniform(0.35, 1), detail=3)
+            lines = source_indices(tile, 1, 0, side, "reflect")
+            return tile[:, lines[:, None], lines]
+        if kind == "rough":
+            picture = drawn.rough_surface(chance, side + side % 2)[:, :side, :side]
+        else:
+            size = min(round(side / chance.log_uniform(0.5, 1.3)), _DRAWN_SIDE)
+            picture = resized(self.generated(chance, size, TEXTURES), side, side).clamp_min(0.01)
+            relief = (picture / picture.mean()) ** chance.uniform(0.5, 1.8)
+            picture = relief / relief.mean() * chance.uniform(0.2, 0.6)
+        if chance.happens(0.5):
+            picture = sharpened(picture, chance.uniform(0.6, 1.5), chance.uniform(0, 1.5))
+        if chance.happens(0.5):
+            picture = with_soft_colour(picture, chance.uniform(0.6, 1.5))
+        return picture.clamp(0, 1)
+
     def natural(self, chance: Chance, side: int) -> Tensor:
         """A sharp picture such as a camera might have taken."""
         zoom = chance.pick({1: 4, chance.log_uniform(0.35, 1): 4, chance.uniform(1, 1.7): 1.5})
         picture = self.photo(chance, side, zoom)
         if chance.happens(0.14):
-            texture = self.generated(chance, side, TEXTURES)
+            texture = self.texture(chance, side)
             if chance.happens(0.5):  # lit like the photo
                 texture = (texture / texture.mean()) ** chance.uniform(0.4, 1) * picture
             region = (smooth_field(chance, side, 2) * 30 + chance.uniform(0, 90)).sigmoid()
@@ -80,13 +112,14 @@ class Scenes:
         """A natural picture with this probability, and else one of any other kind."""
         if chance.happens(natural):
             return self.natural(chance, side)
-        kind = chance.pick({"pattern": 2, "texture": 2, "graphics": 3, "science": 2.5, "bands": 1})
+        kind = chance.pick({"pattern": 2, "texture": 3, "graphics": 3, "science": 2.5, "bands": 1})
         if kind == "pattern":
             return self.patterned(chance, side)
         if kind == "bands":  # three channels that have nothing in common
             return torch.cat([luma(self.natural(chance, side)) for _ in range(3)])
-        kinds = {"texture": TEXTURES, "graphics": GRAPHICS, "science": SCIENCE}[kind]
-        return self.generated(chance, side, kinds)
+        if kind == "texture":
+            return self.texture(chance, side)
+        return self.generated(chance, side, GRAPHICS if kind == "graphics" else SCIENCE)
 
 
 def _posed(chance: Chance, picture: Tensor) -> Tensor:

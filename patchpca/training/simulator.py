@@ -48,13 +48,10 @@ class Simulator:
 
     def clean(self, side: int) -> Pair:
         chance = self.chance
-        if chance.happens(0.12):
+        if chance.happens(0.08):
             picture = self._own(self._photo(side, noisy=False)[0])
-        elif chance.happens(0.2):  # all texture, with no flat part to give it away
-            picture = self.scenes.photo(chance, side, chance.log_uniform(0.35, 1), detail=4)
-            if chance.happens(0.5):
-                picture = self.scenes.generated(chance, side, TEXTURES)
-            picture = self._own(picture)
+        elif chance.happens(0.27):
+            picture = self._own(self.scenes.texture(chance, side))
         else:
             picture = self._scene(side, natural=0.45)
         if chance.happens(0.25):
@@ -105,8 +102,8 @@ class Simulator:
         else:
             coarse = blurred(chance.randn(*clean.shape), chance.log_uniform(1, 5))
             noise += (coarse - luma(coarse)) / coarse.std() * chance.log_uniform(0.3, 2)
-        if self.channels > 1 and chance.happens(0.3):
-            noise = torch.lerp(noise, luma(noise), chance.uniform(0.2, 0.8))
+        if self.channels > 1 and chance.happens(0.2):
+            noise = torch.lerp(noise, luma(noise), chance.uniform(0.2, 0.6))
         noise = noise / noise.std() + chance.uniform(0, 0.3) ** 2 * chance.randn(*clean.shape)
         return self._recorded(clean + 0.6 * self._levels() * noise, clean)
 
@@ -151,7 +148,8 @@ class Simulator:
 
     def toned(self, side: int) -> Pair:
         """A grey picture in colour, such as a sepia print or one stain shown in green."""
-        noisy, clean, _ = Simulator(self.scenes, 1, self.chance).draw(side)
+        kind = self.chance.pick({"white": 1, "photon": 1, "clean": 1})
+        noisy, clean, _ = Simulator(self.scenes, 1, self.chance).draw(side, kind)
         tint = self.chance.rand(3, 1, 1) ** self.chance.log_uniform(0.1, 2)
         return Pair(_eight_bits(noisy * tint), (clean * tint).clamp(0, 1))
 
@@ -175,8 +173,8 @@ class Simulator:
         """Frames at their full size are much softer than the photos that they are made from."""
         chance, wide = self.chance, side + 2 * _MARGIN
         zoom = chance.log_uniform(1.1, 6)
-        if chance.happens(0.8):
-            scene = self.scenes.photo(chance, wide, zoom, chance.uniform(0, 1.2))
+        if chance.happens(0.82):
+            scene = self.scenes.photo(chance, wide, zoom, chance.uniform(0, 1.4))
         else:
             kinds = chance.pick({0: 2, 1: 1})
             small = self.scenes.generated(chance, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
@@ -225,14 +223,14 @@ class Simulator:
 
 # How often each kind is drawn, in grey and in colour.
 KINDS = {
-    "clean": (19, 19),
-    "white": (24, 22),
-    "photon": (22, 8),
-    "correlated": (7, 6),
+    "clean": (20, 20),
+    "white": (23, 20),
+    "photon": (22, 7),
+    "correlated": (7, 5),
     "scan_lines": (6, 3),
     "speckle": (2, 1),
     "jpeg": (4, 4),
-    "camera": (12, 35),
+    "camera": (12, 38),
     "mosaic": (4, 0),
     "toned": (0, 2),
 }
