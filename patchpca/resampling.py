@@ -54,7 +54,7 @@ def levels_of(means: Tensor, curve: Tensor) -> Tensor:
 
 def repeated(small: Tensor, scale: int, height: int, width: int) -> Tensor:
     """Each pixel gets the value of its block, or of the last one if its own is not whole."""
-    for dim, size in ((2, height), (3, width)):
-        block = torch.arange(size, device=small.device) // scale
-        small = small.index_select(dim, block.clamp_max(small.shape[dim] - 1))
-    return small
+    for dim in (2, 3):
+        small = torch.cat([small, small.narrow(dim, -1, 1)], dim)
+    rows = torch.stack([small] * scale, 4).flatten(3)[..., :width]
+    return torch.stack([rows] * scale, 3).flatten(2, 3)[:, :, :height]

@@ -16,19 +16,18 @@ from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.noise.description import noise_of_planes
 from patchpca.noise.estimation import estimate_planes
 from patchpca.ops import fused
+from patchpca.torch_private import transformed
 
 
 def denoise(
     image: Array, axes: Axes, sigma: Any, sigma_map: Array | None, settings: Settings
 ) -> Array:
     """`sigma` is what `noise_of_planes` takes, or None to estimate it. A map multiplies it."""
-    wants_gradient = torch.is_grad_enabled() and (
-        isinstance(image, Tensor)
-        and image.is_floating_point()
-        and any(getattr(given, "requires_grad", False) for given in (image, sigma_map))
-    )
+    wants_gradient = False
     if isinstance(image, Tensor):
-        image = (image if wants_gradient else image.detach()).resolve_neg()
+        asked = any(getattr(given, "requires_grad", False) for given in (image, sigma_map))
+        wants_gradient = asked and torch.is_grad_enabled() and image.is_floating_point()
+        image = (image if wants_gradient or transformed() else image.detach()).resolve_neg()
     planes = _described(image, axes, sigma, sigma_map, settings)
     with torch.set_grad_enabled(wants_gradient):
         out = array_types.empty_like(image)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.regions import REGION_REACH
+from patchpca.arrays.regions import REGION_REACH, constant_regions
+from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.clipping import TONE_REACH, with_tone_restored
@@ -55,7 +56,7 @@ def reach_of(model: Denoiser) -> Reach | None:
         return None
     halo = model.halo + CELL
     if model.allows_retouching:
-        halo = max(halo + TONE_REACH, REGION_REACH)
+        halo = max(halo + max(TONE_REACH, UNDERSHOOT_REACH), REGION_REACH)
     return Reach(halo, math.lcm(model.period, CELL))
 
 
@@ -102,6 +103,19 @@ def denoised(
         removed = x - result
         result = result.add(removed - removed.mean(1, keepdim=True), alpha=1 - settings.chroma)
     return x, result.lerp(x, settings.grain) if settings.grain else result
+
+
+def retouch_flat_parts(
+    x: Tensor, seen: Tensor, result: Tensor, noise: PlaneNoise, units: Units, dtype: torch.dtype
+) -> None:
+    """Put constant regions back into `result`, and keep the total of sparse counts of `dtype`.
+
+    `seen` is `x` with NaN in its holes.
+    """
+    if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
+        offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
+    if (inside := constant_regions(seen.detach())) is not None:
+        result.copy_(x.where(inside, result))
 
 
 def _knots(curve: Curve) -> Tensor:

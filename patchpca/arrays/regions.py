@@ -2,99 +2,115 @@
 
 Counts of well under one photon a pixel have squares of zeros too, by chance. Copying those would
 lose the share of each photon that denoising spreads over them. Such data shows itself by specks:
-single pixels in an area that is otherwise constant. Near a speck, a region has to be larger to
+single pixels in an area that is otherwise constant. Near a speck, a region has to be large to
 count, and near a very lonely one, none does.
+
+Masks here are bytes, on which torch's logic is vectorised.
 """
 
 from functools import reduce
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A region is a union of constant rectangles. The small one is a pixel wider than a JPEG block.
-_SMALL = (9, 9)
+from patchpca.noise.description import CELL
+from patchpca.resampling import repeated
+
+# A region is a union of constant squares, which are one pixel wider than a JPEG block.
+_SQUARE = 9
+# How many squares, one cell apart, make a region large: 33×33, 17×65 or 65×17 pixels.
 # At 0.02 photons a pixel, the chance that one of these holds none is 3 in 10¹⁰.
-_LARGE = ((33, 33), (17, 65), (65, 17))
-# How far around a speck, and around a lonely one, all pixels are equal.
+_LARGE = ((7, 7), (3, 15), (15, 3))
+# How far around a speck, and around a lonely one, all other pixels are equal.
 _SPECK, _LONELY_SPECK = 3, 11
-_SPREAD = 32  # how far denoising spreads a speck
-REGION_REACH = 64  # no pixel further away decides whether one lies in a region
+_SPREAD = 13  # cells over which denoising spreads a speck
+REGION_REACH = 68  # no pixel further away decides whether one lies in a region
 
 
 def constant_regions(x: Tensor) -> Tensor | None:
     """Where each channel of `x` (N, c, H, W) lies in a constant region. None for nowhere."""
-    flatness = _Flatness(x)
-    squares = flatness.starts(*_SMALL)
+    if min(x.shape[2:]) < _SQUARE:
+        return None
+    as_right, as_below = _equal(x[..., 1:], x[..., :-1]), _equal(x[..., 1:, :], x[..., :-1, :])
+
+    def starts(height: int, width: int) -> Tensor:
+        """1 at the first pixel of each constant rectangle."""
+        rows = _all_in(as_right, height, width - 1)
+        return rows & _all_in(as_below[..., : rows.shape[3]], height - 1, 1)
+
+    squares = starts(_SQUARE, _SQUARE)
     if _is_empty(squares):
         return None
-    inside = _covered(squares, *_SMALL, x.shape)
-    if not _is_empty(specks := flatness.specks(_SPECK)):
-        large = reduce(
-            torch.bitwise_or, (_covered(flatness.starts(*size), *size, x.shape) for size in _LARGE)
+    inside = _spread(squares, (_SQUARE, _SQUARE), (0, 0), x.shape[2:])
+
+    side, beyond = 2 * _SPECK + 1, _SPECK + 1
+    wide, tall = starts(_SPECK, side), starts(side, _SPECK)
+    centre = x[..., _SPECK:-_SPECK, _SPECK:-_SPECK]
+    specks = wide[..., :-beyond, :] & wide[..., beyond:, :] & tall[..., :-beyond]
+    specks &= tall[..., beyond:] & (as_right[..., _SPECK:-_SPECK, _SPECK : 1 - _SPECK] ^ 1)
+    if not _is_empty(specks):
+        specks &= _equal(centre, centre)  # a hole is no speck
+        inside &= repeated(
+            _trusted_cells(squares, F.pad(specks, (_SPECK,) * 4)), CELL, *x.shape[2:]
         )
-        inside &= _far_from(specks) | (large & _far_from(flatness.specks(_LONELY_SPECK)))
     return inside.view(torch.bool)
 
 
-class _Flatness:
-    """Masks here are bytes of the image's shape, on which torch's logic is vectorised."""
+def _trusted_cells(squares: Tensor, specks: Tensor) -> Tensor:
+    """1 in the cells whose constant squares are not likely to be there by chance."""
+    height, width = specks.shape[2:]
+    cells = -(-height // CELL), -(-width // CELL)
 
-    def __init__(self, x: Tensor) -> None:
-        self._x = x
-        self._as_right, self._as_below = (x.new_zeros(x.shape, dtype=torch.uint8) for _ in "xy")
-        torch.eq(x[..., 1:], x[..., :-1], out=self._as_right.view(torch.bool)[..., :-1])
-        torch.eq(x[..., 1:, :], x[..., :-1, :], out=self._as_below.view(torch.bool)[..., :-1, :])
+    def near(pixels: Tensor) -> Tensor:
+        whole = F.pad(pixels, (0, -width % CELL, 0, -height % CELL))
+        rows = whole.unflatten(2, (-1, CELL)).amax(3)
+        in_cell = (rows.view(torch.int32) != 0).view(torch.uint8)  # four bytes at a time
+        return _spread(in_cell, (2 * _SPREAD + 1,) * 2, (_SPREAD,) * 2, cells)
 
-    def starts(self, height: int, width: int) -> Tensor:
-        """1 at the first pixel of each constant rectangle. It is smaller than the image by that."""
-        rows = _all_along(_all_along(self._as_right, -1, width - 1)[..., :-1], -2, height)
-        first_column = _all_along(self._as_below, -2, height - 1)[..., :-1, :]
-        return rows & first_column[..., : rows.shape[-1]]
+    # Eight squares fill the ring between the two distances around a speck.
+    padded, lonely = F.pad(squares, (_LONELY_SPECK,) * 4), specks.clone()
+    last = 2 * _LONELY_SPECK + 1 - _SQUARE
+    for top, left in set(product((0, last // 2, last), repeat=2)) - {(last // 2,) * 2}:
+        lonely &= padded[..., top : top + height, left : left + width]
 
-    def specks(self, radius: int) -> Tensor:
-        """1 at each finite pixel that differs from all others within `radius`, which are equal."""
-        side, beyond = 2 * radius + 1, radius + 1
-        specks = torch.zeros_like(self._as_right)
-        if min(specks.shape[-2:]) < side:
-            return specks
-        wide, tall = self.starts(radius, side), self.starts(side, radius)
-        ring = wide[..., :-beyond, :] & wide[..., beyond:, :]
-        ring &= tall[..., :-beyond] & tall[..., beyond:]
-        centre = (..., slice(radius, -radius), slice(radius, -radius))
-        ring &= self._as_right[centre] ^ 1
-        if not _is_empty(ring):
-            specks[centre] = ring & self._x[centre].isfinite()
-        return specks
+    # A large rectangle also vouches for the cells along its edge, into which its region may reach.
+    aligned = squares[..., ::CELL, ::CELL].contiguous()
+    large = (
+        _spread(_all_in(aligned, down, across), (down + 3, across + 3), (1, 1), cells)
+        for down, across in _LARGE
+    )
+    return (near(specks) ^ 1) | (reduce(torch.bitwise_or, large) & (near(lonely) ^ 1))
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return torch.eq(a, b, out=a.new_empty(a.shape, dtype=torch.bool)).view(torch.uint8)
 
 
 def _is_empty(mask: Tensor) -> bool:
     """Whether it is known to be all zero. Asking a GPU would stall it."""
-    return mask.is_cpu and not (mask.numel() and mask.max())
+    return mask.is_cpu and not mask.max()
 
 
-def _steps(length: int) -> list[int]:
-    """Shifts that, combined one after the other, span `length` pixels."""
-    whole = length.bit_length() - 1
-    return [1 << power for power in range(whole)] + [length - (1 << whole)] * (length > 1 << whole)
-
-
-def _all_along(mask: Tensor, dim: int, length: int) -> Tensor:
-    """1 where `length` ones start. It is `length` − 1 shorter along `dim`, or else empty."""
-    for step in _steps(length):
-        kept = max(mask.shape[dim] - step, 0)
-        mask = mask.narrow(dim, 0, kept) & mask.narrow(dim, mask.shape[dim] - kept, kept)
+def _all_in(mask: Tensor, height: int, width: int) -> Tensor:
+    """1 where a rectangle of ones starts. The result leaves out the places where none fits."""
+    for dim, length in ((2, height), (3, width)):
+        spanned = 1
+        while step := min(spanned, length - spanned):
+            kept = max(mask.shape[dim] - step, 0)
+            mask = mask.narrow(dim, 0, kept) & mask.narrow(dim, mask.shape[dim] - kept, kept)
+            spanned += step
     return mask
 
 
-def _covered(starts: Tensor, height: int, width: int, shape: torch.Size) -> Tensor:
-    """1 in each rectangle that starts at a 1 of `starts`."""
-    if not starts.numel():
-        return starts.new_zeros(shape)
-    outside = F.pad(starts ^ 1, (width - 1, width - 1, height - 1, height - 1), value=1)
-    return _all_along(_all_along(outside, -2, height), -1, width) ^ 1
-
-
-def _far_from(specks: Tensor) -> Tensor:
-    clear = F.pad(specks ^ 1, (_SPREAD,) * 4, value=1)
-    return _all_along(_all_along(clear, -2, 2 * _SPREAD + 1), -1, 2 * _SPREAD + 1)
+def _spread(
+    mask: Tensor, size: tuple[int, ...], lead: tuple[int, ...], shape: tuple[int, ...]
+) -> Tensor:
+    """A mask of `shape`, with a rectangle of `size` that starts `lead` before each 1 of `mask`."""
+    if not mask.numel():
+        return mask.new_zeros((*mask.shape[:2], *shape))
+    margins = []
+    for axis in (1, 0):
+        margins += [size[axis] - 1 - lead[axis], shape[axis] - mask.shape[2 + axis] + lead[axis]]
+    return _all_in(F.pad(mask ^ 1, margins, value=1), *size) ^ 1

@@ -14,7 +14,7 @@ from patchpca.array_types import Array, as_tensor
 from patchpca.arrays import inference, rounding, sigma_map
 from patchpca.arrays.holes import fill_holes, holes_in
 from patchpca.arrays.inference import Reach, Settings
-from patchpca.arrays.regions import REGION_REACH, constant_regions
+from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.survey import Findings, Survey
 from patchpca.geometry import Span, spans
 from patchpca.models.base import Denoiser, Units
@@ -153,9 +153,8 @@ class _Batch:
         x, result = inference.denoised(self.model, pixels, self.noise, levels, units, self.settings)
         if self.model.allows_retouching and findings.has(fused.EVEN):
             box = (..., *findings.around(fused.EVEN, REGION_REACH))
-            inside = constant_regions((x if holes is None else seen)[box].detach())
-            if inside is not None:
-                result[box] = x[box].where(inside, result[box])
+            parts = (part[box] for part in (x, x if holes is None else seen, result))
+            inference.retouch_flat_parts(*parts, self.noise, units, tile.dtype)
         result = inference.from_model(result, x, tile, units)
         keep = (..., down.keep, across.keep)
         holes = None if holes is None else holes[keep]

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from array_cases import noisy_photo, photo, psnr, white
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchpca import denoise
+from patchpca.arrays.regions import constant_regions
+from patchpca.noise.sampling import BLOCK
 
 QUALITIES = ["fast", "balanced", "best"]
 SIDES = st.sampled_from([1, 2, 3, 7, 8, 9, 13, 41, 67])
@@ -18,7 +21,10 @@ def test_any_size_gets_no_noisier(height, width, channels, sigma):
     image = white((height, width, channels))
     result = denoise(image, sigma)
     assert result.shape == image.shape
-    assert result.std() <= image.std() * (0.6 if min(height, width) > 6 else 1 + 1e-6)
+    measurable = sigma is not None or height * width >= BLOCK**2
+    assert result.std() <= image.std() * (
+        0.6 if min(height, width) > 6 and measurable else 1 + 1e-6
+    )
 
 
 @pytest.mark.parametrize("sigma", [None, 3])
@@ -37,6 +43,20 @@ def test_constant_regions_stay_constant_to_their_edge(sigma):
     constant = np.isin(image, (0, 100, 255))
     np.testing.assert_array_equal(result[constant], image[constant])
     assert np.mean(result[~constant] == image[~constant]) < 1e-3
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(1, 90), st.integers(1, 90), st.integers(0, 99))
+def test_constant_regions_are_the_union_of_constant_squares(height, width, seed):
+    image, draw = white((height, width), seed), np.random.default_rng(seed)
+    for top, left, tall, wide, value in draw.integers(0, (70, 70, 30, 30, 2), (8, 5)):
+        image[top : top + tall, left : left + wide] = value
+    wanted = np.zeros(image.shape, bool)
+    for top, left in np.argwhere(np.isin(image[:-8, :-8], (0, 1))):
+        square = np.s_[top : top + 9, left : left + 9]
+        wanted[square] |= np.ptp(image[square]) == 0
+    found = constant_regions(torch.from_numpy(image)[None, None])
+    np.testing.assert_array_equal(False if found is None else found[0, 0], wanted)
 
 
 @pytest.mark.parametrize("quality", QUALITIES)

@@ -19,12 +19,12 @@ def counts(photons, side=384):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "u8"])
-@pytest.mark.parametrize("photons", [0.05, 0.3, 1.3, 10.3])
+@pytest.mark.parametrize("photons", [0.3, 1.3, 10.3])
 def test_integer_counts_keep_their_total(photons, dtype):
     image = np.random.default_rng(0).poisson(photons, (384, 384)).astype(dtype)
     result = denoise(image, photons**0.5, quality="fast")
     assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
-    assert result.std() < image.std() * (1.01 if photons < 0.1 else 0.9)
+    assert result.std() < 0.9 * image.std()
 
 
 @pytest.mark.parametrize("photons", [0.02, 0.05, 0.1])
@@ -33,6 +33,17 @@ def test_sparse_counts_are_denoised_and_keep_their_total(photons):
     result = denoise(image.astype(np.float32), photons**0.5)
     assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
     assert np.mean(result == image) < 0.01 and (result - mean).std() < 0.9 * (image - mean).std()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4"])
+def test_saturating_the_rings_around_lone_photons_adds_nothing(dtype):
+    image = counts(0.02)[0].astype(dtype)
+    assert denoise(image.astype("f4"), 0.1).clip(0).sum() > 1.02 * image.sum()
+    # The dither of so few counts errs by a percent either way, so look at what it is given.
+    with mock.patch.object(fused, "write_out", wraps=fused.write_out) as write_out:
+        denoise(image, 0.1)
+    unrounded = write_out.call_args.args[2]
+    assert unrounded.relu().sum().item() / image.sum() == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.parametrize("photons", [0.03, 0.3, 3])
@@ -75,12 +86,13 @@ def test_dither_costs_an_8_bit_photo_next_to_nothing():
     assert psnr(denoise(noisy.astype(np.uint8), 5), clean) > psnr(nearest, clean) - 0.02
 
 
-def test_the_dither_follows_the_pixel_through_tiles_and_chunks():
+@pytest.mark.parametrize("photons", [0.02, 1.3])
+def test_the_dither_follows_the_pixel_through_tiles_and_chunks(photons):
     da = pytest.importorskip("dask.array")
-    image = counts(1.3, 600)[0].astype(np.uint16)
-    whole = denoise(image, 1.1, quality="fast")
+    image = counts(photons, 600)[0][:, :400].astype(np.uint16)
+    whole = denoise(image, photons**0.5, quality="fast")
     with mock.patch.object(tiling, "CPU_TILE", 300**2):
-        tiled = denoise(image, 1.1, quality="fast")
-    chunked = denoise(da.from_array(image, (333, 271)), 1.1, quality="fast").compute()
+        tiled = denoise(image, photons**0.5, quality="fast")
+    chunked = denoise(da.from_array(image, (333, 271)), photons**0.5, quality="fast").compute()
     # A value within float32's rounding of its threshold may still go either way.
     assert np.mean(tiled != whole) < 1e-4 and np.mean(chunked != whole) < 1e-4
