@@ -13,6 +13,7 @@ from patchpca.training.trainable import TrainableCascade
 
 # Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
 _NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2 / 255) ** 2
+_FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
 _HARM = 1.2  # making a channel worse costs this much more than improving it gains
 
 
@@ -50,7 +51,7 @@ def denoised(model: TrainableCascade, reading: Reading, batch: Examples, turn: b
     noisy = batch.clean + batch.noise
     brightness = F.avg_pool2d(noisy.mean(0).permute(2, 0, 1), CELL).permute(1, 2, 0)
     variance = interpolated(brightness, batch.knots.T, reading.log_curve.exp().T)
-    shape = NoiseShape(reading.log_spectrum.exp(), reading.log_gains.exp())
+    shape = NoiseShape(reading.log_spectrum.exp() + _FAINTEST, reading.log_gains.exp())
     return model(noisy, variance, shape, turn)
 
 
@@ -60,8 +61,7 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
         squared_errors(error) / batch.scales.T**2 for error in (result - batch.clean, batch.noise)
     )
     # A clean picture may change invisibly. Faint noise has to be removed all the same.
-    floor = _INVISIBLE * torch.where(
-        before.mean(0) > _NO_NOISE * 1.2, 0.03, 1
-    ) + 0.02 * before.mean(0)
+    noise = before.mean(0)
+    floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.03, 1) + 0.02 * noise
     harm = ((after + floor) / (before + floor)).log().relu().mean()
-    return ((after.mean(0) + floor) / (before.mean(0) + floor)).log().mean() + _HARM * harm
+    return ((after.mean(0) + floor) / (noise + floor)).log().mean() + _HARM * harm

@@ -44,7 +44,8 @@ class RotatedAdam:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the parameters that have a gradient, and clear it."""
-        nn.utils.clip_grad_norm_(self.module.parameters(), 1)
+        if not nn.utils.clip_grad_norm_(self.module.parameters(), 1).isfinite():
+            self.module.zero_grad()  # one overflow among millions of crops must not end a long fit
         for moments in self.moments:
             parameter = moments.parameter
             if parameter.grad is not None:

@@ -43,9 +43,8 @@ def fit_tone(
 ) -> ToneNetwork:
     clipped = Examples(*(field[examples.clipped] for field in examples))
     batches = (clipped.draw(_BATCH, generator) for _ in range(steps // 20 + 1))
-    cells, errors, rests = map(
-        torch.cat, zip(*(_cases(model, estimator, b) for b in batches), strict=True)
-    )
+    cases = [_cases(model, estimator, batch) for batch in batches]
+    cells, errors, rests = map(torch.cat, zip(*cases, strict=True))
     network = ToneNetwork()
 
     def loss(_: bool) -> Tensor:
