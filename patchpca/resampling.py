@@ -49,7 +49,7 @@ def levels_of(means: Tensor, curve: Tensor) -> Tensor:
     above = torch.bucketize(brightness.contiguous(), knots, right=True)
     low, high = (above - 1).clamp_min(0), above.clamp_max(len(knots) - 1)
     share = torch.where(low == high, 0, (brightness - knots[low]) / (knots[high] - knots[low]))
-    return torch.lerp(variance[low], variance[high], share).sqrt()
+    return torch.lerp(variance[low], variance[high], share).clamp_min(0).sqrt()
 
 
 def repeated(small: Tensor, scale: int, height: int, width: int) -> Tensor:

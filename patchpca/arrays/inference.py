@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offse
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.clipping import TONE_REACH, with_tone_restored
-from patchpca.noise.description import CELL, Curve, PlaneNoise
-from patchpca.precision import LARGEST_VALUE, has_float64
+from patchpca.noise.description import CELL, PlaneNoise
+from patchpca.precision import has_float64
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def denoised(
         shown = pixels.float()
         sigma = sigma.float() if isinstance(sigma, Tensor) else sigma
     shape = noise.shape(channels, max(settings.chroma, 1))
-    curve = None if noise.curve is None else _knots(noise.curve.in_units(*units[:2]))
+    curve = None if noise.curve is None else noise.curve.in_units(*units[:2]).knots()
     x, result = model.on_pixels(shown.to(device), sigma, shape, curve)
     if shown is not pixels or pixels.device != device:
         x, result = pixels.to(units.dtype), result.to(pixels.device).to(units.dtype)
@@ -116,12 +115,3 @@ def retouch_flat_parts(
         offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
     if (inside := constant_regions(seen.detach())) is not None:
         result.copy_(x.where(inside, result))
-
-
-def _knots(curve: Curve) -> Tensor:
-    """(2, knots), on the CPU. A slope beyond the last knot becomes one more, very far away."""
-    knots = np.array(curve[:2], float)
-    if curve.slope:
-        distance = min(LARGEST_VALUE, LARGEST_VALUE / curve.slope)
-        knots = np.column_stack([knots, knots[:, -1] + (distance, distance * curve.slope)])
-    return torch.from_numpy(knots)

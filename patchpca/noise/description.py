@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, white_spectrum
+from patchpca.precision import LARGEST_VALUE
 
 # Brightness, for noise that depends on it, is the mean of the channels over cells of this side.
 CELL = 4
@@ -38,10 +39,15 @@ class Curve(NamedTuple):
         """The same for pixels that are given as (value − offset) / scale."""
         return Curve((self.brightness - offset) / scale, self.variance, self.slope * scale)
 
-    def at(self, brightness: Tensor) -> Tensor:
-        knots, values = (brightness.new_tensor(part) for part in self[:2])
-        beyond = (brightness - knots[-1]).relu() * self.slope if self.slope else 0
-        return interpolated(brightness, knots, values).relu() + beyond
+    def knots(self) -> Tensor:
+        """(2, knots), for a model. The slope becomes one more knot, very far away."""
+        knots = np.array(self[:2], float)
+        if self.slope:
+            distance = min(LARGEST_VALUE, LARGEST_VALUE / self.slope)
+            knots = np.column_stack(
+                [knots, np.add(knots[:, -1], (distance, distance * self.slope))]
+            )
+        return torch.from_numpy(knots)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from array_cases import assert_same_to_rounding, blotchy, noisy_photo, photo, psnr, white
 
-from patchpca import AdaptivePatchPCA, PatchPCA, denoise, estimate_noise
+from patchpca import AdaptivePatchPCA, Noise, PatchPCA, denoise, estimate_noise
 from patchpca.arrays import tiling
 
 
@@ -78,6 +78,14 @@ def test_a_map_gives_the_modules_result_in_every_form():
     assert_same_to_rounding(
         denoise(noisy.astype(float) * 1e-99, sigma * np.array([1e-99])) * 1e99, wanted
     )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_sensors_noise_acts_as_the_map_of_its_cells(dtype):
+    image = (100 + 2 * np.random.default_rng(0).poisson(photo(1, 48))).astype(dtype)
+    cells = image.reshape(12, 4, 12, 4).mean((1, 3)).repeat(4, 0).repeat(4, 1)
+    wanted = denoise(image, np.sqrt(2 * (cells - 100) + 1.5**2))
+    assert_same_to_rounding(denoise(image, Noise.from_sensor(2, 100, 1.5)), wanted)
 
 
 def test_a_shape_that_fits_the_batch_is_one_sigma_for_each_image():
