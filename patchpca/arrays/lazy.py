@@ -102,7 +102,7 @@ def _grey_chunk(chunk: np.ndarray, alpha: np.ndarray | None) -> np.ndarray:
 def _denoise_chunks(
     planes: da.Array,
     alpha: da.Array | None,
-    sigma_map: da.Array | None,
+    sigma_map: Array | None,
     noises: da.Array,
     grey: da.Array,
     settings: Settings,

@@ -79,9 +79,9 @@ def denoised_tiles(planes: Planes, settings: Settings) -> Iterator[Tile]:
         noise = replace(noise, sigma=noise.sigma * settings.strength if settings.strength else 0)
         for indices in (alike[span.write] for span in spans(len(alike), together)):
             if noise.sigma == 0:
-                for down, _ in spans(height, budget // width + 1):
-                    copied = _stacked(planes.pixels, indices, down, slice(0, width))
-                    yield Tile(indices, down, slice(0, width), copied, None)
+                for rows, _ in spans(height, budget // width + 1):
+                    copied = _stacked(planes.pixels, indices, rows, slice(0, width))
+                    yield Tile(indices, rows, slice(0, width), copied, None)
                 continue
             model = settings.model_for(1 if as_grey else channels)
             batch = _Batch(planes, indices, model, noise, settings)
@@ -152,8 +152,9 @@ class _Batch:
 
         x, result = inference.denoised(self.model, pixels, self.noise, levels, units, self.settings)
         if self.model.allows_retouching and findings.has(fused.EVEN):
-            box = (..., *findings.around(fused.EVEN, REGION_REACH))
-            parts = (part[box] for part in (x, x if holes is None else seen, result))
+            rows, cols = findings.around(fused.EVEN, REGION_REACH)
+            box = np.s_[..., rows, cols]
+            parts = x[box], (x if holes is None else seen)[box], result[box]
             inference.retouch_flat_parts(*parts, self.noise, units, tile.dtype)
         result = inference.from_model(result, x, tile, units)
         keep = (..., down.keep, across.keep)

@@ -192,7 +192,7 @@ class AdaptivePatchPCA(Denoiser):
         passes = [
             Pass(
                 Grid(scale, stride, *map(tuple, offset)),
-                rule(*(tensors[f"{name}_{index}"] for name in rule.fields())),
+                rule(*(tensors[f"{name}_{index}"] for name in rule.fields())),  # type: ignore[arg-type]
                 tensors.get(f"feedback_{index}"),
                 tensors.get(f"context_{index}"),
             )

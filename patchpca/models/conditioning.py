@@ -1,6 +1,7 @@
 """Adapting a pass that is stored for white noise to noise of another shape."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ def for_autocovariance(one: Pass, autocovariance: Tensor) -> Pass:
 
 def _with_variances(one: Pass, relative: Tensor) -> Pass:
     relative = relative.clamp_min(_FAINTEST)
-    changes = {"profile": one.rule.profile * relative.sqrt()}
+    changes: dict[str, Any] = {"profile": one.rule.profile * relative.sqrt()}
     if one.context is not None:
         shift = noise_code(relative, one.rule.pool) @ one.context
         bias = one.rule.hidden_bias

@@ -21,7 +21,7 @@ CASES = [
     Case("stencil", (2, 3, 9, 11), 3, sigma="per sample"),
     Case("stencil", (2, 1, 21, 19), 2, border="valid", sigma="per sample"),
     Case("shrink", (2, 2, 8, 10), 3, 2, "valid", "map"),
-    Case("shrink adaptive", (2, 3, 9, 11), 8, 0, sigma="per sample"),
+    Case("shrink separable", (2, 3, 9, 11), 8, 0, sigma="per sample"),
 ]
 
 
@@ -67,8 +67,8 @@ def test_opcheck_shrink(adaptive):
         if adaptive
         else fixed_rule(random_prior(1, 8))
     )
-    x, sigma = torch.rand(2, 1, 9, 9, requires_grad=True), torch.rand(2, 2, 3, requires_grad=True)
-    arguments = x, indices(10), indices(12), sigma, list(rule), 2, [1, 1, 9, 9], rule.name, "auto"
+    x, sigma = torch.rand(2, 1, 9, 9, requires_grad=True), torch.rand(2, 3, 4, requires_grad=True)
+    arguments = x, indices(16), indices(20), sigma, list(rule), 4, [4, 5, 8, 9], rule.name, "auto"
     assert set(torch.library.opcheck(torch.ops.patchpca.shrink, arguments).values()) == {"SUCCESS"}
 
 

@@ -20,7 +20,7 @@ def test_the_native_kernels_have_the_same_constants(constants):
     header = (Path(__file__).parents[2] / "csrc/args.h").read_text("utf-8")
     for name, value in constants.items():
         camel = name.title().replace("_", "")
-        (stated,) = re.findall(rf"\bk{camel} = ([-+.\de]+)f?(?: / (\d+))?[,;}}]", header)
+        (stated,) = re.findall(rf"\bk{camel} = ([-+.\de]+)f?(?: / (\d+))? ?[,;}}]", header)
         assert float(stated[0]) / int(stated[1] or 1) == pytest.approx(value, rel=1e-9, abs=0)
 
 
