@@ -75,9 +75,10 @@ class Simulator:
             counts = counts.clamp_min(0)
         if chance.happens(0.4):
             counts += chance.log_uniform(0.1, 4) * chance.randn(*clean.shape)
-        if chance.happens(0.15):  # a slow amplifier smears a scanned line
-            smear = chance.uniform(0.3, 0.7)
-            counts, clean = blurred(counts, 0, smear), blurred(clean, 0, smear)
+        if chance.happens(0.3):  # a slow amplifier smears each line, and resampling both ways
+            across = chance.uniform(0.35, 1.1)
+            down = across * chance.pick({0: 1, 1: 3})
+            counts, clean = blurred(counts, down, across), blurred(clean, down, across)
         noisy = counts / scale
         if self.channels == 1 and chance.happens(0.3):
             top = float(noisy.flatten()[::7].quantile(0.9995)) * chance.log_uniform(0.8, 3) + 1e-4
@@ -85,7 +86,7 @@ class Simulator:
         return Pair(noisy, clean)
 
     def correlated(self, side: int) -> Pair:
-        chance, clean = self.chance, self._scene(side, natural=0.85)
+        chance, clean = self.chance, self._scene(side, natural=0.85, science=0.2)
         noise = chance.randn(*clean.shape)
         kind = chance.pick({"blurred": 3, "enlarged": 2, "pink": 1, "blotches": self.channels - 1})
         if kind == "enlarged":  # the picture is as soft as its noise
@@ -225,7 +226,7 @@ class Simulator:
 KINDS = {
     "clean": (20, 20),
     "white": (23, 20),
-    "photon": (22, 7),
+    "photon": (25, 7),
     "correlated": (7, 5),
     "scan_lines": (6, 3),
     "speckle": (2, 1),
