@@ -55,12 +55,32 @@ def denoise(
         Option(
             help="The standard deviation of white noise, in the file's own values. A camera's "
             "noise is not white, so the figure printed for a photo does worse here than the "
-            "estimate. [default: estimated]"
+            "estimate: use --noise to repeat an estimate. [default: estimated]"
+        ),
+    ] = None,
+    noise: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE_OR_IMAGE",
+            help="Give every image the noise of a profile from --save-noise, or of this picture.",
+        ),
+    ] = None,
+    save_noise: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE.json",
+            help="Save the noise of the one input, or of the --noise picture, as a profile.",
         ),
     ] = None,
     strength: Annotated[
-        float, Option(help="Below 1 keeps more grain; above 1 smooths more.")
+        float, Option(help="Multiplies the noise: below 1 smooths less, and above 1 more.")
     ] = 1.0,
+    chroma: Annotated[
+        float, Option(help="Multiplies the colour noise, on top of --strength.")
+    ] = 1.0,
+    grain: Annotated[
+        float, Option(help="The share of what was removed that is mixed back in, from 0 to 1.")
+    ] = 0.0,
     quality: Annotated[Quality, Option(help="Trades time for quality.")] = Quality.balanced,
     model: Annotated[
         str | None, Option(help="A saved model, or the paper's fixed prior 'rgb' or 'gray'.")
@@ -95,7 +115,7 @@ def denoise(
 ) -> None:
     """Denoise images, keeping their depth, alpha, pages and metadata."""
     from patchpca.cli import outcomes
-    from patchpca.files import axis_letters, comparison, saving
+    from patchpca.files import axis_letters, comparison, noise_profile, saving
     from patchpca.files.batch import Batch
     from patchpca.files.cluster import connected
     from patchpca.files.denoised import DenoiseOptions
@@ -103,9 +123,13 @@ def denoise(
     from patchpca.files.formats import content_format
     from patchpca.files.planning import plan
 
-    for name, value in (("--sigma", sigma or 0), ("--strength", strength)):
+    for name, value in (("--sigma", sigma or 0), ("--strength", strength), ("--chroma", chroma)):
         if not 0 <= value < math.inf:
             raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
+    if not 0 <= grain <= 1:
+        raise ValueError(f"--grain must be from 0 to 1, not {grain}")
+    if sigma is not None and (noise or save_noise):
+        raise ValueError(f"give --sigma or {'--noise' if noise else '--save-noise'}, not both")
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
     read_options = ReadOptions(None if axes is None else axis_letters.checked(axes), max_megapixels)
@@ -113,7 +137,11 @@ def denoise(
     warnings.filterwarnings("ignore", module="PIL")
     work = plan(inputs, output)
     if compare:
-        _check_extra_output(compare, PICTURES, overwrite, work)
+        _check_extra_output(compare, PICTURES, overwrite, work, noise)
+    if save_noise:
+        _check_extra_output(save_noise, (".json",), overwrite, work, noise)
+        if len(work.jobs) > 1 and not noise:
+            raise ValueError("--save-noise needs one input, or a reference picture after --noise")
     formats = {content_format(job.source) for job in work.jobs}
     if axes and not formats & {"NumPy", "Zarr", "TIFF"}:
         raise ValueError("--axes is for .npy, Zarr and TIFF inputs; a photo names its own axes")
@@ -122,7 +150,12 @@ def denoise(
 
     # This machine's GPU says nothing about a cluster's.
     device = device or ("cpu" if cluster else None)
-    options = DenoiseOptions(sigma, strength, quality.value, _load(model), device, backend.value)
+    reference = noise or (work.jobs[0].source if save_noise else None)
+    profile = noise_profile.load(reference, read_options) if reference else None
+    given = profile if noise else sigma
+    options = DenoiseOptions(
+        given, strength, quality.value, _load(model), device, backend.value, chroma, grain
+    )
     if not cluster and (device or backend != Backend.auto):
         options.check()
     # The sheet shows the first image that can be read.
@@ -133,11 +166,14 @@ def denoise(
         sources = [job.source for job in work.jobs]
         check_shared = stack.enter_context(connected(cluster, sources)) if cluster else None
         stack.callback(outcomes.conclude, work, done, traceback)  # after an interrupt too
-        origin = "estimated" if sigma is None else "given"
+        origin = f"from {noise}" if noise else "estimated" if sigma is None else "given"
         report = stack.enter_context(outcomes.printing(done, len(work.jobs), origin))
         Batch(read_options, options, overwrite, check_shared, compared).run(work.jobs, report)
     for source, target, _ in work.companions:
         saving.copy(source, target, overwrite)
+    if save_noise and profile and not all(outcome.error for outcome in done):
+        noise_profile.save(save_noise, profile, overwrite)
+        say(f"Wrote {save_noise}, with the noise of {reference}.")
     for outcome in done:
         if compare and outcome.comparison:
             sheet, source = comparison.draw(outcome.comparison), outcome.job.source
@@ -160,8 +196,8 @@ def _load(model: str | None) -> Any:
 
 
 def _check_extra_output(
-    path: Path, suffixes: tuple[str, ...], overwrite: bool, work: "Plan"
+    path: Path, suffixes: tuple[str, ...], overwrite: bool, work: "Plan", noise: Path | None
 ) -> None:
-    check_output(path, suffixes, overwrite, *(job.source for job in work.jobs))
+    check_output(path, suffixes, overwrite, noise, *(job.source for job in work.jobs))
     if path.resolve() in {job.target.resolve() for job in work.jobs}:
         raise ValueError(f"'{path}' is also where an image would be written")

@@ -1,29 +1,30 @@
 """Denoising a document: which samples go together, and which pass unchanged."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 import patchpca
 from patchpca.files import comparison
-from patchpca.files.document import Document, Raster
+from patchpca.files.document import Document, Raster, without
+from patchpca.files.noise_profile import NoiseProfile, channels_of_planes
 
 
 @dataclass(frozen=True)
 class DenoiseOptions:
     """The arguments of `patchpca.denoise` that are the same for every file."""
 
-    sigma: float | None = None
+    sigma: float | NoiseProfile | None = None
     strength: float = 1.0
     quality: str = "balanced"
     model: Any = None
     device: str | None = None  # None for a GPU if there is one
     backend: str = "auto"
+    chroma: float = 1.0
+    grain: float = 0.0
 
     def arguments(self) -> dict[str, Any]:
         from patchpca.ops.dispatch import best_device
@@ -52,6 +53,10 @@ class Denoised:
         self._noisy, self._options = noisy, options
         self._compared = noisy.full_size[len(noisy.full_size) // 2] if compare else None
         self.comparison: comparison.Comparison | None = None
+        if isinstance(options.sigma, NoiseProfile):
+            channels = channels_of_planes(noisy)
+            self._channels = dict(zip(map(id, noisy.full_size), channels, strict=True))
+            self._channel_count = 1 + max(int(one.max()) for one in channels)
         self._variance = self._samples = 0.0
         rasters = [replace(one, load=partial(self._load, one)) for one in noisy.rasters]
         self.document = replace(noisy, rasters=rasters)
@@ -71,7 +76,7 @@ class Denoised:
     def _clean_all(self, pixels: Any, raster: Raster) -> Any:
         parts = [
             pixels[..., samples] if role == "alpha" else self._clean(pixels, samples, raster)
-            for role, samples in _groups(raster)
+            for role, samples in raster.groups()
         ]
         if len(parts) == 1:
             return parts[0]
@@ -88,58 +93,51 @@ class Denoised:
         options = self._options.arguments() | self._options.channel_arguments(raster, samples)
         values = pixels[..., samples]
         has_gaps = raster.nodata is not None and (values == raster.nodata).any()
+        given = self._given(raster, samples)
         if raster.is_rgba and options["color"] and not has_gaps:
             # `denoise` takes a fourth channel as alpha only in a single picture.
             options["channel_axis"] = "auto"
-            pictures = pixels.reshape(-1, *raster.shape[-3:])
-            cleaned = [self._denoise(one, one, raster, options)[..., :3] for one in pictures]
+            cleaned = []
+            for index in np.ndindex(raster.shape[:-3]):
+                picture, sigma = pixels[index], _of_plane(given, index)
+                cleaned.append(self._denoise(picture, picture, sigma, raster, options)[..., :3])
             result = (np.stack(cleaned) if len(cleaned) > 1 else cleaned[0]).reshape(values.shape)
         else:
-            known = _without(values, values == raster.nodata) if has_gaps else values
-            result = self._denoise(known, measurable(pixels, samples, raster), raster, options)
+            known = without(values, values == raster.nodata) if has_gaps else values
+            measured = raster.measurable(pixels, samples) if given is None else None
+            result = self._denoise(known, measured, given, raster, options)
             result = _with_nodata(result, values, raster.nodata) if has_gaps else result
         return np.minimum(result, raster.largest) if raster.largest else result
 
-    def _denoise(self, pixels: Any, measured: Any, raster: Raster, options: dict[str, Any]) -> Any:
+    def _given(self, raster: Raster, samples: slice) -> Any:
+        """The noise that the options give for these samples, or None if it is to be estimated."""
+        given = self._options.sigma
+        if isinstance(given, NoiseProfile):
+            if raster.scale < 1 or samples.start > 0:  # it describes the main samples at full size
+                return None
+            return given.of_planes(raster, self._channels[id(raster)], self._channel_count, samples)
         # A microscope's 8-bit thumbnail is not in the units of its 16-bit planes.
-        other_units = raster.scale < 1 and raster.dtype != self._noisy.full_size[0].dtype
-        if self._options.sigma is None or other_units:
-            sigma: Any = patchpca.estimate_noise(
+        if given is None or (raster.scale < 1 and raster.dtype != self._noisy.full_size[0].dtype):
+            return None
+        return given * raster.scale  # reducing an image averages its noise down by as much
+
+    def _denoise(
+        self, pixels: Any, measured: Any, sigma: Any, raster: Raster, options: dict[str, Any]
+    ) -> Any:
+        if sigma is None:
+            sigma = patchpca.estimate_noise(
                 measured, channel_axis=options["channel_axis"], color=options["color"]
             )
-            level = sigma.sigma
-        else:
-            # Reducing an image averages its noise down by as much.
-            level = sigma = self._options.sigma * raster.scale
         if raster.scale == 1:
+            level = sigma.sigma if isinstance(sigma, patchpca.Noise) else sigma
             self._variance += level * level * pixels.size
             self._samples += pixels.size
         return patchpca.denoise(pixels, **options | {"sigma": sigma})
 
 
-def measurable(pixels: Any, samples: slice, raster: Raster) -> Any:
-    """These samples, with NaN where they have no data or are wholly transparent."""
-    values = pixels[..., samples]
-    if raster.nodata is not None:
-        values = _without(values, values == raster.nodata)
-    return _without(values, pixels[..., raster.alpha[0], None] == 0) if raster.alpha else values
-
-
-def _without(values: Any, missing: Any) -> Any:
-    return np.where(missing, np.float32(np.nan), values) if missing.any() else values
-
-
-def _groups(raster: Raster) -> Iterator[tuple[str, slice]]:
-    """Runs of samples that are "color", "alpha" or "separate". CMY is RGB's negative."""
-
-    def role(sample: int) -> str:
-        if sample in raster.alpha:
-            return "alpha"
-        return "color" if sample < 3 and raster.color in ("rgb", "cmyk") else "separate"
-
-    for name, run in groupby(range(raster.shape[-1]), role):
-        samples = list(run)
-        yield name, slice(samples[0], samples[-1] + 1)
+def _of_plane(sigma: Any, index: tuple[int, ...]) -> Any:
+    is_noise = isinstance(sigma, patchpca.Noise)
+    return replace(sigma, planes=sigma.planes[index]) if is_noise else sigma
 
 
 def _with_nodata(result: np.ndarray, pixels: np.ndarray, nodata: float | None) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from math import prod
 from typing import Any, Literal
 
@@ -45,6 +46,29 @@ class Raster:
         parts = [_COLOR_NAMES[self.color]] if self.color != "separate" else []
         parts += [f"{others} separate channel" + "s" * (others > 1)] * bool(others)
         return f"{self.sample_type} {' with '.join(parts)}"
+
+    def groups(self) -> Iterator[tuple[str, slice]]:
+        """Runs of samples that are "color", "alpha" or "separate". CMY is RGB's negative."""
+
+        def role(sample: int) -> str:
+            if sample in self.alpha:
+                return "alpha"
+            return "color" if sample < 3 and self.color in ("rgb", "cmyk") else "separate"
+
+        for name, run in groupby(range(self.shape[-1]), role):
+            samples = list(run)
+            yield name, slice(samples[0], samples[-1] + 1)
+
+    def measurable(self, pixels: Any, samples: slice) -> Any:
+        """These samples of its `pixels`, with NaN where they have no data or are transparent."""
+        values = pixels[..., samples]
+        if self.nodata is not None:
+            values = without(values, values == self.nodata)
+        return without(values, pixels[..., self.alpha[0], None] == 0) if self.alpha else values
+
+
+def without(values: Any, missing: Any) -> Any:
+    return np.where(missing, np.float32(np.nan), values) if missing.any() else values
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""One description of noise for a whole series: measured on a picture, saved, and applied."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import patchpca
+from patchpca.files import axis_letters, formats, saving
+from patchpca.files.document import Document, Raster, ReadOptions
+
+if TYPE_CHECKING:
+    from patchpca import Noise
+
+_MOST_PLANES = 5  # of each channel of a stack
+_TYPE_KEY = "sample_type"
+
+
+class NoiseProfile(NamedTuple):
+    noise: "Noise"  # its planes are (groups,), or (channels, groups) for a stack of channels
+    sample_type: str | None  # of the picture, whose units the noise has
+
+    def of_planes(
+        self, raster: Raster, channels: np.ndarray, count: int, samples: slice
+    ) -> "Noise":
+        """For these `samples` of a raster, whose planes are those `channels` of `count`."""
+        if self.sample_type not in (None, raster.sample_type):
+            raise ValueError(
+                f"it has {raster.sample_type} samples, and the noise profile was measured on "
+                f"{self.sample_type} ones"
+            )
+        planes = self.noise.planes.reshape(-1, self.noise.planes.shape[-1])
+        described = len(planes), planes.shape[1] * self.noise.joint
+        needed = count if len(planes) > 1 else 1, samples.stop - samples.start
+        # One plane that was not measured here, such as a sensor's, may suit any channels.
+        if described != needed and (self.sample_type or planes.size > 1):
+            raise ValueError(
+                f"it has {count * needed[1]} channels, and the noise profile describes "
+                f"{math.prod(described)} or has them in another order"
+            )
+        return replace(self.noise, planes=planes[channels % len(planes)])
+
+
+def channels_of_planes(document: Document) -> list[np.ndarray]:
+    """For each full-size raster, the place of each of its planes along the stack's C axis."""
+    rasters, places = document.full_size, np.zeros(document.planes, int)
+    if len({(raster.shape, raster.dtype) for raster in rasters}) == 1 and (
+        len(rasters) == 1 or document.format == "TIFF"
+    ):
+        axes, shape = document.axes_and_shape()
+        axes = axis_letters.as_stored(axes, rasters[0].shape[-1])
+        stack = axis_letters.raster_shape(axes, shape)[:-3]
+        letters = [axes[axis] for axis in axis_letters.raster_order(axes)][: len(stack)]
+        if "C" in letters:
+            places = np.indices(stack)[letters.index("C")].ravel()
+    ends = np.cumsum([math.prod(raster.shape[:-3]) for raster in rasters])
+    parts = np.split(places, ends[:-1])
+    return [part.reshape(raster.shape[:-3]) for part, raster in zip(parts, rasters, strict=True)]
+
+
+def measure(path: Path, options: ReadOptions) -> NoiseProfile:
+    """The noise of a picture. Of a stack, each channel gets that of a typical plane."""
+    with formats.opened(path, options) as document:
+        first = document.full_size[0]
+        by_channel: dict[int, list[tuple[Raster, Any]]] = {}
+        for raster, channels in zip(document.full_size, channels_of_planes(document), strict=True):
+            if raster.summary == first.summary:
+                for index, channel in np.ndenumerate(channels):
+                    by_channel.setdefault(int(channel), []).append((raster, index))
+        typical = []
+        for planes in by_channel.values():
+            chosen = planes[:: math.ceil(len(planes) / _MOST_PLANES)]
+            noises = [_estimate(raster, index) for raster, index in chosen]
+            typical.append(sorted(noises, key=lambda noise: noise.sigma)[len(noises) // 2])
+    stacked = np.stack([noise.planes for noise in typical])
+    noise = replace(typical[0], planes=stacked) if len(typical) > 1 else typical[0]
+    return NoiseProfile(noise, first.sample_type)
+
+
+def _estimate(raster: Raster, index: tuple[int, ...]) -> "Noise":
+    (role, samples), *_ = raster.groups()
+    pixels = raster.load()[index]
+    if raster.is_rgba and raster.nodata is None:
+        return patchpca.estimate_noise(pixels)
+    values = raster.measurable(pixels, samples)
+    return patchpca.estimate_noise(values, channel_axis=-1, color=role == "color")
+
+
+def load(path: Path, options: ReadOptions) -> NoiseProfile:
+    """A saved profile, or that of a reference picture."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no noise profile or picture named '{path}'")
+    if not formats.is_picture(path):
+        noise = patchpca.Noise.load(path)
+        return NoiseProfile(noise, json.loads(path.read_bytes()).get(_TYPE_KEY))
+    try:
+        return measure(path, options)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot measure the noise of '{path}': {error}") from error
+
+
+def save(path: Path, profile: NoiseProfile, overwrite: bool) -> None:
+    """As `Noise.save` does, with one more entry."""
+    with saving.destination(path, "JSON", overwrite) as partial:
+        profile.noise.save(partial)
+        entries = json.loads(partial.read_bytes()) | {_TYPE_KEY: profile.sample_type}
+        partial.write_text(json.dumps(entries) + "\n")
