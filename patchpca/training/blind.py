@@ -12,9 +12,9 @@ from patchpca.training.loop import squared_errors
 from patchpca.training.trainable import TrainableCascade
 
 # Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
-_NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2 / 255) ** 2
+_NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2.5 / 255) ** 2
 _FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
-_HARM = 1.2  # making a channel worse costs this much more than improving it gains
+_HARM = 0.8  # making a channel worse costs this much more than improving it gains
 
 
 def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:
@@ -22,16 +22,23 @@ def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:
     return F.smooth_l1_loss(found, truth, beta=0.1)
 
 
+def _floors(batch: Examples) -> Tensor:
+    """(B, C). Faint grain in a clean picture may be called noise, since it may well be."""
+    units = batch.scales.square()
+    clean = (batch.channel_variance < 1.2 * _NO_NOISE * units).all(1, keepdim=True)
+    return units * torch.where(clean, _INVISIBLE / 2, _NO_NOISE)
+
+
 def measurement_loss(reading: Reading, batch: Examples) -> Tensor:
     """For what the estimator reports as fact: the overall level, and whether it was clipped."""
-    floor = _NO_NOISE * batch.scales.square().mean(1)
+    floor = _floors(batch).mean(1)
     level = _log_error(reading.log_variance.exp(), batch.channel_variance.mean(1), floor)
     return level + 0.5 * F.binary_cross_entropy_with_logits(reading.clipped, batch.clipped)
 
 
 def description_loss(reading: Reading, batch: Examples) -> Tensor:
     """For the distance between the noise to remove and the true noise."""
-    floors, overall = _NO_NOISE * batch.scales.square(), batch.channel_variance.mean(1)
+    floors, overall = _floors(batch), batch.channel_variance.mean(1)
     floor = (floors.mean(1) + 0.01 * overall)[:, None]
     spectrum, gains = reading.log_spectrum.exp(), (2 * reading.log_gains).exp()
     scaled = spectrum * gains.mean(1)[:, None, None]
@@ -62,6 +69,6 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
     )
     # A clean picture may change invisibly. Faint noise has to be removed all the same.
     noise = before.mean(0)
-    floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.03, 1) + 0.02 * noise
+    floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.02, 1) + 0.02 * noise
     harm = ((after + floor) / (before + floor)).log().relu().mean()
     return ((after.mean(0) + floor) / (noise + floor)).log().mean() + _HARM * harm

@@ -80,8 +80,11 @@ class _Finishing(NamedTuple):
         return sharpened(grey, self.sharpening_radius, self.sharpening) + colour
 
 
-def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tensor, Tensor]:
-    """An 8-bit photo of `scene` (3, H, W), and the same photo with no noise and no JPEG."""
+def photograph(chance: Chance, scene: Tensor, noisy: bool, finishes: bool) -> tuple[Tensor, Tensor]:
+    """An 8-bit photo of `scene` (3, H, W), and the same photo with no noise and no JPEG.
+
+    A camera that `finishes` its photos reduces their noise and sharpens them.
+    """
     masks = bayer_masks(chance, *scene.shape[1:])
     crosstalk = torch.tensor([[0, 0.6, 0.1], [0.2, 0, 0.25], [0.05, 0.6, 0]])
     crosstalk = crosstalk * chance.uniform(0.3, 1.3) * (0.35 * chance.randn(3, 3)).exp()
@@ -90,8 +93,7 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool = True) -> tuple[Tenso
     light = _to_linear(scene) * chance.pick({1: 1, chance.log_uniform(0.06, 2): 1.5})
     raw = (mixed(colour_matrix.inverse(), light) / balance * masks).sum(0).clamp_min(0)
 
-    finishes = chance.happens(0.55)
-    shot = chance.log_uniform(3e-4, 0.012 if finishes else 0.03) if noisy else 3e-6
+    shot = chance.log_uniform(3e-4, 0.008 if finishes else 0.03) if noisy else 3e-6
     read = shot * chance.log_uniform(0.3, 3)
     noise = (shot * raw + read**2).sqrt() * chance.randn(*raw.shape)
     if chance.happens(0.2):

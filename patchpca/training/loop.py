@@ -27,7 +27,7 @@ _NOISE_RANGE = (6 / 255, 66 / 255)
 _FAINT_SHARE, _DROWNED_SHARE = 0.07, 0.02
 LEARNING_RATE = 0.008
 _TURN_EVERY = 4  # steps between those on which the bases learn
-_RIM, _RIM_WEIGHT = 4, 0.3  # a crop has much more border than a picture
+_RIM, _RIM_WEIGHT = 4, 0.4  # a crop has much more border than a picture
 
 Progress = Callable[[], object]
 

@@ -173,16 +173,17 @@ class Simulator:
     def _photo(self, side: int, noisy: bool) -> tuple[Tensor, Tensor]:
         """Frames at their full size are much softer than the photos that they are made from."""
         chance, wide = self.chance, side + 2 * _MARGIN
-        zoom = chance.log_uniform(1.1, 6)
+        finishes = chance.happens(0.7)
+        zoom = chance.log_uniform(1.02, 3 if finishes else 6)
         if chance.happens(0.82):
             scene = self.scenes.photo(chance, wide, zoom, chance.uniform(0, 1.4))
         else:
-            kinds = chance.pick({0: 2, 1: 1})
+            kinds = chance.pick({0: 3, 1: 1})
             small = self.scenes.generated(chance, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
             scene = 0.08 + chance.uniform(0.5, 0.9) * blurred(resized(small, wide, wide), 0.7)
         if chance.happens(0.3):
             scene = luma(scene) + (scene - luma(scene)).roll(chance.below(3), 0) * 1.5
-        photo, clean = photograph(chance, scene.clamp(0, 1), noisy)
+        photo, clean = photograph(chance, scene.clamp(0, 1), noisy, finishes)
         inside = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
         return photo[inside], clean[inside]
 
@@ -231,7 +232,7 @@ KINDS = {
     "scan_lines": (6, 3),
     "speckle": (2, 1),
     "jpeg": (4, 4),
-    "camera": (12, 38),
+    "camera": (12, 44),
     "mosaic": (4, 0),
     "toned": (0, 2),
 }
