@@ -1,9 +1,10 @@
 """Print the PSNR of `patchpca.denoise` on public test sets.
 
-    python benchmarks/quality.py DATA [--every N] [--parts given blind camera clean]
+    python benchmarks/quality.py DATA [--every N] [--parts given blind real clean]
 
-DATA holds cbsd68/, set12/ and cc15/ (pairs named *_real and *_mean). Noise is Gaussian and
-unclipped, results are clipped to the range, and each figure is the mean of the images' PSNR in dB.
+DATA holds the clean images cbsd68/ and set12/, and the real noise of cc15/, sidd/ and fmd/ as pairs
+named *_real and *_mean. Added noise is Gaussian and unclipped, and results are clipped to the range.
+Clean and real images are denoised as 8-bit integers. A figure is the images' mean PSNR.
 """
 
 import argparse
@@ -18,17 +19,17 @@ import patchpca
 
 SIGMAS = (15, 25, 50)
 QUALITIES = ("fast", "balanced", "best")
-PARTS = ("given", "blind", "camera", "clean")
+PARTS = ("given", "blind", "real", "clean")
 # Far above any visible change. It keeps one untouched image from making a mean infinite.
 HIGHEST_PSNR = 60.0
 
 
 def read(paths: Iterable[Path]) -> list[np.ndarray]:
-    return [imread(path).astype(np.float32) for path in paths]
+    return [imread(path) for path in paths]
 
 
 def psnr(result: np.ndarray, clean: np.ndarray) -> float:
-    error = np.mean((result.clip(0, 255) - clean) ** 2, dtype=np.float64)
+    error = np.mean((result.astype(np.float32).clip(0, 255) - clean) ** 2, dtype=np.float64)
     return float(-10 * np.log10(max(error / 255**2, 10 ** (-HIGHEST_PSNR / 10))))
 
 
@@ -72,12 +73,13 @@ def main() -> None:
             figures = (score(with_noise(clean, sigma), clean) for sigma in SIGMAS)
             report(f"{name}, balanced, {levels} not given", figures)
         if "clean" in args.parts:
-            report(f"{name}, balanced, clean input", [score(clean, clean)])
-    if "camera" in args.parts:
-        noisy, clean = read(files("cc15/*_real.*")), read(files("cc15/*_mean.*"))
-        report("cc15, the input", [float(np.mean(list(map(psnr, noisy, clean))))])
+            each = [score([image], [image]) for image in clean]
+            report(f"{name}, balanced, clean input: mean / worst", [np.mean(each), min(each)])
+    for name in ("cc15", "sidd", "fmd") if "real" in args.parts else ():
+        noisy, clean = read(files(f"{name}/*_real.*")), read(files(f"{name}/*_mean.*"))
+        report(f"{name}, the input", [float(np.mean(list(map(psnr, noisy, clean))))])
         for quality in args.qualities:
-            report(f"cc15, {quality}, σ not given", [score(noisy, clean, quality=quality)])
+            report(f"{name}, {quality}, σ not given", [score(noisy, clean, quality=quality)])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,43 +33,47 @@ def read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
         raise ValueError(f"'{path}' is larger than a noise file can be, {LARGEST_FILE >> 20} MiB")
     try:
         found = json.loads(Path(path).read_bytes())
-        if found["kind"] != _KIND:
-            raise KeyError("kind")
-        if found["format"] <= FORMAT_VERSION:
-            joint, shape = int(found["joint"]), _numbers(found["shape"], (-1,), 1).astype(int)
-            planes = np.array([_plane(entry, joint) for entry in found["planes"]])
-            return planes.reshape(shape), joint
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"'{path}' is damaged or is not a patchpca noise file") from error
-    raise ValueError(
-        f"'{path}' has noise format {found['format']}, and this version of patchpca reads up to "
-        f"{FORMAT_VERSION}: upgrade patchpca"
-    )
-
-
-def _numbers(value: Any, shape: tuple[int, ...], lowest: float = -np.inf) -> np.ndarray:
-    numbers = np.array(value, float).reshape(shape)
-    if not (numbers.size and np.isfinite(numbers).all() and (numbers >= lowest).all()):
-        raise ValueError(f"{value} is out of range")
-    return numbers
-
-
-def _plane(entry: dict[str, Any], joint: int) -> PlaneNoise:
-    spectrum, gains, curve, limits = (
-        entry[key] for key in ("spectrum", "gains", "curve", "limits")
-    )
-    if curve is not None:
-        knots = _numbers(curve["brightness"], (-1,))
-        _numbers(np.diff(knots, prepend=knots[0]), knots.shape, 0)
-        variance, slope = (
-            _numbers(curve["variance"], knots.shape, 0),
-            _numbers(curve["slope"], (), 0),
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"'{path}' is not a patchpca noise file, or is damaged: {error}"
+        ) from error
+    if not isinstance(found, dict) or found.get("kind") != _KIND:
+        raise ValueError(f"'{path}' is not a patchpca noise file")
+    if isinstance(version := found.get("format"), int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"'{path}' has noise format {version}, and this version of patchpca reads up to "
+            f"{FORMAT_VERSION}: upgrade patchpca"
         )
-        curve = Curve(knots, variance, float(slope))
-    return PlaneNoise(
-        float(_numbers(entry["sigma"], (), 0)),
-        None if spectrum is None else _numbers(spectrum, (joint, BANDS), 0),
-        None if gains is None else _numbers(gains, (joint,), 1e-30),
-        curve,
-        None if limits is None else tuple(_numbers(limits, (2,)).tolist()),
-    )
+    try:
+        _numbers(found, "format", (), 1)
+        joint, shape = int(_numbers(found, "joint", (), 1)), _numbers(found, "shape", (-1,), 1)
+        if not isinstance(entries := found.get("planes"), list) or len(entries) != shape.prod():
+            raise ValueError('its "planes" do not fill its "shape"')
+        return np.array([_plane(one, joint) for one in entries]).reshape(shape.astype(int)), joint
+    except ValueError as error:
+        raise ValueError(f"'{path}' is damaged: {error}") from error
+
+
+def _numbers(entry: Any, key: str, shape: tuple[int, ...], lowest: float = -np.inf) -> np.ndarray:
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        numbers = np.array(entry[key], float).reshape(shape)
+        if numbers.size and np.isfinite(numbers).all() and (numbers >= lowest).all():
+            return numbers
+    raise ValueError(f'its "{key}" is missing, has the wrong size, or is not a number in range')
+
+
+def _plane(entry: Any, joint: int) -> PlaneNoise:
+    def optional(key: str, shape: tuple[int, ...], lowest: float = -np.inf) -> np.ndarray | None:
+        return None if entry.get(key) is None else _numbers(entry, key, shape, lowest)
+
+    sigma, curve = float(_numbers(entry, "sigma", (), 0)), entry.get("curve")
+    if curve is not None:
+        knots = _numbers(curve, "brightness", (-1,))
+        if (np.diff(knots) < 0).any():
+            raise ValueError('its "brightness" does not ascend')
+        variance = _numbers(curve, "variance", knots.shape, 0)
+        curve = Curve(knots, variance, float(_numbers(curve, "slope", (), 0)))
+    if (limits := optional("limits", (2,))) is not None and limits[0] >= limits[1]:
+        raise ValueError('its "limits" do not ascend')
+    spectrum, gains = optional("spectrum", (joint, BANDS), 0), optional("gains", (joint,), 1e-300)
+    return PlaneNoise(sigma, spectrum, gains, curve, None if limits is None else (*limits,))

@@ -5,11 +5,13 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from array_cases import blotchy, noisy_photo, photo, psnr, white
 from PIL import Image, ImageDraw
 from skimage import data
 
 from patchpca import denoise, estimate_noise
+from patchpca.noise import estimation
 
 SIDE = 256
 
@@ -186,3 +188,27 @@ def test_missing_columns_do_not_hide_the_noise():
     noisy = noisy_photo(1, SIDE)
     noisy[:, ::7] = np.nan
     assert estimate_noise(noisy).sigma == pytest.approx(15, rel=0.1)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("scale", "offset"), [(1 / 255, 0), (257, -3e4), (1e-20, 0), (1e22, 1e24)])
+def test_the_estimate_is_free_of_scale_and_offset(channels, scale, offset):
+    image = photo(channels) + 9 * blotchy(photo(channels).shape)
+    moved = image * np.float32(scale) + np.float32(offset)
+    assert estimate_noise(moved).sigma / scale == pytest.approx(estimate_noise(image).sigma, 1e-3)
+    assert psnr((denoise(moved).astype(float) - offset) / scale, denoise(image)) > 80
+
+
+def test_what_lies_under_alpha_0_does_not_count():
+    image = np.dstack([noisy_photo(), np.full((128, 128), 255, np.float32)])
+    image[:, 60:, 3] = 0
+    other = image.copy()
+    other[:, 60:, :3] = 0
+    assert estimate_noise(other).sigma == estimate_noise(image).sigma == pytest.approx(15, rel=0.1)
+
+
+def test_estimating_leaves_the_callers_random_numbers_alone():
+    estimation._estimator.cache_clear()
+    state = torch.get_rng_state()
+    estimate_noise(noisy_photo())
+    assert torch.equal(torch.get_rng_state(), state)

@@ -9,7 +9,10 @@ import torch.nn.functional as F
 
 from patchpca import AdaptivePatchPCA, PatchPCA
 from patchpca.models.adaptive import QUALITIES
-from patchpca.models.cascade import noise_profile
+from patchpca.models.cascade import Grid, Pass
+from patchpca.models.conditioning import component_variances
+from patchpca.noise.bands import RINGS, NoiseShape, band_shares, ring_weights, white_spectrum
+from patchpca.rules import AdaptiveRule
 
 SHIPPED = [(name, quality) for name in ("rgb", "gray") for quality in QUALITIES]
 
@@ -78,8 +81,17 @@ def test_invariants(name, quality):
         torch.testing.assert_close(model((x + 2) * scale, 0.1 * scale) / scale - 2, model(x, 0.1))
 
 
-def test_infinite_sigma_leaves_only_the_patch_means():
-    *_, last = AdaptivePatchPCA.load("rgb", "fast").passes()
+@pytest.mark.parametrize(("name", "quality"), SHIPPED)
+def test_the_total_is_kept_away_from_the_borders(name, quality):
+    model = AdaptivePatchPCA.load(name, quality)
+    x = F.pad(torch.rand(1, model.channels, 24, 24) ** 8, (80,) * 4)
+    result = model(x, 0.2)
+    assert (result - x).abs().max() > 0.1
+    torch.testing.assert_close(result.sum((2, 3)), x.sum((2, 3)), rtol=1e-4, atol=0)
+
+
+def test_under_the_rule_of_format_1_infinite_sigma_leaves_only_the_patch_means():
+    last = Pass(Grid(1, 4), AdaptiveRule.random(3, 8, torch.Generator().manual_seed(0)))
     x = torch.rand(1, 3, 24, 24)
     means = F.avg_pool2d(x, 8, 4)  # at stride 4, each 4×4 cell lies under 2×2 patches
     expected = F.avg_pool2d(means, 2, 1).repeat_interleave(4, 2).repeat_interleave(4, 3)
@@ -106,8 +118,29 @@ def test_the_noise_profile_matches_measured_coefficients(scale):
         F.conv2d(torch.randn(4000, 3, 8 * scale + 2, 8 * scale + 2), kernel), scale
     )
     measured = (rule.mix @ noise.flatten(2) @ rule.basis).flatten(1).std(0)
-    profile = noise_profile(autocovariance, rule.mix, rule.basis, scale)[0]
+    profile = component_variances(autocovariance, rule.mix[0], rule.basis, scale)[0].sqrt()
     torch.testing.assert_close(profile, measured, rtol=0.05, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_shares_of_the_bands_match_measured_coefficients(scale):
+    basis = next(AdaptivePatchPCA.load("gray").passes()).rule.basis[:, 1:]
+    spectrum, frequency = torch.rand(len(RINGS) + 2), torch.fft.fftfreq(128)
+    radius = torch.hypot(frequency[:, None], frequency).numpy()
+    power = torch.from_numpy(ring_weights(radius)).float() @ spectrum[:-2]
+    noise = torch.fft.ifft2(torch.fft.fft2(torch.randn(200, 1, 128, 128)) * power.sqrt()).real
+    noise += spectrum[-2].sqrt() * torch.randn(200, 1, 128, 1)
+    noise += spectrum[-1].sqrt() * torch.randn(200, 1, 1, 128)
+    patches = F.unfold(F.avg_pool2d(noise, scale) * scale, 8, stride=8).mT
+    expected = band_shares(basis.T.unflatten(1, (8, 8)), scale) @ spectrum
+    torch.testing.assert_close((patches @ basis).var((0, 1)), expected, rtol=0.12, atol=0)
+
+
+def test_a_white_spectrum_changes_nothing_and_gains_are_units():
+    model, x = AdaptivePatchPCA.load("rgb"), torch.rand(2, 3, 30, 30)
+    gains = torch.tensor([[1, 30, 0.01]])
+    shape, units = NoiseShape(4 * white_spectrum(3)[None], gains), gains[..., None, None]
+    torch.testing.assert_close(model(x * units, 0.05, noise_shape=shape) / units, model(x, 0.1))
 
 
 def test_a_white_autocovariance_changes_nothing():

@@ -1,0 +1,206 @@
+"""Print what the call with no options does to inputs that a noise estimate can get wrong.
+
+    python -m benchmarks.harm
+
+It also prints how much of their flux faint spots keep, and how close `Noise.sigma` comes to the
+truth. Every input is generated or comes with scikit-image. The exit status is 1 if a case misses.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter
+from skimage import data, transform
+
+import patchpca
+from patchpca.training.chance import Chance
+from patchpca.training.scenes import Scenes
+from patchpca.training.simulator import KINDS, Simulator
+
+SIDE = 256
+
+
+class Case(NamedTuple):
+    measure: Callable[[], float]
+    lowest: float
+    highest: float
+
+
+def _random() -> np.random.Generator:
+    return np.random.default_rng(0)
+
+
+def _noisy(clean: np.ndarray, sigma: Any) -> np.ndarray:
+    return (clean + sigma * _random().standard_normal(clean.shape)).astype(np.float32)
+
+
+def _error_left(image: np.ndarray, clean: np.ndarray, where: Any = ...) -> float:
+    before, after = ((x.astype(float) - clean)[where] for x in (image, patchpca.denoise(image)))
+    return math.sqrt(np.mean(after**2) / np.mean(before**2))
+
+
+def _grey() -> np.ndarray:
+    return data.chelsea()[20 : 20 + SIDE, 100 : 100 + SIDE, 1].astype(float)
+
+
+def _turf() -> np.ndarray:
+    blades = transform.rescale(data.grass(), 0.5, anti_aliasing=True)
+    return (blades[..., None] * [190, 250, 120] + 5).astype(np.uint8)
+
+
+def _clean(picture: Callable[[], np.ndarray]) -> float:
+    image = picture()
+    error = np.mean((patchpca.denoise(image).astype(float) - image) ** 2)
+    return 10 * math.log10(255**2 / max(error, 255**2 / 1e6))
+
+
+def _icon(side: int) -> np.ndarray:
+    palette = _random().integers(0, 256, (4, 3), np.uint8)
+    return palette[_random().integers(4, size=(side, side))]
+
+
+def _faint_noise_on(picture: Callable[[], np.ndarray]) -> float:
+    return _error_left(_noisy(picture(), 4), picture())
+
+
+def _mosaic() -> float:
+    colours = data.chelsea() * [9.0, 22, 14] + 256
+    down, across = np.indices(colours.shape[:2])
+    raw = colours[down, across, down % 2 + across % 2]
+    return _error_left(_noisy(raw, 90), raw)
+
+
+def _fringes(period: float) -> float:
+    down, across = np.indices((SIDE, SIDE))
+    clean = _grey() + 30 * np.cos(math.tau * (0.8 * down + 0.6 * across) / period)
+    return _error_left(_noisy(clean, 6), clean)
+
+
+def _outliers(value: float, scale: float = 1) -> float:
+    clean, bad = scale * _grey(), np.random.default_rng(1).random((SIDE, SIDE)) < 0.01
+    return _error_left(np.where(bad, np.float32(value), _noisy(clean, 8 * scale)), clean, ~bad)
+
+
+def _bands(ratio: float) -> float:
+    scales = np.array([1, ratio, math.sqrt(ratio)])
+    clean = np.dstack([_grey(), data.camera()[:SIDE, :SIDE], data.coins()[:SIDE, :SIDE]]) * scales
+    return _error_left(_noisy(clean, 10 * scales), clean, np.s_[..., 0])
+
+
+def _cut_out() -> float:
+    clean = data.coffee()[:SIDE, 150 : 150 + SIDE].astype(np.float32)
+    visible = np.hypot(*(np.indices((SIDE, SIDE)) - SIDE / 2)) < 70
+    image = np.where(visible[..., None], _noisy(clean, 12), clean)
+    return _error_left(np.dstack([image, visible]), np.dstack([clean, visible]), visible)
+
+
+def _scan_lines() -> float:
+    """The streaks alone: the error of each row's mean, in a smooth picture."""
+    clean = gaussian_filter(_grey(), 6)
+    image = _noisy(clean, 6) + np.random.default_rng(1).normal(0, 5, (SIDE, 1))
+    return float((patchpca.denoise(image) - clean).mean(1).std() / (image - clean).mean(1).std())
+
+
+def _clipped_tone() -> float:
+    clean = data.coffee()[:SIDE, :SIDE] * np.float32(0.12)
+    image = _noisy(clean, 20).clip(0, 255)
+    return abs(float((patchpca.denoise(image) - clean).mean() / (image - clean).mean()))
+
+
+def _counts(photons: float, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    scene = data.astronaut()[..., :channels] + 20.0
+    scene *= photons / scene.mean()
+    return _random().poisson(scene), scene
+
+
+def _total_kept(photons: float, dtype: str, channels: int = 1) -> float:
+    counts = _counts(photons, channels)[0].astype(dtype)
+    return float(patchpca.denoise(counts).sum(dtype=float) / counts.sum(dtype=float))
+
+
+def _sparse_counts(photons: float) -> float:
+    counts, scene = _counts(photons, 1)
+    return _error_left(counts.astype(np.float32), scene)
+
+
+def _cases() -> Iterator[tuple[str, Case]]:
+    for picture in (data.grass, data.gravel, data.brick, _turf, data.chelsea, data.coffee):
+        name = picture.__name__.strip("_")
+        yield f"clean {name}, dB", Case(partial(_clean, picture), 38, math.inf)
+    for side in (7, 16, 48):
+        yield f"{side}×{side} icon, dB", Case(partial(_clean, partial(_icon, side)), 45, math.inf)
+    left = {
+        "gravel under faint noise": (partial(_faint_noise_on, data.gravel), 1.05),
+        "turf under faint noise": (partial(_faint_noise_on, _turf), 1.05),
+        "Bayer mosaic": (_mosaic, 1),
+        "fringes 3 pixels apart": (partial(_fringes, 3), 0.85),
+        "fringes 9 pixels apart": (partial(_fringes, 9), 0.85),
+        "beside 1% of hot pixels": (partial(_outliers, 4095), 0.85),
+        "reflectances beside 1% of −9999": (partial(_outliers, -9999, 1 / 255), 0.85),
+        "the weakest band, at a third of the strongest": (partial(_bands, 3), 0.85),
+        "the weakest band, at 1/10,000 of it": (partial(_bands, 1e4), 0.85),
+        "a cut-out with a clean picture under alpha 0": (_cut_out, 0.6),
+        "streaks of scan lines": (_scan_lines, 0.3),
+        "the tone of a dark photo with clipped noise": (_clipped_tone, 0.5),
+        "0.02 photons a pixel": (partial(_sparse_counts, 0.02), 0.2),
+        "0.5 photons a pixel": (partial(_sparse_counts, 0.5), 0.25),
+    }
+    for name, (measure, most) in left.items():
+        yield f"{name}, error left", Case(measure, 0, most)
+    for arguments in ((0.03, "f4"), (0.4, "u2"), (2, "u1"), (0.2, "f4", 3), (3, "u1", 3)):
+        name = f"{arguments[0]} photons as {arguments[1]}" + " in colour" * (len(arguments) > 2)
+        yield f"{name}, total kept", Case(partial(_total_kept, *arguments), 0.995, 1.005)
+
+
+CASES = dict(_cases())
+
+
+def flux_kept(width: float, peak: float) -> float:
+    """The share of a Gaussian spot's flux that stays within three widths of it, at unit noise."""
+    down, across = np.indices((384, 384)) % 48 - 24
+    squares = (down**2 + across**2) / width**2
+    spots, aperture = peak * np.exp(-squares / 2), squares <= 9
+    # With the same noise in both, their difference holds little but the spots.
+    result, empty = (patchpca.denoise(_noisy(clean, 1)) for clean in (spots, 0 * spots))
+    return float((result - empty)[aperture].sum() / spots[aperture].sum())
+
+
+def sigma_errors(kind: str, channels: int, scenes: Scenes, count: int = 60) -> np.ndarray:
+    """The relative errors of `Noise.sigma` on simulated noise of more than two levels of 255."""
+    simulator, errors = Simulator(scenes, channels, Chance(7, channels)), []
+    while len(errors) < count:
+        noisy, clean, _ = getattr(simulator, kind)(SIDE)
+        if (truth := float((noisy - clean).square().mean().sqrt())) > 2 / 255:
+            errors.append(abs(patchpca.estimate_noise(noisy).sigma / truth - 1))
+    return np.array(errors)
+
+
+def main() -> None:
+    missed = False
+    for name, (measure, lowest, highest) in CASES.items():
+        holds = lowest <= (figure := measure()) <= highest
+        missed |= not holds
+        print(f"{'ok  ' if holds else 'MISS'} {name}: {figure:.4g} (from {lowest} to {highest})")
+
+    peaks = (1, 2, 4, 8, 16)
+    print("\nFlux kept by spots with a peak of", " / ".join(map(str, peaks)), "σ")
+    for width in (1, 2, 4):
+        print(f"width {width}:", " / ".join(f"{flux_kept(width, peak):.0%}" for peak in peaks))
+
+    print("\nThe error of Noise.sigma in grey / colour: the median, and the share within 15%")
+    photos = (data.astronaut(), data.coffee(), data.chelsea(), data.rocket())
+    scenes = Scenes([torch.from_numpy(photo).permute(2, 0, 1) / 255 for photo in photos], seed=1)
+    for kind in (name for name, shares in KINDS.items() if all(shares) and name != "clean"):
+        both = [sigma_errors(kind, channels, scenes) for channels in (1, 3)]
+        medians = " / ".join(f"{np.median(errors):.0%}" for errors in both)
+        print(f"{kind}: {medians},", " / ".join(f"{np.mean(errors < 0.15):.0%}" for errors in both))
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+"""The call with no options on each kind of input that a noise estimate can get wrong."""
+
+import pytest
+
+from benchmarks.harm import CASES, flux_kept
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_kind_stays_within_its_bounds(name):
+    measure, lowest, highest = CASES[name]
+    assert lowest <= measure() <= highest
+
+
+def test_a_clear_spot_keeps_its_flux():
+    assert flux_kept(width=2, peak=8) == pytest.approx(1, abs=0.05)

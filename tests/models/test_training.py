@@ -1,0 +1,85 @@
+"""The parts of fitting: the native gradients, the trainable model and the simulator."""
+
+import pytest
+import skimage.data
+import torch
+
+from patchpca import AdaptivePatchPCA
+from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
+from patchpca.ops.backends import simd
+from patchpca.training import scenes
+from patchpca.training.chance import Chance
+from patchpca.training.examples import _spectrum
+from patchpca.training.loop import grids_for
+from patchpca.training.passes import Operands, patch_axis, removed_by_pass, removed_in_torch
+from patchpca.training.simulator import KINDS, Simulator
+from patchpca.training.trainable import TrainableCascade
+
+
+@pytest.mark.parametrize(("shape", "offset"), [((3, 13, 18), (2, 1)), ((1, 8, 9), (0, 3))])
+def test_the_native_gradients_are_autograds(shape, offset, monkeypatch):
+    if reason := simd.unavailable():
+        pytest.skip(reason)
+    x, m = torch.randn(*shape, 16), 64 * shape[0]
+    grid = [patch_axis(x, dim, start)[0].patches for dim, start in enumerate(offset, 1)]
+    precisions = torch.rand(*grid, 16) + 0.5, torch.rand(m, 16) + 0.5
+    bases = torch.randn(8, 8) / 3, torch.randn(8, 8) / 3
+    hidden = torch.rand(m, 32) / m, torch.randn(2, 32, 32) / 6, torch.randn(2, 32, 16)
+    operands = Operands(x, *precisions, *bases, *hidden, torch.randn(32, m) / 8, torch.randn(m, 16))
+    for operand in operands:
+        operand.requires_grad_()
+
+    def results(function):
+        removed = function(operands, offset)
+        return removed, *torch.autograd.grad(removed, operands, x.detach().flip(1))
+
+    expected = results(removed_in_torch)
+    for instruction_set in simd.instruction_sets():
+        monkeypatch.setattr(simd, "instruction_set", instruction_set)
+        for found, wanted in zip(results(removed_by_pass), expected, strict=True):
+            assert (found - wanted).norm() < 1e-5 * wanted.norm()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_model_that_is_saved_is_the_one_that_was_fitted(channels):
+    grids = grids_for(channels, "balanced")
+    fitted = TrainableCascade(grids, colour_axes(channels), torch.Generator().manual_seed(0))
+    for parameter in fitted.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    fitted.measure_bands()
+    x, variance = torch.rand(channels, 32, 40, 16), 0.1 * torch.rand(8, 10, 16)
+    shape = NoiseShape(torch.rand(16, channels, BANDS), torch.rand(16, channels) + 0.5)
+    sigma = (
+        variance.sqrt().permute(2, 0, 1)[:, None].repeat_interleave(4, 2).repeat_interleave(4, 3)
+    )
+    saved = AdaptivePatchPCA(fitted.passes())(x.permute(3, 0, 1, 2), sigma, noise_shape=shape)
+    assert (saved - x.permute(3, 0, 1, 2)).std() > 0.05
+    torch.testing.assert_close(saved, fitted(x, variance, shape).permute(3, 0, 1, 2))
+
+
+@pytest.fixture(scope="module")
+def few_scenes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scenes, "_DRAWN_STOCK", 1)
+        yield scenes.Scenes([torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1) / 255])
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels"),
+    [(kind, c) for kind, shares in KINDS.items() for c in (1, 3) if shares[c > 1]],
+)
+def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
+    def pairs():
+        simulator = Simulator(few_scenes, channels, Chance(1))
+        return [simulator.draw(48, kind) for _ in range(6)]
+
+    drawn = pairs()
+    for pair, again in zip(drawn, pairs(), strict=True):
+        assert len(pair.noisy) == channels and pair.noisy.shape == pair.clean.shape
+        assert (pair.noisy - pair.clean).isfinite().all() and torch.equal(pair.noisy, again.noisy)
+    assert all(torch.equal(pair.noisy, pair.clean) for pair in drawn) == (kind == "clean")
+
+
+def test_a_measured_spectrum_adds_up_to_the_variance():
+    noise = torch.nn.functional.avg_pool2d(torch.randn(3, 129, 129), 2, 1) + torch.randn(128, 1) / 4
+    assert total_variance(_spectrum(noise)) == pytest.approx(noise.var().item(), rel=0.1)
