@@ -94,14 +94,21 @@ def denoised(
     x, result = model.on_pixels(shown.to(device), sigma, shape, curve)
     if shown is not pixels or pixels.device != device:
         x, result = pixels.to(units.dtype), result.to(pixels.device).to(units.dtype)
+    return x, adjusted(x, result, noise, units, settings)
 
-    if model.allows_retouching and noise.limits is not None and channels == 3:
+
+def adjusted(
+    x: Tensor, result: Tensor, noise: PlaneNoise, units: Units, settings: Settings
+) -> Tensor:
+    """A model's `result` for `x`, with its tone restored and with `chroma` and `grain` applied."""
+    channels, model = x.shape[1], settings.model
+    if (model is None or model.allows_retouching) and noise.limits is not None and channels == 3:
         low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
         result = with_tone_restored(x, result, (low, high))
     if settings.chroma < 1 and channels > 1:
         removed = x - result
         result = result.add(removed - removed.mean(1, keepdim=True), alpha=1 - settings.chroma)
-    return x, result.lerp(x, settings.grain) if settings.grain else result
+    return result.lerp(x, settings.grain) if settings.grain else result
 
 
 def retouch_flat_parts(

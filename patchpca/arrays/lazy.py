@@ -70,12 +70,16 @@ def denoise(
         image = bind(image, surveys)
         planes, alpha = _planes(image, axes)
 
+    result = _denoise_chunks(planes, alpha, lazy_map(sigma_map), lazy_noises, grey, settings)
+    return axes.assemble(result, image).astype(image.dtype).rechunk(image.chunks)
+
+
+def lazy_map(sigma_map: Array | None) -> da.Array | None:
     if isinstance(sigma_map, torch.Tensor):
         sigma_map = sigma_map.detach().cpu().double().numpy()
-    if sigma_map is not None and not array_types.is_lazy(sigma_map):
-        sigma_map = da.from_array(sigma_map, name=False)
-    result = _denoise_chunks(planes, alpha, sigma_map, lazy_noises, grey, settings)
-    return axes.assemble(result, image).astype(image.dtype).rechunk(image.chunks)
+    if sigma_map is None or array_types.is_lazy(sigma_map):
+        return sigma_map
+    return da.from_array(sigma_map, name=False)
 
 
 def _planes(image: da.Array, axes: Axes) -> tuple[da.Array, da.Array | None]:
@@ -107,7 +111,7 @@ def _denoise_chunks(
     grey: da.Array,
     settings: Settings,
 ) -> da.Array:
-    reach = _widest_reach(planes.shape[-3], settings)
+    reach = widest_reach(planes.shape[-3], settings)
     depths, cuts = {}, []
     for axis in (planes.ndim - 2, planes.ndim - 1):
         size = planes.shape[axis]
@@ -117,7 +121,7 @@ def _denoise_chunks(
         chunks = ensure_minimum_chunksize(shortest, planes.chunks[axis])
         planes = planes.rechunk({axis: chunks})
         depths[axis] = depth if len(chunks) > 1 else 0
-        cuts.append(_cuts(chunks, depths[axis], 1 if reach is None else reach.period))
+        cuts.append(chunk_cuts(chunks, depths[axis], 1 if reach is None else reach.period))
     channels = (None if one is None else _like(planes, one) for one in (alpha, sigma_map))
     overlapping = (
         None if one is None else overlap(one, depths, "none", allow_rechunk=False)
@@ -135,7 +139,7 @@ def _denoise_chunks(
     )
 
 
-def _widest_reach(channels: int, settings: Settings) -> Reach | None:
+def widest_reach(channels: int, settings: Settings) -> Reach | None:
     """A reach that serves the colour and the grey model, since the data decides between them."""
     if settings.model is not None:
         return inference.reach_of(settings.model)
@@ -145,7 +149,7 @@ def _widest_reach(channels: int, settings: Settings) -> Reach | None:
     return Reach(max(halos), int(np.lcm.reduce(periods)))
 
 
-def _cuts(chunks: tuple[int, ...], depth: int, period: int) -> list[tuple[Span, int]]:
+def chunk_cuts(chunks: tuple[int, ...], depth: int, period: int) -> list[tuple[Span, int]]:
     """Within each chunk and its overlap: its own pixels, and all from the patch grid's start.
 
     Each comes with the position of that start in the whole image.

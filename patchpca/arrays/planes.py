@@ -9,7 +9,7 @@ from patchpca.array_types import Array, move_axis
 from patchpca.ops import checks
 
 ChannelAxis = int | Literal["auto"] | None
-Color = bool | Literal["auto"]
+Color = bool | Literal["auto", "spectral"]
 
 
 class Axes(NamedTuple):
@@ -53,7 +53,7 @@ def read_axes(
 ) -> Axes:
     """`model_channels` is that of a caller's own model, which settles what belongs together."""
     if color not in ("auto", True, False):
-        raise ValueError(f"color must be 'auto', True or False, not {color!r}")
+        raise ValueError(f"color must be 'auto', 'spectral', True or False, not {color!r}")
     channel = _channel_position(image, channel_axis)
     count = 1 if channel is None else image.shape[channel]
     has_alpha = bool(color) and count == 4 and channel_axis == "auto" and model_channels != 4

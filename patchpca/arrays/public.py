@@ -1,9 +1,5 @@
 """`denoise` and `estimate_noise`."""
 
-import math
-from numbers import Real
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,15 +7,14 @@ from torch import Tensor
 from patchpca import array_types
 from patchpca.array_types import Array
 from patchpca.arrays import eager
-from patchpca.arrays.inference import Settings
+from patchpca.arrays.arguments import checked_settings
 from patchpca.arrays.planes import ChannelAxis, Color, read_axes
 from patchpca.arrays.sigma_map import as_map
 from patchpca.forking import survive_forks
-from patchpca.models.adaptive import QUALITIES, AdaptivePatchPCA
-from patchpca.models.base import MODEL_BACKENDS, Denoiser
+from patchpca.models.adaptive import AdaptivePatchPCA
+from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
-from patchpca.ops import checks
 
 
 def denoise(
@@ -32,6 +27,8 @@ def denoise(
     quality: str = "balanced",
     channel_axis: ChannelAxis = "auto",
     color: Color = "auto",
+    z_axis: int | None = None,
+    time_axis: int | None = None,
     model: Denoiser | None = None,
     device: torch.device | str | None = None,
     backend: str = "auto",
@@ -40,7 +37,7 @@ def denoise(
 
     Integers are rounded without bias and saturated, and floats are never clipped. NaN and infinite
     pixels stay as they are. Borders are reflected. A tensor that requires a gradient gets one, with
-    the noise estimate held constant.
+    the noise estimate held constant, except under `z_axis`, `time_axis` and `color="spectral"`.
 
     Args:
         image: a NumPy array, torch tensor or Dask array (which gives a lazy result), in any range.
@@ -57,6 +54,10 @@ def denoise(
             The last two other axes are the image, and the rest are a batch.
         color: "auto" takes three channels as RGB and, under `channel_axis="auto"`, four as RGBA,
             whose alpha is copied. Other counts, and any under False, are independent channels.
+            "spectral" denoises any number of bands together, each with its own noise.
+        z_axis: the axis of a volume's slices, which are then denoised together.
+        time_axis: the axis of a video's frames, which are then denoised together, following
+            motion. `channel_axis="auto"` reads the shape that is left without either axis.
         model: a `PatchPCA` or `AdaptivePatchPCA` in place of the shipped model. A `PatchPCA` sees
             floats as they are, and an integer type's whole range as its `value_range`.
         device: where to compute; by default where the image is, or else a model on a GPU.
@@ -67,13 +68,18 @@ def denoise(
     True
     """
     array_types.check_image(image)
-    settings = _settings(image, strength, chroma, grain, quality, model, device, backend)
+    settings = checked_settings(image, strength, chroma, grain, quality, model, device, backend)
+    survive_forks()
+    if (z_axis, time_axis) != (None, None) or color == "spectral":
+        from patchpca.stacks import layout, whole
+
+        found = layout.read_layout(image, channel_axis, color, z_axis, time_axis)
+        return whole.denoise(image, sigma, found, settings)
     axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
     if chroma > 1 and axes.joint > 1 and not isinstance(model, AdaptivePatchPCA | None):
         raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
     if (sigma_map := as_map(sigma, image, axes)) is not None:
         sigma = 1.0
-    survive_forks()
     if array_types.is_lazy(image) or 0 in image.shape:
         noises = None if sigma is None else noise_of_planes(sigma, axes.planes(image).shape)
         if 0 in image.shape:
@@ -85,23 +91,33 @@ def denoise(
 
 
 def estimate_noise(
-    image: Array, *, channel_axis: ChannelAxis = "auto", color: Color = "auto"
+    image: Array,
+    *,
+    channel_axis: ChannelAxis = "auto",
+    color: Color = "auto",
+    z_axis: int | None = None,
+    time_axis: int | None = None,
 ) -> Noise:
     """Measure the noise of `image`: its level, its correlation and how it varies with brightness.
 
-    Each image of a batch and each independent channel gets its own estimate. Constant,
-    non-finite and fully transparent regions are passed over. The arguments are those of `denoise`,
-    and a Dask array is read at once.
+    Each image of a batch and each independent channel gets its own estimate. Slices or frames
+    share one for as long as their noise stays the same. Constant, non-finite and fully transparent
+    regions are passed over. The arguments are those of `denoise`, and a Dask array is read at once.
 
     >>> noisy = np.random.default_rng(0).normal(100, 10, (256, 256))
     >>> round(estimate_noise(noisy).sigma)
     10
     """
     array_types.check_image(image)
-    axes = read_axes(image, channel_axis, color)
     if 0 in image.shape:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
     survive_forks()
+    if (z_axis, time_axis) != (None, None) or color == "spectral":
+        from patchpca.stacks import layout, whole
+
+        found = layout.read_layout(image, channel_axis, color, z_axis, time_axis)
+        return whole.estimate_noise(image, found)
+    axes = read_axes(image, channel_axis, color)
     if array_types.is_lazy(image):
         from patchpca.arrays import lazy
 
@@ -109,34 +125,3 @@ def estimate_noise(
             lazy.estimate_planes(axes.planes(image), axes.visibility(image)).compute(), axes.joint
         )
     return Noise(estimate_planes(axes.planes(image), axes.visibility(image)), axes.joint)
-
-
-def _settings(
-    image: Array,
-    strength: Any,
-    chroma: Any,
-    grain: Any,
-    quality: str,
-    model: Any,
-    device: Any,
-    backend: str,
-) -> Settings:
-    checks.choice("quality", quality, QUALITIES)
-    checks.choice("backend", backend, MODEL_BACKENDS)
-    for name, value in (("strength", strength), ("chroma", chroma)):
-        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
-    if not isinstance(grain, Real) or not 0 <= float(grain) <= 1:
-        raise ValueError(f"grain must be a number from 0 to 1, not {grain!r}")
-    if not isinstance(model, Denoiser | None):
-        raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
-    if device is None:
-        device = image.device if isinstance(image, Tensor) else "cpu"
-        if model is not None and torch.device(device).type == "cpu":
-            device = next(model.buffers()).device
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return Settings(float(strength), float(chroma), float(grain), quality, model, device, backend)

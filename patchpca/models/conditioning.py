@@ -38,7 +38,7 @@ def for_spectrum(one: Pass, shares: Tensor, spectrum: Tensor, gains: Tensor) -> 
     else:  # its colour axes have to stay orthonormal, so it sees the gains as part of the noise
         axes = axes * gains[:, None]
     along_axes = (axes @ colour_axes(gains.shape[1]).to(axes).T).square() @ spectrum
-    return _with_variances(one._replace(rule=rule), (along_axes @ shares.T).flatten(1))
+    return with_variances(one._replace(rule=rule), (along_axes @ shares.T).flatten(1))
 
 
 def on_host(one: Pass) -> Pass:
@@ -63,10 +63,10 @@ def uploaded(adapted: list[Pass], passes: list[Pass]) -> list[Pass]:
 def for_autocovariance(one: Pass, autocovariance: Tensor) -> Pass:
     mix, scale = one.rule.mix.flatten(0, -2), one.grid.scale
     relative = component_variances(autocovariance, mix, one.rule.basis, scale) * scale**2
-    return _with_variances(one, relative)
+    return with_variances(one, relative)
 
 
-def _with_variances(one: Pass, relative: Tensor) -> Pass:
+def with_variances(one: Pass, relative: Tensor) -> Pass:
     relative = relative.clamp_min(_FAINTEST)
     changes: dict[str, Any] = {"profile": one.rule.profile * relative.sqrt()}
     if one.context is not None:

@@ -1,0 +1,45 @@
+"""Checking the choices of a call to `denoise`."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchpca.array_types import Array
+from patchpca.arrays.inference import Settings
+from patchpca.models.adaptive import QUALITIES
+from patchpca.models.base import MODEL_BACKENDS, Denoiser
+from patchpca.ops import checks
+
+
+def checked_settings(
+    image: Array | None,
+    strength: Any,
+    chroma: Any,
+    grain: Any,
+    quality: str,
+    model: Any,
+    device: Any,
+    backend: str,
+) -> Settings:
+    checks.choice("quality", quality, QUALITIES)
+    checks.choice("backend", backend, MODEL_BACKENDS)
+    for name, value in (("strength", strength), ("chroma", chroma)):
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
+    if not isinstance(grain, Real) or not 0 <= float(grain) <= 1:
+        raise ValueError(f"grain must be a number from 0 to 1, not {grain!r}")
+    if not isinstance(model, Denoiser | None):
+        raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
+    if device is None:
+        device = image.device if isinstance(image, Tensor) else "cpu"
+        if model is not None and torch.device(device).type == "cpu":
+            device = next(model.buffers()).device
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return Settings(float(strength), float(chroma), float(grain), quality, model, device, backend)

@@ -1,0 +1,152 @@
+"""What a sample of blocks says about the layers: their noise, and which of them belong together.
+
+Layers are read in fixed groups, so that an array, its chunks and a stream all get the same answer.
+"""
+
+import math
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca.array_types import as_tensor
+from patchpca.noise.bands import band_shares, white_spectrum
+from patchpca.noise.blocks import largest_value
+from patchpca.noise.description import PlaneNoise
+from patchpca.noise.estimation import estimate
+from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, as_blocks, mosaic_of
+from patchpca.stacks.stack import Stack
+
+GROUP = 16  # layers
+_FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
+# Ratios of the energy of fine detail in flat parts. Layers within the first share one estimate,
+# and neighbours beyond the second are not denoised together.
+_SAME_NOISE, _OTHER_NOISE = 1.25, 1.8
+# Neighbours that differ by less than this share of their noise's variance have the same noise.
+_REPEATED = 0.35
+# Neighbours are unrelated if they surely have less than this share of their detail in common.
+RELATED, STANDARD_ERRORS = 0.4, 4
+
+
+def mosaics_of(stack: Stack, most: int = _LAYER_BLOCKS) -> Stack:
+    """The sampled blocks of each layer, in the same kind of array."""
+    count = min(max(math.prod(stack.pixels.shape[2:]) // BLOCK**2, _FEWEST_BLOCKS), most)
+    return Stack(*(None if one is None else mosaic_of(one, count) for one in stack[:2]))
+
+
+def blocks_of(mosaics: Stack) -> Tensor:
+    """(layers, count, c, 16, 16) on the CPU, with NaN in the holes."""
+    pixels, alpha = (
+        None
+        if one is None
+        else as_blocks(as_tensor(one).flatten(0, 1).cpu())
+        .unflatten(1, (len(one), -1))
+        .transpose(0, 1)
+        for one in mosaics[:2]
+    )
+    assert pixels is not None
+    if as_tensor(mosaics.pixels).is_floating_point():
+        pixels.masked_fill_(pixels.abs() >= largest_value(pixels), math.nan)
+    return pixels if alpha is None else pixels.masked_fill_(alpha == 0, math.nan)
+
+
+def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
+    """One estimate for layers of this `size`, from blocks that are spread over them all."""
+    layers, count = blocks.shape[:2]
+    turns = torch.arange(min(max(MOST_BLOCKS // count, 1), layers))[:, None]
+    place = torch.arange(count)
+    chosen = blocks[(place + turns * layers // len(turns)) % layers, place].flatten(0, 1)
+    return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
+
+
+def noises_of(blocks: Tensor, size: tuple[int, ...], given: np.ndarray | None) -> np.ndarray:
+    """A `PlaneNoise` for each layer of a group. It changes only where the layers' noise does."""
+    if given is not None:
+        channels = blocks.shape[2]
+        is_grey = channels > 1 and not (blocks.diff(dim=2).abs() > 0).any()
+        if not is_grey:
+            return given
+        in_luma = {noise: _all_in_luma(noise, channels) for noise in set(given)}
+        return np.array([in_luma[noise] for noise in given])
+    levels, noises, start = _log_levels(_finest(blocks)).tolist(), np.empty(len(blocks), object), 0
+    for stop in range(1, len(blocks) + 1):
+        run = levels[start : stop + 1]
+        if stop == len(blocks) or max(run) > min(run) + math.log(_SAME_NOISE):
+            noises[start:stop], start = estimate_from(blocks[start:stop], size), stop
+    return noises
+
+
+def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
+    """Grey that is stored as RGB has the same noise in each channel."""
+    grey = noise.of_channel(0)
+    own = white_spectrum(1).numpy() if grey.spectrum is None else grey.spectrum
+    return replace(grey, spectrum=np.pad(channels * own, ((0, channels - 1), (0, 0))))
+
+
+def _finest(blocks: Tensor) -> Tensor:
+    """The diagonal detail of each 2×2 square, which has the variance of white noise."""
+    rows = blocks[..., ::2, :] - blocks[..., 1::2, :]
+    return (rows[..., ::2] - rows[..., 1::2]).flatten(2).double() / 2
+
+
+def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
+    """The mean log energy of the flatter half of each layer's blocks. −∞ if all are constant."""
+    scale = detail.abs().nan_to_num().amax(2, keepdim=True)  # or squares of float64 may overflow
+    logs = (detail / scale).square().nanmean(2).log() + 2 * scale[..., 0].log()
+    if usable is not None:
+        logs = logs.nan_to_num(-1e4).where(usable, math.nan)
+    flatter = logs <= logs.nanmedian(1, keepdim=True)[0]
+    return logs.where(flatter, math.nan).nanmean(1).nan_to_num(-math.inf)
+
+
+class Neighbours(NamedTuple):
+    """One entry for each layer but the last, about it and the next."""
+
+    have_like_noise: np.ndarray  # which is of about the same level, and drawn anew
+    are_related: np.ndarray
+
+
+def neighbours(blocks: Tensor, noises: np.ndarray, has_map: bool) -> Neighbours:
+    detail = _finest(blocks)
+    levels = _log_levels(detail)
+    varies = (detail.abs() > 0).any(2)
+    apart = _log_levels(detail.diff(dim=0) / math.sqrt(2), varies[1:] | varies[:-1])
+    expected = levels.new_tensor([_log_finest(noise, blocks.shape[2]) for noise in noises])
+    repeated = apart < levels.minimum(expected)[1:] + math.log(_REPEATED)
+    noisy = torch.tensor([noise.sigma > 0 for noise in noises])
+    alike = (levels.diff().abs() < math.log(_OTHER_NOISE)) & noisy[1:] & noisy[:-1]
+    return Neighbours((alike if has_map else alike & ~repeated).numpy(), are_related(blocks))
+
+
+@cache
+def _finest_shares() -> np.ndarray:
+    return band_shares(torch.tensor([[[1.0, -1], [-1, 1]]]), 1)[0].numpy()
+
+
+def _log_finest(noise: PlaneNoise, channels: int) -> float:
+    share = 1 if noise.spectrum is None else (noise.spectrum @ _finest_shares()).mean()
+    share *= 1 if noise.gains is None else np.square(noise.gains).sum() / channels
+    return 2 * math.log(noise.sigma) + math.log(share) if noise.sigma and share else -math.inf
+
+
+def edge_pairs(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """(layers, n) twice: steps between 2×2 squares, and the next steps along the same edges.
+
+    The two have their picture in common and not their noise, so their products need no σ.
+    """
+    rows = blocks[..., ::2, :] + blocks[..., 1::2, :]
+    squares = rows[..., ::2] + rows[..., 1::2]
+    steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0).double()
+    steps /= steps.abs().amax().clamp_min(torch.finfo(steps.dtype).tiny)
+    return steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
+
+
+def are_related(blocks: Tensor) -> np.ndarray:
+    first, second = edge_pairs(blocks)
+    own, energy = (first * second).mean(1), first.square().mean(1)
+    shared = (first[1:] * second[:-1] + first[:-1] * second[1:]).mean(1)
+    own, error = own[1:] + own[:-1], (energy[1:] + energy[:-1]) / math.sqrt(first.shape[1])
+    return ((shared >= RELATED * own) | (own - shared < STANDARD_ERRORS * error)).numpy()

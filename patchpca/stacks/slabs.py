@@ -1,0 +1,51 @@
+"""How the passes of the volume model cut a volume into slabs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchpca.geometry import covering_axis
+from patchpca.models.cascade import Grid
+from patchpca.rules.adaptive import ADAPTIVE_PATCH
+from patchpca.rules.separable import SEPARABLE_STRIDE
+
+SLAB = 4  # layers, which are the channels of one `shrink`
+# One model serves every quality, by stopping after this many passes.
+PASSES = {"fast": 2, "balanced": 4, "best": 8}
+
+
+class Cut(NamedTuple):
+    """Slabs do not overlap, so each pass lays its patches across the last one's slabs."""
+
+    axis: int  # along which the layers of a slab follow one another: 0 for z, 1 for y
+    offset: tuple[int, int, int]  # a voxel at which a slab and one of its patches start
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(1, SEPARABLE_STRIDE, (self.offset[1 - self.axis], self.offset[2]))
+
+    def layers(self, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The layers of all the slabs in turn, and the place of each layer among those.
+
+        The outer slabs are moved inwards, since a mirrored layer would repeat its noise.
+        """
+        lead = -self.offset[self.axis] % SLAB
+        starts = torch.arange(-lead, size, SLAB, device=device).clamp(0, size - SLAB)
+        layer = torch.arange(size, device=device)
+        slab = (layer + lead) // SLAB
+        return (starts[:, None] + layer[:SLAB]).flatten(), slab * SLAB + layer - starts[slab]
+
+
+_OFFSETS = (0, 0, 0), (1, 2, 2), (2, 3, 1), (3, 0, 3), (1, 2, 0), (0, 1, 2), (3, 0, 1), (2, 3, 3)
+CUTS = [Cut(index % 2, offset) for index, offset in enumerate(_OFFSETS)]
+
+
+def halo_of(quality: str, axis: int) -> int:
+    """How far along `axis` the passes look beyond a tile that starts and ends on their grid."""
+    before = after = 0
+    for cut in reversed(CUTS[: PASSES[quality]]):
+        side, offset = SLAB if axis == cut.axis else ADAPTIVE_PATCH, cut.offset[axis]
+        before += covering_axis(1, side, SLAB, (offset + before) % SLAB).lead
+        after += covering_axis(1, side, SLAB, (after - offset) % SLAB).lead
+    return -(-max(before, after) // SLAB) * SLAB

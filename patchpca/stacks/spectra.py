@@ -1,0 +1,147 @@
+"""Denoising across bands: each principal component of the spectra is denoised as a picture.
+
+No component is dropped, so a small object with a spectrum of its own survives.
+"""
+
+import math
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca.arrays import inference
+from patchpca.arrays.inference import Settings
+from patchpca.arrays.tiling import CPU_TILE
+from patchpca.geometry import Span
+from patchpca.noise.bands import total_variance
+from patchpca.precision import float64_device
+from patchpca.stacks import samples
+from patchpca.stacks.stack import (
+    FILL_DEPTH,
+    Shown,
+    Stack,
+    Target,
+    around,
+    cut,
+    mean_shape,
+    strengthened,
+    units_for,
+)
+
+TILE, SHORTEST_SIDE = 2**24, 256  # numbers in a tile, and pixels along it, without the halo
+# With this many bands, the others predict all of one but its noise, unless what they leave is
+# more than this multiple of the σ that the band shows alone.
+_MANY_BANDS, _UNPREDICTED = 12, 1.25
+_PIXELS_A_BAND = 8  # that such a prediction needs
+
+
+class Components(NamedTuple):
+    axes: Tensor  # (bands, bands), orthonormal rows, for bands that are divided by their `scales`
+    scales: Tensor  # (bands,), each one's σ
+
+
+def _details(blocks: Tensor) -> Tensor:
+    """(bands, pixels): the blocks without their means, and 0 in the holes."""
+    pixels = blocks.flatten(2).double()
+    return (pixels - pixels.nanmean(2, keepdim=True)).nan_to_num_(0, 0, 0).flatten(1)
+
+
+def _scales(noises: np.ndarray) -> Tensor:
+    return torch.tensor(
+        [one.sigma if 0 < one.sigma < math.inf else 1 for one in noises], dtype=torch.float64
+    )
+
+
+def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
+    """Each band's own estimate, corrected by how well the other bands predict it."""
+    noises = np.array([samples.estimate_from(band[None], size) for band in blocks])
+    noisy = np.flatnonzero([noise.sigma > 0 for noise in noises])
+    pixels = blocks[noisy].flatten(2)
+    whole = (pixels.amax(2) > pixels.amin(2)).all(0)  # blocks with no hole and no constant band
+    details = _details(pixels[:, whole]) / _scales(noises[noisy])[:, None]
+    count = min(details.shape[1], math.prod(size))
+    if len(noisy) < 2 or count < _PIXELS_A_BAND * len(noisy):
+        return noises
+    covariance = details @ details.T / details.shape[1] + 1e-6 * torch.eye(len(noisy))
+    left = (count / (count - len(noisy)) / torch.linalg.inv(covariance).diagonal()).sqrt()
+    for band, ratio in zip(noisy, left.tolist(), strict=True):
+        # Next to nothing is left of a band that repeats others, along with their noise.
+        if 0.01 < ratio < (_UNPREDICTED if len(noisy) >= _MANY_BANDS else 1):
+            noise = noises[band]
+            spectrum = noise.spectrum / total_variance(torch.from_numpy(noise.spectrum)).item()
+            noises[band] = replace(noise, sigma=noise.sigma * ratio, spectrum=spectrum)
+    return noises
+
+
+def components_of(blocks: Tensor, noises: np.ndarray) -> Components:
+    """Bands that have nothing in common, or no noise, are not mixed."""
+    scales = _scales(noises)
+    blocks = blocks / scales[:, None, None, None, None]
+    first, second = samples.edge_pairs(blocks)
+    shared, energy = first @ second.T / first.shape[1], first.square().mean(1)
+    own = shared.diagonal().clamp_min(0)
+    error = (energy.outer(energy) / first.shape[1]).sqrt()
+    least = (samples.RELATED * own.outer(own).sqrt()).maximum(samples.STANDARD_ERRORS * error)
+    noisy = torch.tensor([0 < noise.sigma < math.inf for noise in noises])
+    related = ((shared + shared.T).abs() / 2 > least) & noisy & noisy[:, None]
+    related.fill_diagonal_(True)
+    for _ in range(len(noises).bit_length()):  # through one another, too
+        related = related.float() @ related.float() > 0
+
+    details = _details(blocks)
+    covariance = details @ details.T / details.shape[1]
+    axes = torch.zeros_like(covariance)
+    for family in related.unique(dim=0):
+        bands = family.nonzero()
+        axes[bands, bands.T] = torch.linalg.eigh(covariance[bands, bands.T])[1].T
+    return Components(axes.float(), scales)
+
+
+def denoise(
+    stack: Stack, noises: np.ndarray, components: Components, target: Target, settings: Settings
+) -> None:
+    bands, _, *size = stack.pixels.shape
+    reach = inference.reach_of(settings.model_for(1))
+    assert reach is not None
+    side = max(math.isqrt(TILE // bands), SHORTEST_SIDE)
+    for parts in product(*(cut(part, side) for part in target.keep[1:])):
+        box = [
+            around(part, length, reach.halo + FILL_DEPTH, reach.period)
+            for part, length in zip(parts, size, strict=True)
+        ]
+        tile = stack.part(slice(None), *(span.read for span in box))
+        tile = tile.as_tensors(float64_device(settings.device))
+        every = Span(slice(0, bands), slice(0, bands))
+        _denoise_tile(tile, noises, components, target.within(every, *box), settings)
+
+
+def _denoise_tile(
+    tile: Stack, noises: np.ndarray, components: Components, target: Target, settings: Settings
+) -> None:
+    whitened, variance = torch.empty(2, *tile.pixels.shape, device=settings.device)
+    bands = []
+    for index, (noise, scale) in enumerate(zip(noises, components.scales.tolist(), strict=True)):
+        layer, noise = tile.part(slice(index, index + 1)), strengthened(noise, settings)
+        shown = Shown(layer, [noise], units_for(layer, noise.sigma or 1, settings), settings)
+        x, scale = shown.pixels(), scale / shown.units.scale
+        whitened[index], variance[index] = x[0] / scale, shown.variance(x)[0] / scale**2
+        bands.append((shown, scale))
+
+    # One band may be far brighter than the noise of another, with which it is mixed.
+    whitened -= whitened.mean((2, 3), keepdim=True)
+    axes, shape = components.axes.to(settings.device), mean_shape(noises, 1).shape(1)
+    variance.clamp_max_(torch.finfo(variance.dtype).max)  # so that an axis can take none of it
+    removed, model = torch.zeros_like(whitened), settings.model_for(1)
+    for some in cut(slice(0, len(axes)), CPU_TILE // whitened[0].numel() + 1):
+        planes = torch.tensordot(axes[some], whitened, 1)
+        sigma = torch.tensordot(axes[some].square(), variance, 1).sqrt_()
+        noise = planes - model.on_pixels(planes, sigma, shape, None)[1]
+        removed.flatten(1).addmm_(axes[some].T, noise.flatten(1))
+
+    for index, (shown, scale) in enumerate(bands):
+        x = shown.pixels()
+        own = Target(target.out[index : index + 1], (slice(0, 1), *target.keep[1:]), target.origin)
+        shown.write(x, x - scale * removed[index].to(x.device), own)

@@ -1,0 +1,170 @@
+"""Denoising across slices: passes of `shrink` on slabs, cut along z and along y in turn."""
+
+import math
+from functools import cache
+from itertools import pairwise, product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca import array_types, reference
+from patchpca.arrays import tiling
+from patchpca.arrays.inference import Settings
+from patchpca.arrays.regions import REGION_REACH
+from patchpca.arrays.survey import Survey, grey_planes
+from patchpca.arrays.undershoots import UNDERSHOOT_REACH
+from patchpca.geometry import Span
+from patchpca.models import conditioning, storage
+from patchpca.models.adaptive import AdaptivePatchPCA
+from patchpca.models.cascade import Pass
+from patchpca.noise.bands import band_shares, colour_axes
+from patchpca.noise.description import CELL, PlaneNoise
+from patchpca.ops import fused
+from patchpca.ops.backends import Fusion, Levels
+from patchpca.precision import float64_device
+from patchpca.rules.adaptive import ADAPTIVE_PATCH
+from patchpca.rules.separable import mirrored
+from patchpca.stacks.slabs import CUTS, PASSES, SLAB, halo_of
+from patchpca.stacks.stack import (
+    FILL_DEPTH,
+    Shown,
+    Stack,
+    Target,
+    around,
+    cut,
+    mean_shape,
+    strengthened,
+    units_for,
+)
+
+# Numbers in a tile and its most slices, without the halo. Its work holds about six copies of it.
+TILE, TILE_DEPTH = 2**23, 128
+
+
+@cache
+def _passes(device: torch.device) -> list[Pass]:
+    return list(AdaptivePatchPCA.load(storage.SHIPPED / "volume.safetensors").to(device).passes())
+
+
+@cache
+def _band_shares(index: int) -> Tensor:
+    """(m, BANDS) for a pass. Noise may be correlated within a slice, and not between slices."""
+    one = _passes(torch.device("cpu"))[index]
+    if CUTS[index].axis == 0:
+        return conditioning.shares_of(one).repeat(SLAB, 1)
+    down = F.pad(one.rule.mix[0], (0, ADAPTIVE_PATCH - SLAB))
+    across = mirrored(one.rule.analysis)  # type: ignore[union-attr]
+    shares = band_shares(torch.einsum("cy,jx->cjyx", down, across).flatten(0, 1), 1)
+    return shares.unflatten(0, (SLAB, 1, -1)).expand(-1, ADAPTIVE_PATCH, -1, -1).flatten(0, 2)
+
+
+def _removed(
+    noisy: Tensor, variance: Tensor, spectrum: Tensor | None, settings: Settings
+) -> Tensor:
+    """The noise of one channel (D, H, W), whose `spectrum` is None if it is white."""
+    x, unit = noisy, noisy.new_ones((1, 1, 1, 1))
+    for index, one in enumerate(_passes(noisy.device)[: PASSES[settings.quality]]):
+        if spectrum is not None:
+            one = conditioning.with_variances(one, (_band_shares(index) @ spectrum)[None].to(x))
+        if one.feedback is not None:
+            x.lerp_(noisy, one.feedback)
+        axis, (_, stride, offset) = CUTS[index].axis, one.grid
+        layers, places = CUTS[index].layers(x.shape[axis], x.device)
+        slabs = variance.movedim(axis, 0).index_select(0, layers).unflatten(0, (-1, SLAB))
+        sigma = slabs.mean(1, keepdim=True).sqrt_()
+        torch.index_select(x.movedim(axis, 0), 0, layers, out=slabs.flatten(0, 1))
+        if settings.backend == "reference":
+            slabs = reference.denoise(slabs, sigma, one.rule, stride, "reflect", offset)
+        else:
+            fusion = Fusion(levels=Levels(sigma, 0))
+            slabs = fused.shrink(slabs, unit, one.rule, offset, fusion, settings.backend)
+        x = slabs.flatten(0, 1).index_select(0, places).movedim(0, axis)
+    return noisy - x
+
+
+def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings) -> Tensor:
+    """(D, c, H, W), one colour axis at a time."""
+    channels = x.shape[1]
+    shape = noise.shape(channels, max(settings.chroma, 1))
+    gains = torch.ones(channels) if shape is None else shape.gains[0].float()
+    result = x.clone()
+    for index, axis in enumerate(colour_axes(channels)):
+        spectrum = None if shape is None else shape.spectrum[0, index].float()
+        if spectrum is None or spectrum.any():
+            along = (
+                x[:, 0] if channels == 1 else torch.einsum("c,dchw->dhw", (axis / gains).to(x), x)
+            )
+            removed = _removed(along, variance[:, 0], spectrum, settings)
+            result.addcmul_(removed[:, None], (axis * gains).to(x)[:, None, None], value=-1)
+    return result
+
+
+def denoise(
+    stack: Stack, noises: np.ndarray, follows: np.ndarray, target: Target, settings: Settings
+) -> None:
+    """`noises`, and whether each slice `follows` the one before, are those of the whole volume."""
+    first, (depth, channels, height, _) = target.origin[0], stack.pixels.shape
+    wanted, *box = target.keep
+    whole = [
+        Span(part, slice(0, size)) for part, size in zip(box, stack.pixels.shape[2:], strict=True)
+    ]
+    for start, stop in pairwise([*np.flatnonzero(~follows).tolist(), len(follows)]):
+        part = slice(max(start - first, wanted.start), min(stop - first, wanted.stop))
+        if part.start >= part.stop:
+            continue
+        if min(stop - start, height) < SLAB or not settings.strength:
+            for index in range(part.start, part.stop):
+                one = slice(index, index + 1)
+                alone = target.within(Span(one, one), *whole)
+                _denoise_slice(stack.part(one), noises[first + index], alone, settings)
+            continue
+        # The slabs of a run are counted from its own first slice.
+        begin = start - first if start >= first else (start - first) % SLAB
+        run = slice(begin, min(stop - first, depth))
+        own = noises[first:][run]
+        shape = mean_shape(noises[start:stop], channels)
+        _denoise_run(stack.part(run), own, shape, target.within(Span(part, run), *whole), settings)
+
+
+def _denoise_slice(layer: Stack, noise: PlaneNoise, target: Target, settings: Settings) -> None:
+    grey = np.zeros(1, bool)
+    has_colour_noise = noise.spectrum is None or noise.spectrum[1:].any()
+    if tiling.may_be_grey(layer.pixels, settings) and not has_colour_noise:
+        grey = grey_planes(layer.pixels, layer.alpha)
+    out = array_types.empty_like(layer.pixels)
+    for tile in tiling.denoised_tiles(tiling.Planes(*layer, np.array([noise]), grey), settings):
+        tile.write(out, settings.backend, (target.origin[1], target.origin[2]))
+    target.out[...] = out[..., target.keep[1], target.keep[2]]
+
+
+def _denoise_run(
+    stack: Stack, noises: np.ndarray, shape: PlaneNoise, target: Target, settings: Settings
+) -> None:
+    depth, channels, *size = stack.pixels.shape
+    stronger = {noise: strengthened(noise, settings) for noise in set(noises)}
+    halos = [halo_of(settings.quality, axis) for axis in range(3)]
+    side = math.isqrt(TILE // channels // min(depth, TILE_DEPTH))
+    device = float64_device(settings.device)
+
+    def read(parts: tuple[slice, ...], margin: int) -> tuple[Stack, list[Span]]:
+        margins = (0, margin, margin)
+        spans = [
+            around(part, length, halo + more, SLAB)
+            for part, length, halo, more in zip(parts, (depth, *size), halos, margins, strict=True)
+        ]
+        return stack.part(*(span.read for span in spans)).as_tensors(device), spans
+
+    for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
+        # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
+        tile, spans = read(parts, max(REGION_REACH, FILL_DEPTH + UNDERSHOOT_REACH + CELL))
+        own = [stronger[noise] for noise in noises[spans[0].read]]
+        if not any(noise.limits for noise in own):
+            findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
+            if not findings.has(fused.HOLE | fused.EVEN):
+                tile, spans = read(parts, 0)
+        shown = Shown(tile, own, units_for(tile, own[0].sigma, settings), settings)
+        x = shown.pixels()
+        on_device = (one.to(settings.device) for one in (x, shown.variance(x)))
+        shown.write(x, _denoised(*on_device, shape, settings).to(device), target.within(*spans))
