@@ -2,8 +2,10 @@
 #include "../binding.h"
 #include "ptx.h"
 // The kernels use whichever ptx.h came before them.
+#include "pixels.h"
 #include "shrink_adaptive.h"
 #include "shrink_fixed.h"
+#include "shrink_separable.h"
 #include "stencil.h"
 
 namespace patchpca {
@@ -22,6 +24,7 @@ class Device {
 
   template <class... Args>
   void launch(void (*kernel)(Args...), int64_t blocks, int threads, int bytes, Args... args) {
+    if (blocks == 0) return;
     if (blocks > INT32_MAX) keep(cudaErrorInvalidConfiguration);
     // Always the same limit, so that threads launching at once cannot lower each other's.
     if (bytes > 48 * 1024)
@@ -80,6 +83,10 @@ PyMethodDef methods[] = {
     {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<SplitRule>>, METH_VARARGS, nullptr},
     {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>>, METH_VARARGS, nullptr},
+    {"shrink_separable", call<SeparableWork>, METH_VARARGS, nullptr},
+    {"survey", call<SurveyArgs>, METH_VARARGS, nullptr},
+    {"read_in", call<ReadInArgs>, METH_VARARGS, nullptr},
+    {"write_out", call<WriteOutArgs>, METH_VARARGS, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -54,8 +54,30 @@ __device__ __forceinline__ float unpack_f16(uint32_t pair, int half) {
   return __half2float(__ushort_as_half(uint16_t(pair >> 16 * half)));
 }
 
+__device__ __forceinline__ uint16_t to_f16(float x) { return __half_as_ushort(__float2half_rn(x)); }
+
+// Starts to copy a number into shared memory, or to write zero there if it is not `shown`.
+__device__ __forceinline__ void start_copy(float* to, const float* from, bool shown) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(shown ? 4 : 0)
+               : "memory");
+}
+
+// Waits for the copies that this thread has started.
+__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Keeps the compiler from moving the computation of `value` into a later loop or branch.
 __device__ __forceinline__ void compute_here(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
+// A pointer into global memory. The compiler then adds offsets to it, in one instruction each,
+// and does not work out each address from the start.
+template <class Pointer>
+__device__ __forceinline__ Pointer* opaque(Pointer* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float y;
@@ -63,7 +85,17 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return y;
 }
 
-__device__ __forceinline__ float fast_log(float x) { return __logf(x); }
+__device__ __forceinline__ float fast_sqrt(float x) {
+  float y;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ __forceinline__ float fast_log(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y * 0.693147181f;
+}
 
 __device__ __forceinline__ float from_lane(float value, int lane) {
   return __shfl_sync(0xffffffffu, value, lane);

@@ -5,14 +5,9 @@
 // in as fp16. The patch is centred and the result is a residual of at most 4σ a component, so
 // rounding is relative to the local contrast and to σ, never to the pixel values.
 #pragma once
-#include "band.h"
+#include "fragments.h"
 
 namespace patchpca {
-
-// The right-hand operands of two neighbouring products, for one lane: a single 16-byte load.
-struct alignas(16) OperandPair {
-  uint32_t of[2][2];
-};
 
 template <int C>
 struct AdaptiveWeights {
@@ -22,35 +17,16 @@ struct AdaptiveWeights {
       head[2][m / 16][32];
   float inverse_profile[m], head_bias[m], hidden_bias[kFeatures];
 
-  // Fills `operands` with the matrix whose element (inner, outer) is `element(inner, outer)`.
-  template <int Steps, int Pairs, class Pack, class Element>
-  static __device__ void fill(OperandPair (&operands)[Steps][Pairs][32], Pack pack,
-                              Element element) {
-#pragma unroll 2
-    for (int i = threadIdx.x; i < Steps * Pairs * 32; i += blockDim.x) {
-      const int inner = i / 32 / Pairs * 16 + i % 4 * 2, outer = i / 32 % Pairs * 16 + i % 32 / 4;
-      OperandPair pair;
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const int row = inner + k % 2 * 8, col = outer + k / 2 * 8;
-        pair.of[k / 2][k % 2] = pack(element(row, col), element(row + 1, col));
-      }
-      operands[i / 32 / Pairs][i / 32 % Pairs][i % 32] = pair;
-    }
-  }
-
   __device__ void load(const AdaptiveRule& rule, int64_t image) {
-    auto f16 = [](float low, float high) { return pack_f16(low, high); };
-    auto bf16 = [](float low, float high) { return pack_bf16(low, high); };
     // Pixels go column by column. fp16 holds the basis as exactly as tf32 does, in half the room.
     auto basis = [&](int pixel, int j) {
       return rule.basis[(pixel % 8 * 8 + pixel / 8) * kPatchPixels + j];
     };
-    fill(analysis, f16, basis);
-    fill(synthesis, bf16, [&](int j, int pixel) { return basis(pixel, j); });
-    fill(pool, bf16, [&](int j, int f) { return rule.pool[j * kFeatures + f]; });
-    fill(hidden, f16, [&](int f, int h) { return rule.hidden[f * kFeatures + h]; });
-    fill(head, f16, [&](int h, int j) { return rule.head[h * m + j]; });
+    fill<false>(analysis, basis);
+    fill<true>(synthesis, [&](int j, int pixel) { return basis(pixel, j); });
+    fill<true>(pool, [&](int j, int f) { return rule.pool[j * kFeatures + f]; });
+    fill<false>(hidden, [&](int f, int h) { return rule.hidden[f * kFeatures + h]; });
+    fill<false>(head, [&](int h, int j) { return rule.head[h * m + j]; });
     for (int j = threadIdx.x; j < m; j += blockDim.x) {
       inverse_profile[j] = 1 / fmaxf(rule.profile[image * rule.profile_stride + j], kSmallestNoise);
       head_bias[j] = rule.head_bias[j];
@@ -58,27 +34,6 @@ struct AdaptiveWeights {
     }
   }
 };
-
-// Two neighbouring tiles of sums, as the 16-bit left-hand operand of the next product.
-template <bool Bf16>
-__device__ __forceinline__ void as_operand(uint32_t (&operand)[4], const float (*tiles)[4]) {
-  PATCHPCA_EACH(i, 4) {
-    const float* pair = tiles[i / 2] + i % 2 * 2;
-    operand[i] = Bf16 ? pack_bf16(pair[0], pair[1]) : pack_f16(pair[0], pair[1]);
-  }
-}
-
-template <bool Bf16>
-__device__ __forceinline__ void multiply_pair(float (*tiles)[4], const uint32_t (&left)[4],
-                                              const OperandPair right) {
-  PATCHPCA_EACH(i, 2) {
-    if constexpr (Bf16) {
-      mma_bf16(tiles[i], left, right.of[i][0], right.of[i][1]);
-    } else {
-      mma_f16(tiles[i], left, right.of[i][0], right.of[i][1]);
-    }
-  }
-}
 
 template <int C>
 __global__ void __launch_bounds__(32 * kShrinkWarps, 2)

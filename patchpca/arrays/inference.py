@@ -12,8 +12,9 @@ from patchpca.arrays.regions import REGION_REACH, constant_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
-from patchpca.noise.clipping import TONE_REACH, with_tone_restored
+from patchpca.noise.clipping import TONE_REACH
 from patchpca.noise.description import CELL, PlaneNoise
+from patchpca.noise.fused import with_tone_restored
 from patchpca.precision import has_float64
 
 

@@ -50,7 +50,7 @@ class _Matrices(NamedTuple):
 
 
 @cache
-def _matrices(channels: int, device: torch.device) -> _Matrices:
+def matrices_for(channels: int, device: torch.device) -> _Matrices:
     down, across = np.indices((BLOCK, BLOCK)).reshape(2, -1)
     radius = np.hypot(down, across)
     stripes = [(across == 0) & (down > 2), (down == 0) & (across > 2)]
@@ -67,7 +67,9 @@ def _matrices(channels: int, device: torch.device) -> _Matrices:
     cellwise = np.kron(np.eye(per_side), dct_matrix(CELL))
     matrices = dct_matrix(channels), dct_matrix(BLOCK), cellwise, *means
     with torch.inference_mode(False):
-        return _Matrices(*(torch.from_numpy(one).float().to(device) for one in matrices))
+        return _Matrices(
+            *(torch.from_numpy(one).float().contiguous().to(device) for one in matrices)
+        )
 
 
 def largest_value(blocks: Tensor) -> float:
@@ -77,7 +79,7 @@ def largest_value(blocks: Tensor) -> float:
 
 def statistics(blocks: Tensor) -> Statistics:
     """Of `blocks` (N, C, BLOCK, BLOCK). A block that is constant or has a hole gets only NaN."""
-    matrices = _matrices(blocks.shape[1], blocks.device)
+    matrices = matrices_for(blocks.shape[1], blocks.device)
     pixels = blocks.flatten(2)
     lows, highs = pixels.amin(2, keepdim=True), pixels.amax(2, keepdim=True)
     low, high, ranges = lows.amin(1, keepdim=True), highs.amax(1, keepdim=True), highs - lows

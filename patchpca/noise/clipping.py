@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from patchpca.noise import shipped
 from patchpca.noise.description import CELL
 
-_NEIGHBOURS = 3  # cells along the side of the area that is described
+NEIGHBOURS = 3  # cells along the side of the area that is described
 # How far the correction of a pixel looks: half of that area, and the interpolation between cells.
-TONE_REACH = (_NEIGHBOURS // 2 + 2) * CELL
-_WIDTH = 24
+TONE_REACH = (NEIGHBOURS // 2 + 2) * CELL
+INPUTS, HIDDEN = 28, 24
 
 
 class ToneNetwork(nn.Sequential):
     def __init__(self) -> None:
-        hidden = nn.Linear(28, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
-        super().__init__(*hidden, nn.Linear(_WIDTH, 3))
+        hidden = nn.Linear(INPUTS, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()
+        super().__init__(*hidden, nn.Linear(HIDDEN, 3))
 
 
 def _cell_means(x: Tensor) -> Tensor:
@@ -49,11 +49,11 @@ def tone_shift(network: nn.Module, cells: Tensor) -> Tensor:
     """(N, 3, h, w), as a share of the range between the limits. Zero where nothing is clipped."""
     local, mean = cells[:, :12], cells[:, 15:]
     local = torch.cat([local, cells[:, 12:15].square().mean(1, keepdim=True)], 1)
-    around = F.pad(local, (_NEIGHBOURS // 2,) * 4, mode="replicate")
+    around = F.pad(local, (NEIGHBOURS // 2,) * 4, mode="replicate")
     for dim in (2, 3):
-        first, *others = (around.narrow(dim, at, cells.shape[dim]) for at in range(_NEIGHBOURS))
+        first, *others = (around.narrow(dim, at, cells.shape[dim]) for at in range(NEIGHBOURS))
         around = sum(others, first)
-    shares, variance, third, coarse = (around / _NEIGHBOURS**2).split([6, 3, 3, 1], 1)
+    shares, variance, third, coarse = (around / NEIGHBOURS**2).split([6, 3, 3, 1], 1)
     sigma = (variance + 1e-8).sqrt()
     overall = sigma.mean(1, keepdim=True)
     distances = (torch.cat([mean, 1 - mean], 1).relu() / overall + 0.1).log().clamp_max(3) / 2

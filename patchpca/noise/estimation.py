@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
-from patchpca.noise import shipped
+from patchpca.noise import fused, shipped
 from patchpca.noise.bands import RINGS
-from patchpca.noise.blocks import largest_value, statistics
+from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.noise.estimator import Estimator, features, knots_of
+from patchpca.noise.estimator import Estimator, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.precision import LARGEST_VALUE, no_autocast
 
@@ -83,8 +83,8 @@ def _estimator(channels: int, device: torch.device) -> Estimator:
 
 
 def _summarised(blocks: Tensor) -> _Summary:
-    channels, found = blocks.shape[1], statistics(blocks)
-    rows, brightness, levels = features(found)
+    channels = blocks.shape[1]
+    found, (rows, brightness, levels) = fused.described(blocks)
     pooled = _estimator(channels, blocks.device).pooled(rows[None], ~brightness.isnan()[None])
     parts = pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)
     together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()

@@ -18,7 +18,7 @@ from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics
 KNOT_QUANTILES = (0.08, 0.35, 0.65, 0.92)
 KNOTS = len(KNOT_QUANTILES) + 2
 HEADS, _VALUES, _WIDTH = 8, 32, 80
-_LOWEST, _HIGHEST = -14, 10  # the log energies that it tells apart, relative to the level
+ENERGY_RANGE = -14, 10  # the log energies that it tells apart, relative to the level
 ENOUGH_BLOCKS = 64  # more than this many leave it no surer
 # Channels whose log levels differ by less than this start out with the same gain.
 _LIKE_LEVELS = 1.0
@@ -42,6 +42,10 @@ class Reading(NamedTuple):
     clipped: Tensor  # (B,), the log odds that noise was clipped at the lowest or highest value
 
 
+def feature_count(channels: int) -> int:
+    return channels * (SPECTRAL + LOCAL + 1) + SHAPES + 6
+
+
 def features(found: Statistics) -> Features:
     spectral, local, level, shapes, values = found
     channels = level.shape[1]
@@ -59,9 +63,7 @@ def features(found: Statistics) -> Features:
         (levels - top).expand(len(values), -1),
     ]
     rank = 2 * (brightness[:, None] > brightness).sum(1, keepdim=True) / usable.sum() - 1
-    rows = torch.cat(
-        [torch.cat(energies, 1).clamp(_LOWEST, _HIGHEST) / 3, shapes, rank, rank**2], 1
-    )
+    rows = torch.cat([torch.cat(energies, 1).clamp(*ENERGY_RANGE) / 3, shapes, rank, rank**2], 1)
     return Features(torch.where(usable[:, None], rows, 0), brightness, levels)
 
 
@@ -79,7 +81,7 @@ class Estimator(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.channels = channels
-        inputs = channels * (SPECTRAL + LOCAL + 1) + SHAPES + 6
+        inputs = feature_count(channels)
         self.sizes = [1, channels * BANDS, channels, KNOTS, 1]
         pooled = HEADS * _VALUES + 1
         self.block_layers = nn.ModuleList([nn.Linear(inputs, _WIDTH), nn.Linear(_WIDTH, _WIDTH)])

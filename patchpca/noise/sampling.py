@@ -39,7 +39,10 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
     """The sampled blocks of `planes` (..., H, W), side by side in the same kind of array."""
     rows, cols = sample_lines(*planes.shape[-2:], most)
     if isinstance(planes, Tensor):
-        down, across = (torch.from_numpy(lines).to(planes.device) for lines in (rows, cols))
+        both = torch.from_numpy(np.concatenate([rows, cols]))
+        down, across = both.to(planes.device, non_blocking=planes.is_cuda).split(
+            [len(rows), len(cols)]
+        )
         signed = planes.view(_SIGNED.get(planes.dtype, planes.dtype))
         return signed[..., down[:, None], across].view(planes.dtype)
     if len(rows) * planes.shape[-1] <= len(cols) * planes.shape[-2] * 4:

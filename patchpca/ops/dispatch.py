@@ -87,11 +87,14 @@ def _on_gpu(x: Tensor, refusal: Refusal, operator: str, sizes: tuple[Any, ...]) 
         reasons[name] = reason
     if chosen == "torch" or any(isinstance(reason, Failure) for reason in reasons.values()):
         why = "; ".join(f"{name!r} cannot, as {reason}" for name, reason in reasons.items())
-        if (device, why) not in _warned:
-            _warned.add((device, why))
-            why = why or "it has no kernels for this kind of device"
-            warnings.warn(f"patchpca uses its {chosen!r} backend on {device}: {why}", stacklevel=2)
+        warn_once(device, chosen, why or "it has no kernels for this kind of device")
     return BACKENDS[chosen]
+
+
+def warn_once(device: torch.device, chosen: str, why: str) -> None:
+    if (device, why) not in _warned:
+        _warned.add((device, why))
+        warnings.warn(f"patchpca uses its {chosen!r} backend on {device}: {why}", stacklevel=3)
 
 
 def for_stencil(name: str, x: Tensor, side: int) -> ModuleType:
@@ -134,3 +137,17 @@ def for_pixels(name: str, x: Tensor, operator: str) -> ModuleType:
         return _fastest(x, refusal, operator, (min(x.shape[1], 4), x.dtype))
     module = BACKENDS[name]
     return torch_eager if module.unavailable() or refusal(module) else module
+
+
+def triton_serves(failure: Callable[..., Failure | None], x: Tensor, *others: Tensor) -> bool:
+    """Whether a Triton kernel may stand in for a step that is otherwise plain torch.
+
+    `failure(device, channels)` is that kernel's self-check, and remembers its answer.
+    """
+    if not (x.is_cuda and x.dtype == torch.float32 and untraced(x, *others)):
+        return False
+    if triton_launch.refuses_pixels(x) or triton_launch.unavailable() or gpu.capturing(x):
+        return False
+    if reason := failure(x.device, x.shape[1]):
+        warn_once(x.device, "torch", f"'triton' cannot, as {reason}")
+    return not reason

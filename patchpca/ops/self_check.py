@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import Crop, covering_axis
-from patchpca.ops.backends import Coarse, Dither, Failure, ShrinkCall, torch_eager
-from patchpca.rules import Rule
+from patchpca.ops.backends import Coarse, Dither, Failure, Fusion, Levels, ShrinkCall, torch_eager
+from patchpca.rules import Rule, SeparableRule
 
 _IMAGES, _HEIGHT, _WIDTH = 2, 9, 21
 # Pixels run from 0 to 1, or to 100 in their own type.
@@ -43,7 +43,15 @@ def _shrink_case(move: Move, channels: int, p: int, stride: int, kind: type[Rule
     sigma = 0.1 + 0.3 * torch.rand(_IMAGES, down.patches, across.patches, generator=_seeded(1))
     rule = kind(*(move(part.contiguous()) for part in kind.random(channels, p, _seeded(2))))
     crop = Crop(down.lead, across.lead, _HEIGHT, _WIDTH)
-    return [move(_unset(channels)), ShrinkCall(x, rows, cols, move(sigma), rule, stride, crop)]
+    case = [move(_unset(channels)), ShrinkCall(x, rows, cols, move(sigma), rule, stride, crop)]
+    return [*case, _fusion(move, channels)] if kind is SeparableRule else case
+
+
+def _fusion(move: Move, channels: int) -> Fusion:
+    blocks = torch.rand(_IMAGES, channels, _HEIGHT // 4, _WIDTH // 4, generator=_seeded(3))
+    noisy = torch.rand(_IMAGES, channels, _HEIGHT, _WIDTH, generator=_seeded(4))
+    levels = Levels(move(1 - blocks[:, :1] / 2), 2)
+    return Fusion(Coarse(move(blocks / 4), 4), levels, (move(noisy), move(torch.tensor(0.3))))
 
 
 def _pixels(channels: int, dtype: torch.dtype, move: Move) -> Tensor:
@@ -111,19 +119,30 @@ def failure(
 ) -> Failure | None:
     """What goes wrong when `backend` runs the operator's case of these sizes, if anything."""
     expected = _run(torch_eager, operator, sizes, "cpu", torch.float64)
+
+    def run() -> Tensor:
+        return _run(backend, operator, sizes, device, torch.float32)
+
+    return compared(operator, device, run, expected, _TOLERANCES[operator])
+
+
+def compared(
+    name: str, device: torch.device, run: Callable[[], Tensor], expected: Tensor, tolerance: float
+) -> Failure | None:
+    """What goes wrong when `run` computes on `device` what should be `expected`, if anything."""
     # This one wait for the GPU is meant, even where the caller has forbidden them.
     if strict := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
         torch.cuda.set_sync_debug_mode(0)
     try:
-        found = _run(backend, operator, sizes, device, torch.float32)
+        found = run()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # drivers and compilers raise many kinds
-        return Failure(f"its {operator} does not run: {type(error).__name__}: {error}")
+        return Failure(f"its {name} does not run: {type(error).__name__}: {error}")
     finally:
         if strict:
             torch.cuda.set_sync_debug_mode(strict)
     difference = (found - expected).abs().max().item()
-    if difference <= _TOLERANCES[operator]:
+    if difference <= tolerance:
         return None
-    return Failure(f"its {operator} gives a wrong answer, off by {difference:.2g} in a small test")
+    return Failure(f"its {name} gives a wrong answer, off by {difference:.2g} in a small test")

@@ -1,8 +1,10 @@
 // The CUDA kernels and their launch plans, built for the CPU and called through ctypes.
 #include "ptx.h"
 // The kernels use whichever ptx.h came before them.
+#include "cuda/pixels.h"
 #include "cuda/shrink_adaptive.h"
 #include "cuda/shrink_fixed.h"
+#include "cuda/shrink_separable.h"
 #include "cuda/stencil.h"
 
 using namespace patchpca;
@@ -37,20 +39,47 @@ struct FixedLaunch {
   }
 };
 
-extern "C" {
-void plan_fixed(const char* bytes, FixedLaunch* record) {
-  ShrinkArgs<SplitRule> args;
+// The same for the separable rule.
+struct SeparableLaunch {
+  int multiprocessors;
+  int warps, tile_rows, shared_bytes;
+
+  template <class Kernel>
+  void launch(Kernel, int64_t, int, int, SeparableWork) {}
+
+  template <class Kernel>
+  void launch(Kernel, int64_t blocks, int, int bytes, SeparableWork, CellPlan plan) {
+    warps = int(blocks) * plan.warps;
+    tile_rows = plan.tile_rows;
+    shared_bytes = bytes;
+  }
+};
+
+template <class Args, class Record>
+void plan(const char* bytes, Record* record) {
+  Args args;
   std::memcpy(&args, bytes, sizeof args);
   launch(args, *record);
 }
+
+extern "C" {
+void plan_shrink_fixed(const char* bytes, FixedLaunch* record) {
+  plan<ShrinkArgs<SplitRule>>(bytes, record);
+}
+void plan_shrink_separable(const char* bytes, SeparableLaunch* record) {
+  plan<SeparableWork>(bytes, record);
+}
 uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits)); }
-int stencil(const char* bytes, int multiprocessors, int backwards) {
-  return run<StencilArgs>(bytes, multiprocessors, backwards);
-}
-int shrink_fixed(const char* bytes, int multiprocessors, int backwards) {
-  return run<ShrinkArgs<SplitRule>>(bytes, multiprocessors, backwards);
-}
-int shrink_adaptive(const char* bytes, int multiprocessors, int backwards) {
-  return run<ShrinkArgs<AdaptiveRule>>(bytes, multiprocessors, backwards);
-}
+
+#define KERNEL(name, Args)                                          \
+  int name(const char* bytes, int multiprocessors, int backwards) { \
+    return run<Args>(bytes, multiprocessors, backwards);            \
+  }
+KERNEL(stencil, StencilArgs)
+KERNEL(shrink_fixed, ShrinkArgs<SplitRule>)
+KERNEL(shrink_adaptive, ShrinkArgs<AdaptiveRule>)
+KERNEL(shrink_separable, SeparableWork)
+KERNEL(survey, SurveyArgs)
+KERNEL(read_in, ReadInArgs)
+KERNEL(write_out, WriteOutArgs)
 }

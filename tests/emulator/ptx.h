@@ -75,6 +75,27 @@ inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint3
   mma<2>(sum, a, b0, b1, unpack_bf16);
 }
 
+inline uint16_t to_f16(float x) { return uint16_t(pack_f16(x, 0)); }
+
+// A copy spoils its target at once, and arrives as late as it may.
+inline std::vector<std::pair<float*, float>> copies[emulator::kMostThreads];
+
+inline void start_copy(float* to, const float* from, bool shown) {
+  copies[threadIdx.x].emplace_back(to, shown ? *from : 0);
+  *to = NAN;
+}
+
+inline void finish_copies() {
+  for (auto [to, value] : copies[threadIdx.x]) *to = value;
+  copies[threadIdx.x].clear();
+}
+
+template <class Pointer>
+Pointer* opaque(Pointer* pointer) {
+  return pointer;
+}
+
+inline float fast_sqrt(float x) { return std::sqrt(x); }
 inline void compute_here(uint32_t&) {}
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_log(float x) { return std::log(x); }

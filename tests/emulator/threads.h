@@ -124,6 +124,7 @@ struct Device {
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::yield(emulator::Wait::kBlock); }
+inline void __syncwarp() { emulator::yield(emulator::Wait::kWarp); }
 inline float __ldg(const float* from) { return *from; }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }

@@ -13,10 +13,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from patchpca.ops.backends import cuda, gpu
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import backend_kernel, measure
+from patchpca.validation.sides import SIDE_CASES, measure_sides
 
 ROOT = Path(__file__).parents[2]
 SHARED_LIMIT = 99 * 1024  # of the cards that run shrink, sm_86 and sm_89 have the least
@@ -71,20 +73,24 @@ def emulated(library, multiprocessors=1):
         yield
 
 
+class SeparableLaunch(ctypes.Structure):
+    NAMES = "multiprocessors warps tile_rows shared_bytes"
+    _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
+
+
 class FixedLaunch(ctypes.Structure):
     NAMES = "multiprocessors warps width rows tiles chunks analysis_steps column_steps"
     _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
 
 
 @contextmanager
-def planned(library, multiprocessors):
-    """Runs no kernel, and gives a record of how the fixed rule's would be launched."""
-    module, record = ctypes.CDLL(str(library)), FixedLaunch(multiprocessors)
+def planned(library, multiprocessors, kernel):
+    """Runs no kernel, and gives a record of how this one would be launched."""
+    kind = {"shrink_fixed": FixedLaunch, "shrink_separable": SeparableLaunch}[kernel]
+    plan, record = getattr(ctypes.CDLL(str(library)), f"plan_{kernel}"), kind(multiprocessors)
     with (
         emulated(library),
-        patch.object(
-            cuda, "_launch", lambda x, _, args: module.plan_fixed(args, ctypes.byref(record))
-        ),
+        patch.object(cuda, "_launch", lambda x, _, args: plan(args, ctypes.byref(record))),
     ):
         yield record
 
@@ -94,6 +100,12 @@ def failures(case, repeat=True):
     return [result for result in results if result.share > 1]
 
 
+def side_failures(dtype, chosen):
+    results = (result for case in chosen for result in measure_sides(cuda, case, dtype, "cpu"))
+    return [result for result in results if result.share > 1]
+
+
 if __name__ == "__main__":  # ASan has to be loaded before Python starts
     with emulated(sys.argv[1]):
-        sys.exit(any(failures(case, repeat=False) for case in CASES))
+        sides = side_failures(torch.uint8, [case for case in SIDE_CASES if not case.slow])
+        sys.exit(any(sides) or any(failures(case, repeat=False) for case in CASES))

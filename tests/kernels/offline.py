@@ -17,10 +17,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from patchpca import AdaptivePatchPCA
-from patchpca.models.adaptive import QUALITIES
-from patchpca.ops.backends import triton_launch
-from patchpca.validation.cases import random_prior
+from patchpca.noise import triton_launch as noise_launch
+from patchpca.ops import fused
+from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
+from patchpca.rules import SeparableRule
+from patchpca.validation.models import adaptive_model, random_prior, separable_model
 
 H100_MULTIPROCESSORS = 132
 PRIORS = [(3, 7, 1), (3, 15, 1), (4, 5, 1), (1, 7, 1), (3, 8, 2), (1, 13, 3)]  # C, p, stride
@@ -64,6 +65,7 @@ def compile_launch(launch, capability):
         "tensor_cores": "mma" in compiled.asm["ptx"],
         "sass": sass,
         "warps": launch.programs * launch.warps,
+        "warps_in_block": launch.warps,
         "sizes": {
             name: value
             for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=False)
@@ -76,18 +78,15 @@ def compile_launch(launch, capability):
 def recorded_launches(capability):
     """Gives a list that collects what the "triton" backend would launch on a large card."""
     launches = []
-
-    def recorder(plan):
-        return lambda out, *operands: launches.extend(plan(out.zero_(), *operands))
-
-    with patch.multiple(
-        triton_launch,
-        stencil=recorder(triton_launch.plan_stencil),
-        shrink=recorder(triton_launch.plan_shrink),
-        unavailable=lambda: None,
-        _refuses_device=lambda x: None,
-        _capability=lambda device: divmod(capability, 10),
-        _multiprocessors=lambda device: H100_MULTIPROCESSORS,
+    with (
+        patch.object(triton_runner, "start", launches.append),
+        patch.multiple(
+            triton_launch,
+            unavailable=lambda: None,
+            _refuses_device=lambda x: None,
+            _capability=lambda device: divmod(capability, 10),
+            _multiprocessors=lambda device: H100_MULTIPROCESSORS,
+        ),
     ):
         yield launches
 
@@ -99,12 +98,41 @@ def usual_launches(capability):
             prior = random_prior(channels, p)
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
-        for name, channels in (("rgb", 3), ("gray", 1)):
-            for quality in QUALITIES:
-                model = AdaptivePatchPCA.load(name, quality, "triton")
+        for channels in (1, 3):
+            for stride in (2, 3, 4):  # those of the models in format 1
+                model = adaptive_model(channels, stride)
+                model.backend = "triton"
                 model(torch.zeros(1, channels, 250, 250), 0.1)
+            noise_launch.described(torch.zeros(512, channels, 16, 16))
+        noise_launch.with_tone_restored(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
+        for dtype in (torch.uint8, torch.uint16, torch.bfloat16, torch.float32):
+            run_sides(torch.zeros(1, 3, 250, 250, dtype=dtype))
+        for channels in (1, 16, 3):
+            run_separable(
+                "triton", (1, channels, 2160, 3840) if channels == 3 else (1, channels, 9, 9)
+            )
         run_headline_shrink("triton")
-    return {(it.kernel.__name__, *it.constants.values()): it for it in launches}.values()
+    return {version(launch): launch for launch in launches}.values()
+
+
+def version(launch):
+    return (
+        launch.kernel.__name__,
+        *launch.constants.values(),
+        *(argument.dtype for argument in launch.arguments if isinstance(argument, torch.Tensor)),
+    )
+
+
+def run_sides(pixels):
+    fused.survey(pixels, "triton")
+    fused.write_out(
+        pixels, pixels, fused.read_in(pixels, 4, backend="triton").planar, backend="triton"
+    )
+
+
+def run_separable(backend, shape):
+    rule = SeparableRule.random(shape[1], 8, torch.Generator())
+    fused.shrink(torch.empty(shape), torch.ones(1, 1, 1, 1), rule, (0, 0), UNFUSED, backend)
 
 
 def run_headline_shrink(backend):
@@ -120,8 +148,9 @@ def compile_usual(capability):
 
 def count_compilations(capability):
     """For each kernel, how many versions the JIT would have compiled after each image."""
-    prior, adaptive = random_prior(1, 7), AdaptivePatchPCA.load("gray", backend="triton")
-    prior.backend = "triton"
+    prior, adaptive = random_prior(1, 7), adaptive_model(1, 3)
+    separable = separable_model(1, 0, "random")  # with every kind of fusion
+    prior.backend = adaptive.backend = separable.backend = "triton"
     images = [torch.zeros(1, 1, height, width) for width, height in PHOTO_SIZES]
     images += [torch.zeros(shape) for shape in ((1, 1, 1, 1), (16, 1, 64, 64), (600, 1, 17, 1))]
     images.append(torch.zeros(2, 1, 99, 99)[..., 1:, 1::2].mT)
@@ -132,6 +161,11 @@ def count_compilations(capability):
             prior(x, torch.ones(len(x)))
             prior(x, torch.ones(x.shape))
             adaptive(x, 0.1)
+            separable(x, 0.1)
+            separable(x, torch.ones(x.shape))
+            run_sides(x)
+            noise_launch.described(torch.zeros(len(x), 1, 16, 16))
+            noise_launch.with_tone_restored(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
         counts.append({name: len(found) for name, found in versions.items()})

@@ -1,6 +1,7 @@
 """The tuned kernels side by side. Without a GPU, CUDA is emulated and Triton is interpreted."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import emulation
 import pytest
@@ -9,8 +10,9 @@ from skimage import data
 
 import patchpca
 from patchpca import AdaptivePatchPCA, PatchPCA, ops
-from patchpca.ops.backends import triton_launch
-from patchpca.rules import FixedRule
+from patchpca.ops import fused
+from patchpca.ops.backends import Coarse, Fusion, Levels, triton_launch
+from patchpca.rules import FixedRule, SeparableRule
 from patchpca.validation.cases import Case
 from patchpca.validation.measure import backend_kernel, measure
 
@@ -36,7 +38,7 @@ def psnr(image, clean):
     return -10 * (image - clean).square().mean().log10().item()
 
 
-@pytest.mark.parametrize("operator", ["stencil", "shrink", "shrink adaptive"])
+@pytest.mark.parametrize("operator", ["stencil", "shrink", "shrink separable"])
 def test_a_real_photo_is_denoised_alike(operator):
     eyes = data.astronaut()[88:120, 160:288]
     clean = torch.from_numpy(eyes).permute(2, 0, 1)[None] / 255
@@ -44,10 +46,10 @@ def test_a_real_photo_is_denoised_alike(operator):
     if operator == "shrink":
         sigma = SIGMA * torch.linspace(0.5, 1.5, clean.shape[3]).expand_as(clean[:, :1])
     noisy = clean + sigma * torch.randn(clean.shape)
-    adaptive = operator == "shrink adaptive"
+    adaptive = operator == "shrink separable"
 
     def denoise(backend, x, sigma):
-        model = AdaptivePatchPCA.load("rgb", "fast") if adaptive else PatchPCA.load("rgb", 7)
+        model = AdaptivePatchPCA.load("rgb") if adaptive else PatchPCA.load("rgb", 7)
         model.backend = backend
         return model.to(x.device)(x, sigma)
 
@@ -58,6 +60,39 @@ def test_a_real_photo_is_denoised_alike(operator):
         assert (result - expected).abs().max() < bound, backend
         assert psnr(result, clean) > psnr(noisy, clean) + 6, backend
         assert psnr(result, clean) == pytest.approx(psnr(expected, clean), abs=0.01), backend
+
+
+@pytest.mark.parametrize("channels", [2, 3, 16])
+def test_the_separable_rule_with_all_of_its_fusion_and_weights_for_each_image(channels):
+    rules = [SeparableRule.random(channels, 8, torch.Generator().manual_seed(n)) for n in (0, 1)]
+    own = {name: torch.cat([getattr(it, name) for it in rules]) for name in SeparableRule.per_image}
+    x, noisy = torch.rand(2, 2, channels, 2, 251 if channels == 3 else 9)
+    change, levels = torch.rand(2, channels, 1, x.shape[3] // 2), 0.5 + torch.rand(2, 1, 1, 2)
+    sigma, share = torch.tensor([0.1, 0.2]).view(2, 1, 1, 1), torch.tensor(0.3)
+    operands = x, sigma, change, levels, noisy, share, *replace(rules[0], **own)
+
+    def shrink(backend, x, sigma, change, levels, noisy, share, *weights):
+        fusion = Fusion(Coarse(change, 2), Levels(levels, 2), (noisy, share))
+        return fused.shrink(x, sigma, SeparableRule(*weights), (0, 1), fusion, backend)
+
+    expected = shrink("torch", *(tensor.double() for tensor in operands))
+    for backend, result in on_each_backend(shrink, *operands).items():
+        # As in validation: a tf32 step of the contrast, and a bf16 step of 2σ.
+        assert (result - expected).abs().max() < 2**-10 * 2 + 2**-7 * 0.6, backend
+
+
+def test_the_separable_rule_keeps_flat_areas_flat_and_a_nan_in_its_patches():
+    x, sigma = torch.full((1, 1, 20, 40), 1234.567), torch.full((1, 1, 1, 1), 0.1)
+    x[0, 0, 9, 10] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    weights = SeparableRule.random(1, 8, torch.Generator().manual_seed(0))
+
+    def shrink(backend, x, sigma, *weights):
+        return ops.shrink(x, sigma, SeparableRule(*weights), 4, backend=backend)
+
+    expected = x.clone()
+    expected[..., 4:16, 4:16] = torch.nan
+    for result in on_each_backend(shrink, x, sigma, *weights).values():
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 # The GPU kernels give the mean the slot after the components, so these fill or overflow a block.

@@ -14,18 +14,36 @@ import offline
 from emulation import SHARED_LIMIT
 from instructions import Loop, executed, parse
 
-from patchpca import AdaptivePatchPCA
-
 pytestmark = pytest.mark.xdist_group("compiled")
 
 HEADLINE_PATCHES = (2160 + 6) * (3840 + 6)
 # An mma multiplies 16 patches by 8×8 numbers of the basis. Analysis and synthesis take three each.
 NEEDED_MMA = 2 * 3 * ceil(147 / 8) ** 2 / 16
+SEPARABLE_PATCHES = (2160 // 4 + 1) * (3840 // 4 + 1)
+# What a multiprocessor of an H100 has. Each block takes 1 KiB of the shared memory besides its own.
+REGISTERS, SHARED_MEMORY = 2**16, 228 * 1024
+TRITON_KERNELS = {
+    f"{name}_kernel"
+    for name in (
+        *("stencil", "split_basis", "shrink_fixed", "shrink_adaptive", "shrink_separable"),
+        *("survey", "read_in", "write_out", "block_statistics", "block_features"),
+        *("cell_statistics", "tone_shift", "shifted"),
+    )
+}
 
 
 @cache
 def triton_kernels(capability):
     return offline.in_compiler_process(offline.compile_usual, capability)
+
+
+def headline_kernel(capability, rule):
+    (kernel,) = [
+        it
+        for it in triton_kernels(capability)
+        if it["name"] == f"shrink_{rule}_kernel" and it["sizes"]["out_width"] == 3840
+    ]
+    return kernel
 
 
 def check_instructions(per_warp, warps, budget):
@@ -39,22 +57,19 @@ def check_instructions(per_warp, warps, budget):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels(capability):
     kernels = triton_kernels(capability)
-    assert {kernel["name"] for kernel in kernels} == {
-        "stencil_kernel",
-        "split_basis_kernel",
-        "shrink_fixed_kernel",
-        "shrink_adaptive_kernel",
-    }
+    assert {kernel["name"] for kernel in kernels} == TRITON_KERNELS
     for kernel in kernels:
         which = kernel["name"], kernel["constants"]
-        assert kernel["stack"] == 0, which
+        # Without wgmma the bases pass through registers, and about 20 addresses no longer fit.
+        is_tight = capability == 80 and which == ("shrink_separable_kernel", {"CHANNELS": 3})
+        assert kernel["stack"] <= 96 * is_tight, which
         assert kernel["shared"] <= SHARED_LIMIT, which
         assert kernel["tensor_cores"] == kernel["name"].startswith("shrink"), which
 
 
 @pytest.mark.parametrize(("capability", "products", "budget"), [(80, 6, 4.5), (90, 2, 3)])
 def test_instructions_of_the_triton_fixed_rule(capability, products, budget):
-    (kernel,) = [it for it in triton_kernels(capability) if it["sizes"].get("out_width") == 3840]
+    kernel = headline_kernel(capability, "fixed")
     tile_rows, steps = (
         kernel["sizes"]["tile_rows"],
         kernel["sizes"]["d"] // kernel["constants"]["AT_ONCE"],
@@ -67,9 +82,7 @@ def test_instructions_of_the_triton_fixed_rule(capability, products, budget):
 
 def test_triton_compiles_once_whatever_the_image_size():
     counts = offline.in_compiler_process(offline.count_compilations, 90)
-    once = dict.fromkeys(("stencil_kernel", "split_basis_kernel", "shrink_fixed_kernel"), 1)
-    strides = {it.grid.stride for it in AdaptivePatchPCA.load("gray").passes()}
-    assert counts[0] == counts[-1] == once | {"shrink_adaptive_kernel": len(strides)}
+    assert counts[0] == counts[-1] == dict.fromkeys(TRITON_KERNELS, 1)
 
 
 @pytest.fixture(scope="module")
@@ -93,18 +106,26 @@ def cuda_functions(extension):
     return offline.dump("-sass", extension).split("Function : ")[1:]
 
 
-@emulation.needs_compiler
-@pytest.mark.parametrize("capability", [80, 90])
-def test_instructions_of_the_cuda_fixed_rule(extension, capability):
-    with emulation.planned(emulation.shared_library(), offline.H100_MULTIPROCESSORS) as plan:
-        offline.run_headline_shrink("cuda")
-    assert plan.width == 4 * 32 + 6  # four warps, with two groups of patches each
+def cuda_function(extension, name, capability):
     (sass,) = [
         text
         for text in cuda_functions(extension)
-        if f"shrink_fixed_kernelILi2ELi{plan.tiles}ELi1E" in text.partition("\n")[0]
-        and re.search(rf"EF_CUDA_SM{capability}\b", text)
+        if name in text.partition("\n")[0] and re.search(rf"EF_CUDA_SM{capability}\b", text)
     ]
+    return sass
+
+
+def planned(kernel):
+    return emulation.planned(emulation.shared_library(), offline.H100_MULTIPROCESSORS, kernel)
+
+
+@emulation.needs_compiler
+@pytest.mark.parametrize("capability", [80, 90])
+def test_instructions_of_the_cuda_fixed_rule(extension, capability):
+    with planned("shrink_fixed") as plan:
+        offline.run_headline_shrink("cuda")
+    assert plan.width == 4 * 32 + 6  # four warps, with two groups of patches each
+    sass = cuda_function(extension, f"shrink_fixed_kernelILi2ELi{plan.tiles}ELi1E", capability)
 
     def over(count, *inner):
         """A loop that shares `count` items among the block's four warps."""
@@ -124,10 +145,46 @@ def test_instructions_of_the_cuda_fixed_rule(extension, capability):
     check_instructions(per_warp, plan.warps, budget=3)
 
 
+RGB_SEPARABLE = "shrink_separable_kernelILi3ELb0E"
+
+
+@emulation.needs_compiler
+@pytest.mark.parametrize("capability", [80, 90])
+def test_instructions_of_the_separable_rule(extension, capability):
+    """With every part of the fusion, though no pass has all of them."""
+    with planned("shrink_separable") as plan:
+        offline.run_separable("cuda", (1, 3, 2160, 3840))
+    # The block's 128 threads share out the colours, both bases, the hidden layers, their biases
+    # and the channels' weights.
+    weights = (Loop(ceil(count / 32) / 4) for count in (9, 256, 128, 256, 64, 768))
+    code = parse(cuda_function(extension, RGB_SEPARABLE, capability))
+    cuda = executed(code, *weights, Loop(plan.tile_rows + 2)).total() * plan.warps
+    kernel = headline_kernel(capability, "separable")
+    triton = (
+        executed(parse(kernel["sass"]), Loop(kernel["sizes"]["steps"])).total() * kernel["warps"]
+    )
+    print(f"a patch takes {cuda / SEPARABLE_PATCHES:.0f} instructions in CUDA")
+    print(f"and {triton / SEPARABLE_PATCHES:.0f} in Triton, {triton / cuda:.2f} times as many")
+    assert cuda <= 290 * SEPARABLE_PATCHES
+    assert triton <= 1.5 * cuda
+    for registers, shared in ((255, plan.shared_bytes), (kernel["registers"], kernel["shared"])):
+        assert 2 * 128 * registers <= REGISTERS and 2 * (shared + 1024) <= SHARED_MEMORY
+    assert kernel["warps_in_block"] == 4
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_cuda_separable_rule_fetches_its_next_rows_while_it_computes(extension, capability):
+    """Each step waits for its rows, asks for a thread's next 24 numbers, and then multiplies."""
+    sass = cuda_function(extension, RGB_SEPARABLE, capability)
+    letters = {"LDGSTS": "f", "DEPBAR": "w", "HMMA": "m"}
+    order = "".join(letters[name] for name in re.findall(r"\b(LDGSTS|DEPBAR|HMMA)\b", sass))
+    assert re.fullmatch("f{24}wf{24}m+", order)
+
+
 def test_cuda_shrink_uses_tensor_cores_and_no_atomics(extension):
     functions = cuda_functions(extension)
     shrinking = [text for text in functions if "shrink" in text.partition("\n")[0]]
-    assert len(shrinking) == 3 * (6 + 2)  # for three cards: six of the fixed rule, two adaptive
+    assert len(shrinking) == 3 * (6 + 2 + 3)  # for three cards: fixed, adaptive and separable
     for text in shrinking:
         assert ("BPT.TRAP" if re.search(r"EF_CUDA_SM75\b", text) else "HMMA") in text
     assert not any(re.search(r"\b(ATOM[SG]?|REDG?)\b", text) for text in functions)

@@ -10,7 +10,9 @@ import emulation
 import pytest
 from emulation import CASES, build, emulated, failures
 
+from patchpca.ops.backends import native
 from patchpca.validation.cases import OPERATORS, Case, cases
+from patchpca.validation.sides import SIDE_CASES
 
 pytestmark = [emulation.needs_compiler, pytest.mark.xdist_group("emulator")]
 
@@ -34,6 +36,11 @@ LIMITS = [
     Case("shrink", (1, 3, 3, 130), 7, 1, sigma="map", offset=1000),
     Case("shrink", (1, 12, 5, 6), 4, 3),
     Case("shrink adaptive", (1, 3, 9, 300), 8, 8),
+    Case("shrink separable", (1, 3, 9, 500), 8, 0, sigma="map", weights="random"),
+    *(
+        Case("shrink separable", (2, channels, 9, 61), 8, 0, sigma="map", weights="random")
+        for channels in (2, 4, 7, 15, 16)
+    ),
 ]
 
 
@@ -49,7 +56,14 @@ def test_matches_the_reference_with_the_tiles_of_a_large_card(library, case):
         assert not failures(case, repeat=False)
 
 
+@pytest.mark.parametrize("dtype", native.PIXEL_TYPES, ids=str)
+def test_the_passes_on_each_side(library, dtype):
+    with emulated(library):
+        assert not emulation.side_failures(dtype, SIDE_CASES)
+
+
 FAULTS = {
+    "no wait for the next rows": ("cells.h", "finish_copies();", "", "shrink separable"),
     "no barrier between patch columns": (
         "band.h",
         "(x + 1) % stride() == 0 || x + 1 == p()",

@@ -164,7 +164,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool, backends):
         "PYTORCH_NO_CUDA_MEMORY_CACHING", "1"
     )  # so that each tensor has its own bounds
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    command += ["--kernel-name", "regex=stencil_kernel|shrink_", sys.executable, "-c"]
+    command += ["--kernel-name", "regex=stencil_kernel|shrink_|read_in_", sys.executable, "-c"]
     run = subprocess.run(
         [*command, _SANITIZED.format(backends=backends)],
         capture_output=True,

@@ -178,6 +178,8 @@ def test_the_check_runs_under_a_compiled_graph(backends, job):
 
 def real_cases(backend):
     yield "stencil", (3, 5)
+    yield from ((operator, (3, torch.uint8)) for operator in ("survey", "read_in", "write_out"))
+    yield "shrink", (5, 8, 4, RULES["separable"])
     yield from (
         ("shrink", (3, rule_of(name).patch_size(1), 4, RULES[name])) for name in backend.RULES
     )

@@ -4,16 +4,18 @@ from functools import cache
 from importlib import import_module
 from struct import pack
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import Failure, ShrinkCall, gpu, native
+from patchpca.ops.backends import UNFUSED, Dither, Failure, Fusion, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
-from patchpca.rules import FixedRule, Rule
+from patchpca.rules import Rule
+from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
 from patchpca.torch_private import raw_stream
 
-RULES = ("fixed", "adaptive")
+RULES = ("fixed", "adaptive", "separable")
 
 _LARGEST_CHUNK = 80  # components that the fixed rule's kernel takes at a time
 
@@ -58,7 +60,7 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
 
 
 def refuses_pixels(x: Tensor) -> str | None:
-    return "it has no kernels for the passes on each side"
+    return gpu.refuses_device(x, _refuses_card)
 
 
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
@@ -75,16 +77,37 @@ def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bi
     _launch(x, "stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 
 
-def _room_for_split_basis(x: Tensor, rule: FixedRule) -> Tensor:
+def _room_for_split_basis(x: Tensor, rule: Rule) -> Tensor:
     """Both tf32 halves of the basis, twice, padded as csrc/cuda/shrink_fixed.h lays them out."""
-    numbers, components = rule.basis.shape
+    numbers, components = rule.shapes(x.shape[1])[-1]
     rows = 2 * numbers + 7 * (rule.patch_size(x.shape[1]) + 1)
     return x.new_empty(2 * rows * (components + _LARGEST_CHUNK))
 
 
-def shrink(out: Tensor, call: ShrinkCall) -> None:
-    kernel, args = native.shrink_args(out, call)
-    if isinstance(call.rule, FixedRule):
-        room = _room_for_split_basis(call.x, call.rule)
+def _room_for_groups(x: Tensor, rule: Rule) -> Tensor:
+    """The pooling and the head in 16 bits each, as csrc/cuda/shrink_separable.h lays them out."""
+    return x.new_empty(x.shape[1] * ADAPTIVE_PATCH**2 * FEATURES)
+
+
+# For a rule whose kernel takes a work area after its other arguments.
+_WORK_AREAS = {"fixed": _room_for_split_basis, "separable": _room_for_groups}
+
+
+def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
+    kernel, args = native.shrink_args(out, call, fusion)
+    if work_area := _WORK_AREAS.get(call.rule.name):
+        room = work_area(call.x, call.rule)
         args += pack("q", room.data_ptr())
     _launch(out, kernel, args)
+
+
+def survey(findings: Tensor, pixels: Tensor) -> None:
+    _launch(pixels, "survey", native.survey_args(findings, pixels))
+
+
+def read_in(means: Tensor, *operands: Any) -> None:
+    _launch(means, "read_in", native.read_in_args(means, *operands))
+
+
+def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> None:
+    _launch(out, "write_out", native.write_out_args(out, original, result, dither))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchpca.ops.backends import native
-from patchpca.rules import FixedRule, Rule
+from patchpca.rules import Rule
 
 # Why a backend cannot run on the card with this index, or None.
 CardRefusal = Callable[[int], str | None]
@@ -59,13 +59,28 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
     return native.refuses_dtype(x)
 
 
+def _refuses_fixed(channels: int, rule: Rule) -> str | None:
+    fits = rule.patch_size(channels) <= 16 and max(rule.shapes(channels)[-1]) <= 512
+    return None if fits else "it takes patches of at most 16×16 pixels and 512 numbers"
+
+
+def _refuses_adaptive(channels: int, _: Rule) -> str | None:
+    return None if channels in (1, 3) else "it takes the adaptive rule on 1 or 3 channels"
+
+
+def _refuses_separable(channels: int, _: Rule) -> str | None:
+    return None if channels <= 16 else "it takes the separable rule on at most 16 channels"
+
+
+_REFUSALS = {
+    "fixed": _refuses_fixed,
+    "adaptive": _refuses_adaptive,
+    "separable": _refuses_separable,
+}
+
+
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
-    if not isinstance(rule, FixedRule):
-        if x.shape[1] not in (1, 3):
-            return "it takes the adaptive rule on 1 or 3 channels"
-    elif rule.patch_size(x.shape[1]) > 16 or max(rule.basis.shape) > 512:
-        return "it takes patches of at most 16×16 pixels and 512 numbers"
-    return native.refuses_dtype(x)
+    return _REFUSALS[rule.name](x.shape[1], rule) or native.refuses_dtype(x)
 
 
 def loses_to_fft(x: Tensor, side: int) -> bool:

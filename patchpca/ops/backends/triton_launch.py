@@ -1,32 +1,17 @@
 """The "triton" backend: block sizes and launches for the kernels in kernels/."""
 
 import os
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import ShrinkCall, gpu, native
+from patchpca.ops.backends import UNFUSED, Fusion, ShrinkCall, gpu, native, triton_pixels
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
-from patchpca.rules import FixedRule, Rule
-
-RULES = ("fixed", "adaptive")
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    arguments: tuple[Any, ...]
-    constants: dict[str, int]
-    warps: int = 4
-
-    @property
-    def keywords(self) -> dict[str, int]:
-        # Without a stated limit, ptxas spills a little to fit one more block on a multiprocessor.
-        return {**self.constants, "num_warps": self.warps, "num_stages": 1, "maxnreg": 255}
+from patchpca.ops.backends.triton_runner import Launch, runner
+from patchpca.rules import Rule
 
 
 @cache
@@ -65,7 +50,7 @@ def refuses_stencil(x: Tensor, side: int) -> str | None:
 
 
 def refuses_pixels(x: Tensor) -> str | None:
-    return "it has no kernels for the passes on each side"
+    return _refuses_device(x)
 
 
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
@@ -122,7 +107,7 @@ def plan_stencil(
 
 
 def _tiling(call: ShrinkCall, patches: int, slots: int) -> tuple[int, tuple[Any, ...]]:
-    """The number of tiles, and the arguments that both shrink kernels take after the result."""
+    """The number of tiles, and the arguments that every shrink kernel takes after the result."""
     x, rows, cols, sigma, rule, stride, crop = call
     reach = (rule.patch_size(x.shape[1]) - 1) // stride
     cell_rows = _ceil_div(crop.top + crop.height, stride) - crop.top // stride
@@ -138,7 +123,7 @@ def _tiling(call: ShrinkCall, patches: int, slots: int) -> tuple[int, tuple[Any,
     return columns * down, (x, rows, cols, sigma, *strides, *sizes)
 
 
-def _plan_fixed(out: Tensor, call: ShrinkCall, rule: FixedRule) -> list[Launch]:
+def _plan_fixed(out: Tensor, call: ShrinkCall, _: Fusion) -> list[Launch]:
     from patchpca.kernels.shrink_fixed import shrink_fixed_kernel
     from patchpca.kernels.split_basis import STEP, split_basis_kernel
 
@@ -150,7 +135,8 @@ def _plan_fixed(out: Tensor, call: ShrinkCall, rule: FixedRule) -> list[Launch]:
         whole = (count - 1) // block * block
         return whole + max(_power_of_two(count - whole), STEP.value)
 
-    channels, (numbers, components) = out.shape[1], rule.basis.shape
+    rule, channels = call.rule, out.shape[1]
+    numbers, components = rule.shapes(channels)[-1]
     p, patches = rule.patch_size(channels), 128  # 16 for each warp
     d, m = padded(numbers), padded(components + 1)
     layout = {"CHANNELS": channels, "PATCH": p, "D": d, "M": m}
@@ -182,7 +168,7 @@ def _plan_fixed(out: Tensor, call: ShrinkCall, rule: FixedRule) -> list[Launch]:
     ]
 
 
-def _plan_adaptive(out: Tensor, call: ShrinkCall) -> list[Launch]:
+def _plan_adaptive(out: Tensor, call: ShrinkCall, _: Fusion) -> list[Launch]:
     from patchpca.kernels.shrink_adaptive import shrink_adaptive_kernel
 
     channels, rule, stride = out.shape[1], call.rule, call.stride
@@ -205,20 +191,54 @@ def _plan_adaptive(out: Tensor, call: ShrinkCall) -> list[Launch]:
     return [Launch(shrink_adaptive_kernel, count, arguments, constants, warps=8)]  # 4 would spill
 
 
-def plan_shrink(out: Tensor, call: ShrinkCall) -> list[Launch]:
-    if isinstance(call.rule, FixedRule):
-        return _plan_fixed(out, call, call.rule)
-    return _plan_adaptive(out, call)
+def _plan_separable(out: Tensor, call: ShrinkCall, fusion: Fusion) -> list[Launch]:
+    from patchpca.kernels import shrink_separable as kernel
+
+    channels, slots = out.shape[1], 2 * _multiprocessors(out.device)
+    # A row of the kernel holds one patch fewer than it holds cells.
+    count, operands = _tiling(call, kernel.PATCHES.value - 1, slots)
+    steps = operands[-1] + 1
+    if (
+        interpreted()
+    ):  # that of Triton 3.6 cannot loop up to a number that is known only at run time
+        steps = kernel.tl.constexpr(steps)
+    most, work = count, out
+    if channels > kernel.MOST_IN_REGISTERS.value:
+        most = min(count, slots)  # a wave at a time, so the work areas do not grow with the batch
+        work = out.new_empty(most, channels * kernel.WORK.value)
+    levels = out, 0, 0, 0, 0
+    if fusion.levels is not None:
+        values, shift = fusion.levels
+        levels = values, native.batch_stride(values), values.shape[2], values.shape[3], shift
+    fused = (
+        *triton_pixels.coarse_arguments(fusion.coarse, out),
+        *levels,
+        *(fusion.feedback or (out, out)),
+        int(fusion.feedback is not None),
+        int(fusion.change_only),
+    )
+    weights = *call.rule, *call.rule.kernel_sizes()
+    return [
+        Launch(
+            kernel.shrink_separable_kernel,
+            min(count - first, most),
+            (out, *operands, steps, first, work, *weights, *fused),
+            {"CHANNELS": channels},
+        )
+        for first in range(0, count, most)
+    ]
 
 
-def _runner(plan: Callable[..., list[Launch]]) -> Callable[..., None]:
-    def run(out: Tensor, *operands: Any) -> None:
-        with gpu.card_of(out):
-            for launch in plan(out, *operands):
-                launch.kernel[(launch.programs,)](*launch.arguments, **launch.keywords)
-
-    return run
+_PLANS = {"fixed": _plan_fixed, "adaptive": _plan_adaptive, "separable": _plan_separable}
+RULES = tuple(_PLANS)
 
 
-stencil = _runner(plan_stencil)
-shrink = _runner(plan_shrink)
+def plan_shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> list[Launch]:
+    return _PLANS[call.rule.name](out, call, fusion)
+
+
+stencil = runner(plan_stencil)
+shrink = runner(plan_shrink)
+survey = runner(triton_pixels.plan_survey)
+read_in = runner(triton_pixels.plan_read_in)
+write_out = runner(triton_pixels.plan_write_out)

@@ -1,0 +1,73 @@
+"""The launches of kernels/pixels.py. An operand that is absent is passed with sizes of zero."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchpca.ops.backends import Coarse, Dither
+from patchpca.ops.backends.triton_runner import Launch
+
+
+def coarse_arguments(coarse: Coarse | None, placeholder: Tensor) -> tuple[Any, ...]:
+    if coarse is None:
+        return placeholder, 0, 0, 0
+    return coarse.change, *coarse.change.shape[2:], coarse.scale
+
+
+def stored(pixels: Tensor) -> tuple[Tensor, dict[str, int]]:
+    """`pixels` as the kernels take them, and the constant that says how to read them."""
+    is_bfloat = pixels.dtype == torch.bfloat16
+    return pixels.view(torch.int16) if is_bfloat else pixels, {"BFLOAT": is_bfloat}
+
+
+def strip_programs(pixels: Tensor, rows: int, multiple: int = 1) -> int:
+    """For one image, cut into strips of `rows` whose width is padded to a `multiple`."""
+    from patchpca.kernels.pixels import LANES
+
+    strips, width = -(-pixels.shape[2] // rows), -(-pixels.shape[3] // multiple) * multiple
+    return -(-strips * width // LANES.value)
+
+
+def plan_survey(findings: Tensor, pixels: Tensor) -> list[Launch]:
+    from patchpca.kernels.pixels import survey_kernel
+
+    data, constants = stored(pixels)
+    arguments = findings, data, *pixels.shape[1:], *pixels.stride(), *findings.shape[1:]
+    return [Launch(survey_kernel, findings.numel(), arguments, constants, warps=8)]
+
+
+def plan_read_in(
+    means: Tensor,
+    planar: Tensor | None,
+    levels: Tensor | None,
+    pixels: Tensor,
+    scale: int,
+    coarse: Coarse | None,
+    curve: Tensor | None,
+) -> list[Launch]:
+    from patchpca.kernels.pixels import read_in_kernel
+
+    (data, constants), programs = stored(pixels), strip_programs(pixels, scale, scale)
+    arguments = (
+        *(means if output is None else output for output in (means, planar, levels)),
+        *(data, *pixels.shape[1:], *pixels.stride()),
+        *coarse_arguments(coarse, means),
+        *((means, 0) if curve is None else (curve, curve.shape[1])),
+        *(int(planar is not None), scale, programs),
+    )
+    return [Launch(read_in_kernel, len(pixels) * programs, arguments, constants, warps=8)]
+
+
+def plan_write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> list[Launch]:
+    from patchpca.kernels.pixels import STRIP_ROWS, write_out_kernel
+
+    (data, constants), programs = stored(out), strip_programs(out, STRIP_ROWS.value)
+    limits = torch.finfo(torch.float16) if out.is_floating_point() else torch.iinfo(out.dtype)
+    constants |= {"LOWEST": int(limits.min), "HIGHEST": int(limits.max)}
+    arguments = (
+        *(data, *out.shape[1:], *out.stride()),
+        *(stored(original)[0], *original.stride()),
+        *(result, *result.stride(), *dither, programs),
+    )
+    return [Launch(write_out_kernel, len(out) * programs, arguments, constants, warps=8)]

@@ -1,0 +1,141 @@
+"""What a call to `denoise` asks of a card: its launches, its waits, and what it copies back.
+
+They are counted on a pretend card everywhere, and by the profiler where there is a real one.
+"""
+
+import json
+import math
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import emulation
+import pytest
+import torch
+from pretend_card import Work, pretend_card
+from skimage import data
+from torch.profiler import ProfilerActivity, profile
+
+from patchpca import denoise, geometry
+from patchpca.models.adaptive import shipped_model
+from patchpca.noise import blocks, clipping, estimation, fused
+from patchpca.noise.sampling import as_blocks, mosaic_of
+from patchpca.ops import dispatch
+from patchpca.ops.backends import triton_launch
+from patchpca.validation.models import separable_model
+
+pytestmark = [pytest.mark.xdist_group("emulator"), pytest.mark.filterwarnings("error:patchpca")]
+
+CACHES = (
+    shipped_model,
+    geometry._shared_indices,
+    blocks.matrices_for,
+    clipping.shipped_network,
+    estimation._estimator,
+    fused._estimate_failure,
+    fused._tone_failure,
+)
+
+
+@pytest.fixture(scope="module", params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def counted(request):
+    """A context that gives the `Work` of what runs in it. Nothing of the card outlives this."""
+    if request.param == "real":
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+        yield profiled
+        return
+    if triton_launch.unavailable() or not triton_launch.interpreted():
+        pytest.skip("needs Triton's interpreter")
+    if emulation.needs_compiler.args[0]:
+        pytest.skip("needs g++ on Linux")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        emulation.emulated(emulation.shared_library()),
+        pretend_card() as card,
+    ):
+        patch.setattr(dispatch, "_passed", set())
+        yield card.counted
+    for function in CACHES:
+        function.cache_clear()
+
+
+@contextmanager
+def profiled():
+    work = Work()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        with torch.profiler.record_function("counted"):
+            yield work
+        torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text("utf-8"))["traceEvents"]
+    (call,) = [it for it in events if (it["name"], it.get("cat")) == ("counted", "user_annotation")]
+    for event in events:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            work.launches.append(event["name"])
+            work.bytes_to_host += event["args"]["bytes"] if "DtoH" in event["name"] else 0
+        elif "Synchronize" in event["name"] and event.get("cat") == "cuda_runtime":
+            work.waits += call["ts"] <= event["ts"] <= call["ts"] + call["dur"]
+
+
+def photo(channels=3, dtype=torch.uint8, gain=0.6):
+    """Interleaved, with noise. With a `gain` above 1 it is clipped, and has a white area."""
+    clean = torch.from_numpy(data.astronaut()[100:124, 180:212, :channels]) * gain + 40
+    noisy = clean + 10 * torch.randn(clean.shape)
+    return noisy.clamp(0, 255).to(dtype).cuda().permute(2, 0, 1)
+
+
+def work_of(counted, x, *arguments, **options):
+    denoise(x, *arguments, **options)  # the first call loads the models and checks the kernels
+    with counted() as work:
+        result = denoise(x, *arguments, **options)
+    print(len(work.launches), "launches:", *work.launches)
+    assert result.is_cuda and (result != x).any()
+    assert any("shrink_separable" in name for name in work.launches)
+    return work
+
+
+def boxes(x):
+    """The survey's findings are a byte for each 64×64 pixels."""
+    return -(-x.shape[-2] // 64) * -(-x.shape[-1] // 64)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "quality"),
+    [(3, torch.uint8, "balanced"), (3, torch.float32, "balanced"), (1, torch.float16, "fast")],
+)
+def test_with_sigma_given(counted, channels, dtype, quality):
+    x = photo(channels, dtype)
+    work = work_of(counted, x, 10, quality=quality)
+    assert len(work.launches) <= 12 and work.waits <= 1
+    assert work.bytes_to_host == boxes(x)
+
+
+def test_with_two_coarse_passes(counted):
+    model = separable_model(3, 0, "random").to(photo().device)
+    work = work_of(counted, photo(), 10, model=model)
+    assert len(work.launches) <= 12 and work.waits <= 1
+
+
+@pytest.mark.parametrize(("channels", "clipped"), [(1, False), (3, False), (3, True)])
+def test_without_sigma(counted, monkeypatch, channels, clipped):
+    monkeypatch.setattr(estimation, "_SURELY_CLIPPED", -math.inf if clipped else math.inf)
+    x = photo(channels, gain=1.3 if clipped else 0.6)
+    work = work_of(counted, x)
+    assert len(work.launches) <= 40 and work.waits <= 1
+    assert any("tone_shift" in name for name in work.launches) == clipped
+    # Besides the findings come 256 pooled numbers, the levels, and 2C + 2 numbers of each block.
+    sampled = len(as_blocks(mosaic_of(x)))
+    assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (2 * channels + 2))
+
+
+def test_the_count_sees_launches_waits_and_copies(counted):
+    x = photo(dtype=torch.float32)
+    with counted() as work:
+        doubled = 2 * x[None].mT
+        doubled.cpu()
+        doubled[0, 0, 0, 0].item()
+    assert (len(work.launches), work.waits) == (3, 2)
+    assert x.nbytes <= work.bytes_to_host <= x.nbytes + 4

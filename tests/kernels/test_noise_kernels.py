@@ -1,0 +1,96 @@
+"""The Triton kernels of the noise estimate and of the tone correction, against plain torch."""
+
+import math
+
+import pytest
+import torch
+from skimage import data
+
+from patchpca.noise import clipping, fused, triton_launch
+from patchpca.noise.blocks import statistics
+from patchpca.noise.estimator import features
+from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
+from patchpca.ops.backends import triton_launch as backend
+from patchpca.ops.backends import triton_runner
+
+REASON = backend.unavailable()
+pytestmark = pytest.mark.skipif(bool(REASON), reason=str(REASON))
+DEVICE = torch.device("cpu" if backend.interpreted() else "cuda")
+
+
+def photo(channels):
+    clean = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[:channels]
+    return (clean + 12 * torch.randn(clean.shape)).round().clamp(0, 255)
+
+
+def awkward_blocks(channels):
+    blocks = as_blocks(mosaic_of(photo(channels), 9))
+    blocks[0] = 7
+    blocks[1, -1, 3, 4] = math.nan
+    blocks[2, 0, 0, 0] = math.inf
+    blocks[3, -1, :12] = 255  # most of its cells are constant
+    blocks[4, 1:] = 0
+    blocks[5, :, :4, :4] = -9999
+    return blocks
+
+
+def assert_alike(found, expected, atol):
+    for name, a, b in zip(expected._fields, found, expected, strict=True):
+        torch.testing.assert_close({name: a.cpu()}, {name: b}, atol=atol, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(("channels", "scale"), [(3, 1), (1, 1e-12), (1, 1e20)])
+def test_statistics_and_features(channels, scale):
+    blocks = awkward_blocks(channels) * scale
+    expected = statistics(blocks)
+    for part in (expected.local, expected.shapes):  # nothing reads those of an unusable block
+        part[expected.values[:, 0].isnan()] = math.nan
+    found, rows = triton_launch.described(blocks.to(DEVICE))
+    assert_alike(found, expected, 2e-4)
+    assert_alike(rows, features(expected), 2e-4)
+
+
+@pytest.mark.parametrize("count", [1, 33, MOST_BLOCKS])
+def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, count):
+    blocks = as_blocks(mosaic_of(photo(3) / 20))[-count:]
+    blocks[:, 1], blocks[5::7] = 3, math.nan
+    expected, start = statistics(blocks), triton_runner.start
+
+    def with_plain_statistics(launch):  # the interpreter would take minutes over them
+        if launch.kernel.__name__ != "block_statistics_kernel":
+            return start(launch)
+        for target, values in zip(launch.arguments, expected, strict=False):
+            target.copy_(values)
+        return None
+
+    monkeypatch.setattr(triton_runner, "start", with_plain_statistics)
+    _, rows = triton_launch.described(blocks.to(DEVICE))
+    assert_alike(rows, features(expected), 2e-4 if count > 1 else 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 22, 107), (1, 3, 1, 1), (1, 3, 70, 3)])
+def test_tone_correction_with_random_weights(monkeypatch, shape):
+    network = clipping.ToneNetwork().requires_grad_(False)
+    monkeypatch.setattr(clipping, "shipped_network", lambda device: network)
+    monkeypatch.setattr(triton_launch, "shipped_network", network.to)
+    clean = torch.linspace(-5, 20, math.prod(shape[2:])).view(shape[2:]).expand(shape)
+    noisy = (clean + 4 * torch.randn(shape)).clamp(-2, 17)
+    noisy[..., 0, 0] = -2
+    denoised = noisy.lerp(clean.clamp(-1, 17.5), 0.9)
+    expected = clipping.with_tone_restored(noisy, denoised, (-2, 17))
+    assert (expected - denoised).abs().max() > 1e-3
+    found = triton_launch.with_tone_restored(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("failure", [fused._estimate_failure, fused._tone_failure])
+def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, failure):
+    assert failure.__wrapped__(DEVICE, 3) is None
+    start = triton_runner.start
+
+    def slightly_off(launch):
+        start(launch)
+        launch.arguments[0].view(-1)[-1] += 0.05
+
+    monkeypatch.setattr(triton_runner, "start", slightly_off)
+    assert "wrong answer" in failure.__wrapped__(DEVICE, 3)
