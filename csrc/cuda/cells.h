@@ -60,12 +60,13 @@ class CellBand {
   };
   static int bytes(int warps) { return sizeof(Common) + (Stacked ? warps : 1) * K * sizeof(Plane); }
 
-  const unsigned lane = threadIdx.x % 32;
-  // The shuffle tells the compiler that all lanes agree on it, which saves registers.
-  const unsigned warp = __float_as_uint(from_lane(__uint_as_float(threadIdx.x / 32), 0));
+  const unsigned lane, warp;
 
   __device__ CellBand(const SeparableArgs& a, const CellPlan& plan, char* memory)
-      : a_(a),
+      : lane(threadIdx.x % 32),
+        // The shuffle tells the compiler that all lanes agree on it, which saves registers.
+        warp(__float_as_uint(from_lane(__uint_as_float(threadIdx.x / 32), 0))),
+        a_(a),
         plan_(plan),
         common_(*reinterpret_cast<Common*>(memory)),
         planes_(reinterpret_cast<Plane*>(memory + sizeof(Common))),

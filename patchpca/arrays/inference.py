@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.arrays.regions import REGION_REACH, constant_regions
+from patchpca.arrays.regions import REGION_REACH
+from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
@@ -121,5 +122,4 @@ def retouch_flat_parts(
     """
     if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
         offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
-    if (inside := constant_regions(seen.detach())) is not None:
-        result.copy_(x.where(inside, result))
+    restore_regions(result, x, seen)

@@ -19,19 +19,19 @@ from patchpca.noise.description import CELL
 from patchpca.resampling import repeated
 
 # A region is a union of constant squares, which are one pixel wider than a JPEG block.
-_SQUARE = 9
+SQUARE = 9
 # How many squares, one cell apart, make a region large: 33×33, 17×65 or 65×17 pixels.
 # At 0.02 photons a pixel, the chance that one of these holds none is 3 in 10¹⁰.
-_LARGE = ((7, 7), (3, 15), (15, 3))
+LARGE = ((7, 7), (3, 15), (15, 3))
 # How far around a speck, and around a lonely one, all other pixels are equal.
-_SPECK, _LONELY_SPECK = 3, 11
-_SPREAD = 13  # cells over which denoising spreads a speck
+SPECK, LONELY_SPECK = 3, 11
+SPREAD = 13  # cells over which denoising spreads a speck
 REGION_REACH = 68  # no pixel further away decides whether one lies in a region
 
 
 def constant_regions(x: Tensor) -> Tensor | None:
     """Where each channel of `x` (N, c, H, W) lies in a constant region. None for nowhere."""
-    if min(x.shape[2:]) < _SQUARE:
+    if min(x.shape[2:]) < SQUARE:
         return None
     as_right, as_below = _equal(x[..., 1:], x[..., :-1]), _equal(x[..., 1:, :], x[..., :-1, :])
 
@@ -40,21 +40,19 @@ def constant_regions(x: Tensor) -> Tensor | None:
         rows = _all_in(as_right, height, width - 1)
         return rows & _all_in(as_below[..., : rows.shape[3]], height - 1, 1)
 
-    squares = starts(_SQUARE, _SQUARE)
+    squares = starts(SQUARE, SQUARE)
     if _is_empty(squares):
         return None
-    inside = _spread(squares, (_SQUARE, _SQUARE), (0, 0), x.shape[2:])
+    inside = _spread(squares, (SQUARE, SQUARE), (0, 0), x.shape[2:])
 
-    side, beyond = 2 * _SPECK + 1, _SPECK + 1
-    wide, tall = starts(_SPECK, side), starts(side, _SPECK)
-    centre = x[..., _SPECK:-_SPECK, _SPECK:-_SPECK]
+    side, beyond = 2 * SPECK + 1, SPECK + 1
+    wide, tall = starts(SPECK, side), starts(side, SPECK)
+    centre = x[..., SPECK:-SPECK, SPECK:-SPECK]
     specks = wide[..., :-beyond, :] & wide[..., beyond:, :] & tall[..., :-beyond]
-    specks &= tall[..., beyond:] & (as_right[..., _SPECK:-_SPECK, _SPECK : 1 - _SPECK] ^ 1)
+    specks &= tall[..., beyond:] & (as_right[..., SPECK:-SPECK, SPECK : 1 - SPECK] ^ 1)
     if not _is_empty(specks):
         specks &= _equal(centre, centre)  # a hole is no speck
-        inside &= repeated(
-            _trusted_cells(squares, F.pad(specks, (_SPECK,) * 4)), CELL, *x.shape[2:]
-        )
+        inside &= repeated(_trusted_cells(squares, F.pad(specks, (SPECK,) * 4)), CELL, *x.shape[2:])
     return inside.view(torch.bool)
 
 
@@ -67,11 +65,11 @@ def _trusted_cells(squares: Tensor, specks: Tensor) -> Tensor:
         whole = F.pad(pixels, (0, -width % CELL, 0, -height % CELL))
         rows = whole.unflatten(2, (-1, CELL)).amax(3)
         in_cell = (rows.view(torch.int32) != 0).view(torch.uint8)  # four bytes at a time
-        return _spread(in_cell, (2 * _SPREAD + 1,) * 2, (_SPREAD,) * 2, cells)
+        return _spread(in_cell, (2 * SPREAD + 1,) * 2, (SPREAD,) * 2, cells)
 
     # Eight squares fill the ring between the two distances around a speck.
-    padded, lonely = F.pad(squares, (_LONELY_SPECK,) * 4), specks.clone()
-    last = 2 * _LONELY_SPECK + 1 - _SQUARE
+    padded, lonely = F.pad(squares, (LONELY_SPECK,) * 4), specks.clone()
+    last = 2 * LONELY_SPECK + 1 - SQUARE
     for top, left in set(product((0, last // 2, last), repeat=2)) - {(last // 2,) * 2}:
         lonely &= padded[..., top : top + height, left : left + width]
 
@@ -79,7 +77,7 @@ def _trusted_cells(squares: Tensor, specks: Tensor) -> Tensor:
     aligned = squares[..., ::CELL, ::CELL].contiguous()
     large = (
         _spread(_all_in(aligned, down, across), (down + 3, across + 3), (1, 1), cells)
-        for down, across in _LARGE
+        for down, across in LARGE
     )
     return (near(specks) ^ 1) | (reduce(torch.bitwise_or, large) & (near(lonely) ^ 1))
 

@@ -27,7 +27,7 @@ TRITON_KERNELS = {
     for name in (
         *("stencil", "split_basis", "shrink_fixed", "shrink_adaptive", "shrink_separable"),
         *("survey", "read_in", "write_out", "block_statistics", "block_features"),
-        *("cell_statistics", "tone_shift", "shifted"),
+        *("cell_statistics", "tone_shift", "shifted", "flatness", "restore_regions"),
     )
 }
 

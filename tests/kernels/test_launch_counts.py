@@ -17,6 +17,7 @@ from skimage import data
 from torch.profiler import ProfilerActivity, profile
 
 from patchpca import denoise, geometry
+from patchpca.arrays import restoring
 from patchpca.models.adaptive import shipped_model
 from patchpca.noise import blocks, clipping, estimation, fused
 from patchpca.noise.sampling import as_blocks, mosaic_of
@@ -34,6 +35,7 @@ CACHES = (
     estimation._estimator,
     fused._estimate_failure,
     fused._tone_failure,
+    restoring._failure,
 )
 
 
@@ -126,6 +128,7 @@ def test_without_sigma(counted, monkeypatch, channels, clipped):
     work = work_of(counted, x)
     assert len(work.launches) <= 40 and work.waits <= 1
     assert any("tone_shift" in name for name in work.launches) == clipped
+    assert any("restore_regions" in name for name in work.launches) == clipped
     # Besides the findings come 256 pooled numbers, the levels, and 2C + 2 numbers of each block.
     sampled = len(as_blocks(mosaic_of(x)))
     assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (2 * channels + 2))

@@ -1,4 +1,4 @@
-"""The Triton kernels of the noise estimate and of the tone correction, against plain torch."""
+"""The Triton kernels of the noise estimate, the tone and constant regions, against plain torch."""
 
 import math
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 from skimage import data
 
+from patchpca.arrays import restoring
+from patchpca.arrays.regions import constant_regions
 from patchpca.noise import clipping, fused, triton_launch
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimator import features
@@ -83,14 +85,45 @@ def test_tone_correction_with_random_weights(monkeypatch, shape):
     torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("failure", [fused._estimate_failure, fused._tone_failure])
+def patchwork(height, width, specks):
+    """Noise under constant rectangles of all the sizes that matter, with specks and a hole."""
+    x = torch.rand(height, width)
+    for tall, wide in ((40, 44), (20, 70), (68, 19), (30, 30), (9, 9), (8, 30), (12, 14), (17, 60)):
+        top, left = (int(torch.randint(-4, size, ())) for size in (height - 9, width - 9))
+        x[max(top, 0) : top + tall, max(left, 0) : left + wide] = tall
+    flat = (x > 1).nonzero()
+    for value in [0.5] * specks + [math.nan]:
+        x[tuple(flat[torch.randint(len(flat), ())])] = value
+    return x
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_constant_regions(tall):
+    whole = torch.stack([patchwork(110, 200, specks) for specks in (2, 3)])
+    whole[0, 60:, 100:], whole[0, 90, 170] = 3, 4  # a lonely speck in a large region
+    whole[1, 9:50, 90:135], whole[1, 30, 104:112:6] = 3, 4  # two that are not lonely
+    whole = whole[:, None].mT.contiguous() if tall else whole[None]
+    box = (..., slice(4, None), slice(8, -1))
+    inside = constant_regions(whole[box])
+    assert (inside.float().mean((2, 3)) > 0.005).all()
+    expected = torch.full_like(whole, -1)
+    found = expected.to(DEVICE, copy=True)
+    expected[box] = whole[box].where(inside, -1)
+    restoring.with_kernels(found[box], whole.to(DEVICE)[box])
+    assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    "failure", [fused._estimate_failure, fused._tone_failure, restoring._failure]
+)
 def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, failure):
     assert failure.__wrapped__(DEVICE, 3) is None
     start = triton_runner.start
 
     def slightly_off(launch):
         start(launch)
-        launch.arguments[0].view(-1)[-1] += 0.05
+        if launch.arguments[0].is_floating_point():
+            launch.arguments[0].view(-1)[-1] += 0.05
 
     monkeypatch.setattr(triton_runner, "start", slightly_off)
     assert "wrong answer" in failure.__wrapped__(DEVICE, 3)
