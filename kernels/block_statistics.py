@@ -45,7 +45,8 @@ def _sums_of_squares(x: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _store_spectral(to: tl.tensor, axis: tl.tensor, matrices: tl.tuple, unit: tl.tensor) -> None:
     whole, bands, rings = matrices
-    squares, (down, across) = _squared_transform(axis, whole), _places()
+    squares = _squared_transform(axis, whole)
+    down, across = _places()
     band, ring, group = tl.arange(0, BLOCK), tl.arange(0, RINGS), tl.arange(0, GROUPS)
     at = tl.arange(0, PIXELS)[:, None] * (BANDS + GROUPS) + band[None, :]
     shares = tl.load(bands + at, band[None, :] < BANDS, 0.0)
@@ -62,7 +63,8 @@ def _store_local(
     to: tl.tensor, cells: tl.tensor, cellwise: tl.tensor, unit: tl.tensor
 ) -> tl.tensor:
     """Returns the level."""
-    squares, (down, across) = _squared_transform(cells, cellwise), _places()
+    squares = _squared_transform(cells, cellwise)
+    down, across = _places()
     order = down % CELL + across % CELL
     fine = _sums_of_squares(tl.where(order > 1, squares, 0.0), CELL) / (CELL * CELL - 3)
     slopes = _sums_of_squares(tl.where(order == 1, squares, 0.0), CELL) / 2
@@ -96,7 +98,8 @@ def block_statistics_kernel(
     blocks: tl.tensor, colours: tl.tensor, whole: tl.tensor, cellwise: tl.tensor, bands: tl.tensor,
     rings: tl.tensor, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, (down, across) = tl.program_id(0), _places()
+    block = tl.program_id(0)
+    down, across = _places()
     blocks += block * (CHANNELS * PIXELS)
     at, corner = down * BLOCK + across, down // CELL * CELL * BLOCK + across // CELL * CELL
     pixels: tl.tuple = ()

@@ -54,9 +54,9 @@ def read_cells(
 
 @triton.jit
 def squared_levels(levels: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """(WIDTH,): summed down each column of a row of cells. Without a map, every level is 1."""
+    """(WIDTH,): summed down each column of a row of cells."""
     values, image, batch_stride, height, width, shift = levels
-    total = tl.full([WIDTH], CELL, tl.float32)
+    total = tl.zeros([WIDTH], tl.float32)
     if height > 0:
         line = (
             values + image * batch_stride + tl.minimum(y >> shift, height - 1).to(tl.int64) * width
@@ -76,14 +76,14 @@ def _gathered(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def patch_sigmas(noise: tl.tuple, row: tl.tensor, squares: tl.tensor) -> tl.tensor:
     """(PATCHES,). `squares` are the squared levels, summed down the patches' columns."""
-    sigmas, image, strides, origin, row_count, col_count = noise
+    sigmas, image, strides, origin, row_count, col_count, has_levels = noise
     sigmas += image * strides[0] + tl.minimum(row, row_count // CELL - 2) * strides[1]
     col = tl.minimum(origin + tl.arange(0, PATCHES), col_count // CELL - 2)
     sigma = tl.abs(tl.load(sigmas + col * strides[2]))
-    cells, first = tl.sum(tl.reshape(squares, [PATCHES, CELL]), 1), tl.arange(0, PATCHES)
-    # Gathering both lets Triton put the result straight into the layout of the products.
-    total = tl.gather(cells, first, 0) + tl.gather(cells, (first + 1) & (PATCHES - 1), 0)
-    return sigma * tl.sqrt(total * (0.5 / HALF))
+    if has_levels > 0:
+        x = tl.arange(0, PATCHES)[None, :] * CELL + tl.arange(0, 2 * CELL)[:, None]
+        sigma *= tl.sqrt(tl.sum(_gathered(squares, x & (WIDTH - 1)), 0) * (0.5 / HALF))
+    return sigma
 
 
 @triton.jit

@@ -81,16 +81,15 @@ def _march_in_registers(
         inverse_sigma, finite = sigma_factors(patch_sigmas(noise, row, upper_squares + squares))
 
         coefficients: tl.tuple = ()
+        pooled = tl.zeros([PATCHES, FEATURES], tl.float32)
         for c in tl.static_range(CHANNELS):
             above = _combined(_row_of(mix, c, CHANNELS), upper, 1, 0)
             below = _combined(_row_of(mix, c, CHANNELS), lower, 1, 0)
-            coefficients += (
-                analyse(above + below, row, forward[2 * c][0], True),
-                analyse(above - below, row, forward[2 * c + 1][0], False),
-            )
-        pooled = tl.zeros([PATCHES, FEATURES], tl.float32)
-        for group in tl.static_range(2 * CHANNELS):
-            pooled = add_energies(pooled, coefficients[group], forward[group][1], inverse_sigma)
+            for odd in tl.static_range(2):
+                folded = above - below if odd else above + below
+                found = analyse(folded, row, forward[2 * c + odd][0], odd == 0)
+                pooled = add_energies(pooled, found, forward[2 * c + odd][1], inverse_sigma)
+                coefficients += (found,)
         features = hidden_features(pooled, layers, finite)
         removed: tl.tuple = ()
         for group in tl.static_range(2 * CHANNELS):
@@ -215,7 +214,7 @@ def shrink_separable_kernel(
         (layer_weights(hidden, hidden_bias, 0), layer_weights(hidden, hidden_bias, 1)),
     )
     sigma_strides = sigma_batch_stride, sigma_row_stride, sigma_col_stride
-    noise = sigmas, image, sigma_strides, origin, row_count, col_count
+    noise = sigmas, image, sigma_strides, origin, row_count, col_count, levels_height
     crop = top, left, out_height, out_width
     target = out, noisy, feedback, has_feedback, image, CHANNELS, origin, start, crop
     kept = tl.where(change_only > 0, 0.0, 1.0)  # how much of the image is in the result

@@ -19,6 +19,11 @@ struct alignas(16) Column {
   float rows[kCell];
 };
 
+// The shuffle tells the compiler that all lanes agree on it, which saves registers.
+__device__ __forceinline__ unsigned warp_number() {
+  return __float_as_uint(from_lane(__uint_as_float(threadIdx.x / 32), 0));
+}
+
 struct CellPlan {
   int warps, cells;  // of a block. Its first and last cell only complete the others' patches.
   int first_row, end_row, tile_rows, down, across;
@@ -64,8 +69,7 @@ class CellBand {
 
   __device__ CellBand(const SeparableArgs& a, const CellPlan& plan, char* memory)
       : lane(threadIdx.x % 32),
-        // The shuffle tells the compiler that all lanes agree on it, which saves registers.
-        warp(__float_as_uint(from_lane(__uint_as_float(threadIdx.x / 32), 0))),
+        warp(Stacked ? warp_number() : threadIdx.x / 32),
         a_(a),
         plan_(plan),
         common_(*reinterpret_cast<Common*>(memory)),
@@ -138,7 +142,8 @@ class CellBand {
       PATCHPCA_EACH(half, 2) compute_here(source_col_[half]);
       finish_copies();
       prepare(row_ + 1);
-      Cells original, removed = {};
+      Cells original, removed;
+      if constexpr (Stacked) removed[K - 1][0] = removed[K - 1][1] = {};  // it may be a spare place
       PATCHPCA_EACH(k, K)
         PATCHPCA_EACH(half, 2) original[k][half] = fetched(place(k), half, row_);
       __syncthreads();

@@ -60,7 +60,7 @@ __device__ __forceinline__ float value_at(const Pixels& pixels, int64_t image, i
 
 // A block takes a box. Each thread looks at 16 pixels of a column, and at one square.
 template <class Pixel>
-__global__ void __launch_bounds__(kPixelThreads)
+__global__ void __launch_bounds__(kPixelThreads, 2)
     survey_kernel(const SurveyArgs a, const int down, const int across) {
   constexpr int kRows = kSurveyBox * kSurveyBox / kPixelThreads, kSquares = kSurveyBox / kEvenStep;
   static_assert(kSquares * kSquares == kPixelThreads);
@@ -75,14 +75,14 @@ __global__ void __launch_bounds__(kPixelThreads)
   const int square_y = top + threadIdx.x / kSquares * kEvenStep;
   const int square_x = left + threadIdx.x % kSquares * kEvenStep;
   uint32_t found = 0;
-  float first[kRows];
 #pragma unroll 1
   for (int c = 0; c < a.in.channels; ++c) {
-    PATCHPCA_EACH(i, kRows) {
-      const float value = at(c, min(y + i, height - 1), x);
-      if (c == 0) first[i] = value;
+#pragma unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const int row = min(y + i, height - 1);
+      const float value = at(c, row, x), first = at(0, row, x);
       if (!Pixel::kWhole && !(fabsf(value) < kLargestValue)) found |= kHole;
-      if (value != first[i] && (value == value || first[i] == first[i])) found |= kColour;
+      if ((value != first) & ((value == value) | (first == first))) found |= kColour;
     }
     bool even = square_y + kEvenSide <= height && square_x + kEvenSide <= width;
     const float corner = even ? at(c, square_y, square_x) : 0;
