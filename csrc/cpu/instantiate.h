@@ -13,12 +13,29 @@ namespace {
 #include "separable_line.h"
 #include "separable.h"
 #include "pixels.h"
+#include "block_statistics.h"
+#include "block_features.h"
+#include "network.h"
+#include "tone.h"
+#include "regions.h"
+#include "undershoots.h"
 #include "fitting.h"
 
 }  // namespace
 
-extern const Kernels PATCHPCA_KERNELS = {
-    stencil, shrink<FixedStrip>, shrink<AdaptiveStrip>, shrink_separable, survey,
-    read_in, write_out,          fitting_pass,          multiply_add_loop};
+extern const Kernels PATCHPCA_KERNELS = {stencil,
+                                         shrink<FixedStrip>,
+                                         shrink<AdaptiveStrip>,
+                                         shrink_separable,
+                                         survey,
+                                         read_in,
+                                         write_out,
+                                         describe,
+                                         network,
+                                         restore_tone,
+                                         copy_regions,
+                                         offset_undershoots,
+                                         fitting_pass,
+                                         multiply_add_loop};
 
 }  // namespace patchpca

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "../args.h"
+#include "step_args.h"
 
 #if defined(__x86_64__)
 #define PATCHPCA_X86 1
@@ -97,6 +98,11 @@ struct Kernels {
   void (*survey)(const SurveyArgs&, const Pool&);
   void (*read_in)(const ReadInArgs&, const Pool&);
   void (*write_out)(const WriteOutArgs&, const Pool&);
+  void (*describe)(const DescribeArgs&, const Pool&);
+  void (*network)(const NetworkArgs&, const Pool&);
+  void (*restore_tone)(const ToneArgs&, const Pool&);
+  void (*copy_regions)(const RegionArgs&, const Pool&);
+  void (*offset_undershoots)(const UndershootArgs&, const Pool&);
   void (*fitting_pass)(const FittingArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };

@@ -47,16 +47,19 @@ void ask_for_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] int64_t c
 #endif
 }
 
+template <class Args, class Out = Target>
+constexpr bool kHasTarget = false;
 template <class Args>
-void prepare_result(const Args& a) {
-  ask_for_huge_pages(a.out.data, a.in.batch * a.in.channels * a.out.height * a.out.width);
+constexpr bool kHasTarget<Args, decltype(Args::out)> = true;
+
+template <class Args>
+void prepare_result([[maybe_unused]] const Args& a) {
+  if constexpr (kHasTarget<Args>)
+    ask_for_huge_pages(a.out.data, a.in.batch * a.in.channels * a.out.height * a.out.width);
 }
 void prepare_result(const ReadInArgs& a) {
   if (a.planar) ask_for_huge_pages(a.planar, a.in.batch * a.in.channels * a.in.height * a.in.width);
 }
-void prepare_result(const SurveyArgs&) {}
-void prepare_result(const WriteOutArgs&) {}
-void prepare_result(const FittingArgs&) {}
 
 // (packed arguments, instruction set, address of torch_parallel_for, threads)
 template <class Args, auto Kernel>
@@ -111,6 +114,12 @@ PyMethodDef methods[] = {
     {"survey", call<SurveyArgs, &Kernels::survey>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs, &Kernels::read_in>, METH_VARARGS, nullptr},
     {"write_out", call<WriteOutArgs, &Kernels::write_out>, METH_VARARGS, nullptr},
+    {"describe", call<DescribeArgs, &Kernels::describe>, METH_VARARGS, nullptr},
+    {"network", call<NetworkArgs, &Kernels::network>, METH_VARARGS, nullptr},
+    {"restore_tone", call<ToneArgs, &Kernels::restore_tone>, METH_VARARGS, nullptr},
+    {"copy_regions", call<RegionArgs, &Kernels::copy_regions>, METH_VARARGS, nullptr},
+    {"offset_undershoots", call<UndershootArgs, &Kernels::offset_undershoots>, METH_VARARGS,
+     nullptr},
     {"fitting_pass", call<FittingArgs, &Kernels::fitting_pass>, METH_VARARGS, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},

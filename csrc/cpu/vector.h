@@ -41,6 +41,26 @@ INLINE Vec quotient(Vec a, Vec b) {
 #endif
 }
 
+INLINE Vec root(Vec a) {
+#ifdef PATCHPCA_ROOT
+  return PATCHPCA_ROOT(a);
+#else
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) a[lane] = __builtin_sqrtf(a[lane]);
+  return a;
+#endif
+}
+
+// A bit for each lane of a comparison, with the first lane's lowest.
+INLINE uint32_t lane_bits(Bits truths) {
+#ifdef PATCHPCA_LANE_BITS
+  return PATCHPCA_LANE_BITS(truths);
+#else
+  uint32_t bits = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) bits |= truths[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
 // Calls `body` with a small count as a constant, which lets the compiler unroll and vectorise.
 template <class Body>
 INLINE void with_constant(int count, Body body) {
@@ -59,6 +79,17 @@ INLINE Vec logarithm(Vec x) {
   const Vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
   const Vec series = 2.0f + s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
   return __builtin_convertvector(exponent, Vec) * 0.69314718056f + s * series;
+}
+
+// The exponential, as a power of two times a Taylor series. It is level beyond ±60.
+INLINE Vec exponential(Vec x) {
+  x = at_least(at_most(x, 60), -60);
+  const Bits biased = __builtin_convertvector(x * 1.44269504089f + 127.5f, Bits);
+  const Vec power = __builtin_convertvector(biased - 127, Vec);
+  const Vec rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // log 2, in two parts
+  Vec series = splat(1);
+  UNROLL for (int order = 7; order > 0; --order) series = 1.0f + series * (rest * (1.0f / order));
+  return series * (Vec)(biased << 23);
 }
 
 template <int Outputs>

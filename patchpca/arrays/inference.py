@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchpca.arrays import simd_launch
 from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
@@ -121,5 +122,8 @@ def retouch_flat_parts(
     `seen` is `x` with NaN in its holes.
     """
     if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
-        offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
+        offset = (
+            simd_launch.offset_undershoots if simd_launch.serves(result, x) else offset_undershoots
+        )
+        offset(x, result, -units.offset / units.scale, 1 / units.scale)
     restore_regions(result, x, seen)

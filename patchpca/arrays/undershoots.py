@@ -12,7 +12,7 @@ from patchpca.resampling import reduced, repeated
 
 # Under stronger noise, in counts, the dark parts of an image hold next to nothing of its total.
 STRONGEST_NOISE = 2.0
-_SPARSE = 0.1  # counts a pixel
+SPARSE = 0.1  # counts a pixel
 _AROUND = 2  # cells to each side
 UNDERSHOOT_REACH = (2 * _AROUND + 1) * CELL
 
@@ -22,7 +22,7 @@ def offset_undershoots(x: Tensor, result: Tensor, zero: float, count: float) -> 
 
     One count is `count` high.
     """
-    sparse = _mean_around(reduced(x, CELL) - zero) < _SPARSE * count
+    sparse = _mean_around(reduced(x, CELL) - zero) < SPARSE * count
     if sparse.is_cpu and not sparse.any():
         return
     above = (result - zero).relu_()

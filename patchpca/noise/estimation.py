@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.array_types import Array, as_tensor
+from patchpca.array_types import Array
 from patchpca.noise import fused, shipped
 from patchpca.noise.bands import RINGS
 from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.noise.estimator import Estimator, knots_of
-from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
+from patchpca.noise.estimator import Estimator, knots_of, plane_inputs
+from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of
 from patchpca.precision import LARGEST_VALUE, no_autocast
 
 # The log energy of chroma, relative to luma's, below which the channels differ by rounding alone.
@@ -31,31 +31,36 @@ class _Summary(NamedTuple):
 
     pooled: Tensor
     levels: Tensor
-    values: Tensor  # (usable blocks, C + 2), as in `Statistics`
+    values: np.ndarray  # (usable blocks, C + 2), as in `Statistics`
     is_grey: bool
 
 
+@torch.no_grad()
 def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
     """A `PlaneNoise` for each of `planes` (..., c, H, W), with `alpha` (..., 1, H, W) if any."""
     noises = np.empty(planes.shape[:-3], object)
     for index in np.ndindex(noises.shape):
-        own_alpha = None if alpha is None else mosaic_of(alpha[index[:-1]])
-        noises[index] = estimate(mosaic_of(planes[index]), planes.shape[-2:], own_alpha)
+        own_alpha = None if alpha is None else blocks_of(alpha[index[:-1]])
+        noises[index] = _of_sample(blocks_of(planes[index]), planes.shape[-2:], own_alpha)
     return noises
 
 
 @torch.no_grad()
 def estimate(mosaic: Array, size: tuple[int, ...], alpha: Array | None = None) -> PlaneNoise:
     """The noise of a plane of this `size`, from the `mosaic_of` it and of its alpha."""
+    return _of_sample(as_blocks(mosaic), size, None if alpha is None else as_blocks(alpha))
+
+
+def _of_sample(blocks: Tensor, size: tuple[int, ...], alpha: Tensor | None) -> PlaneNoise:
     if math.prod(size) < BLOCK**2:  # too few pixels to tell noise from detail
         return PlaneNoise(0.0)
-    with no_autocast(as_tensor(mosaic)):
-        blocks = as_blocks(mosaic)
+    with no_autocast(blocks):
         if alpha is not None:
-            blocks.masked_fill_(as_blocks(alpha) == 0, torch.nan)
+            blocks.masked_fill_(alpha == 0, torch.nan)
         if blocks.dtype == torch.float64:  # it may have any range, and float32's markers of holes
-            typical = blocks[..., 0, 0].abs().nanmedian().clamp_min(1)
-            blocks.masked_fill_(blocks.abs() > LARGEST_VALUE * typical, torch.nan)
+            largest = LARGEST_VALUE * blocks[..., 0, 0].abs().nanmedian().clamp_min(1)
+            if not (blocks.is_cpu and -largest <= blocks.amin() and blocks.amax() <= largest):
+                blocks.masked_fill_(blocks.abs() > largest, torch.nan)
         return _of_blocks(blocks)
 
 
@@ -77,7 +82,7 @@ def _of_blocks(blocks: Tensor) -> PlaneNoise:
 
 
 @cache
-def _estimator(channels: int, device: torch.device) -> Estimator:
+def shipped_estimator(channels: int, device: torch.device) -> Estimator:
     name = "gray-noise" if channels == 1 else "rgb-noise"
     return shipped.load(name, lambda: Estimator(channels), device)
 
@@ -85,35 +90,39 @@ def _estimator(channels: int, device: torch.device) -> Estimator:
 def _summarised(blocks: Tensor) -> _Summary:
     channels = blocks.shape[1]
     found, (rows, brightness, levels) = fused.described(blocks)
-    pooled = _estimator(channels, blocks.device).pooled(rows[None], ~brightness.isnan()[None])
-    parts = pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)
-    together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()
-    pooled, levels, values, energies = (
-        flat.view(part.shape)
-        for flat, part in zip(together.split([part.numel() for part in parts]), parts, strict=True)
+    pooled = fused.pooled(shipped_estimator(channels, blocks.device), rows, ~brightness.isnan())
+    parts = [pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)]
+    if not blocks.is_cpu:
+        together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()
+        pieces = together.split([part.numel() for part in parts])
+        parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+    # NumPy takes far less time than torch for each small step.
+    values, energies = parts[2].numpy(), parts[3].numpy()
+    usable = ~np.isnan(values[:, 0])
+    is_grey = channels > 1 and bool(
+        (energies[:, 1:] - energies[:, :1] < _NO_CHROMA).all(where=usable[:, None])
     )
-    usable = ~values[:, 0].isnan()
-    is_grey = channels > 1 and bool((energies[:, 1:] - energies[:, :1] < _NO_CHROMA)[usable].all())
-    return _Summary(pooled.float(), levels.double(), values[usable].double(), is_grey)
+    return _Summary(parts[0].float(), parts[1].double(), values[usable].astype(float), is_grey)
 
 
 def _described(summary: _Summary) -> PlaneNoise:
     pooled, levels, values, _ = summary
     channels = len(levels)
-    count = pooled.new_tensor([len(values)])
-    reading = _estimator(channels, pooled.device).read(pooled, count, levels[None])
-    log_variance, log_spectrum, log_gains, log_curve, clipped = (one[0].double() for one in reading)
-    sigma, means = (log_variance / 2).exp(), values[:, :channels]
-    lowest, highest = values[:, -2].min(), values[:, -1].max()
-    knots = knots_of(means.mean(1), lowest, highest)
-    finest = _FINEST_NOISE * means.abs().amax(0) / sigma
-    gains = log_gains.exp().maximum(finest.clamp_max(1))
+    estimator = shipped_estimator(channels, pooled.device)
+    outputs = fused.plane_outputs(estimator, plane_inputs(pooled, pooled.new_tensor([len(values)])))
+    log_variance, log_spectrum, log_gains, log_curve, clipped = (
+        one.numpy()[0].astype(float) for one in estimator.read(outputs, levels[None])
+    )
+    sigma, columns = math.exp(log_variance / 2), np.ascontiguousarray(values.T)
+    means, limits = columns[:channels], np.array([columns[-2].min(), columns[-1].max()])
+    knots = knots_of(torch.from_numpy(means.mean(0)), *torch.from_numpy(limits))
+    finest = _FINEST_NOISE * np.abs(means).max(1) / sigma
     return PlaneNoise(
-        sigma.item(),
-        ((log_spectrum - log_variance).exp()).numpy(),
-        gains.numpy() if channels > 1 else None,
-        Curve(knots.numpy(), log_curve.exp().numpy()),
-        (lowest.item(), highest.item()) if channels > 1 and clipped > _SURELY_CLIPPED else None,
+        sigma,
+        np.exp(log_spectrum - log_variance),
+        np.maximum(np.exp(log_gains), np.minimum(finest, 1)) if channels > 1 else None,
+        Curve(knots.numpy(), np.exp(log_curve)),
+        tuple(limits.tolist()) if channels > 1 and clipped > _SURELY_CLIPPED else None,
     )
 
 

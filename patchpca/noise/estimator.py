@@ -96,10 +96,11 @@ class Estimator(nn.Module):
         scores = out[..., :HEADS].masked_fill(~usable[..., None], -1e30)
         return (scores.mT.softmax(2) @ out[..., HEADS:]).flatten(1)
 
-    def read(self, pooled: Tensor, count: Tensor, levels: Tensor) -> Reading:
-        """`count` is the number of usable blocks in each plane."""
-        doubt = (ENOUGH_BLOCKS / count.clamp(1, ENOUGH_BLOCKS)).log()[:, None] / 2
-        out = _with_shortcut(torch.cat([pooled, doubt], 1), self.plane_layers, self.plane_output)
+    def plane_outputs(self, inputs: Tensor) -> Tensor:
+        return _with_shortcut(inputs, self.plane_layers, self.plane_output)
+
+    def read(self, out: Tensor, levels: Tensor) -> Reading:
+        """What the `plane_outputs` mean."""
         variance, spectrum, gains, curve, clipped = out.split(self.sizes, 1)
         top = levels.amax(1, keepdim=True)
         spectrum = spectrum.unflatten(1, (-1, BANDS))
@@ -118,7 +119,14 @@ class Estimator(nn.Module):
 
     def forward(self, batch: Features) -> Reading:
         usable = ~batch.brightness.isnan()
-        return self.read(self.pooled(batch.blocks, usable), usable.sum(1), batch.levels)
+        inputs = plane_inputs(self.pooled(batch.blocks, usable), usable.sum(1))
+        return self.read(self.plane_outputs(inputs), batch.levels)
+
+
+def plane_inputs(pooled: Tensor, count: Tensor) -> Tensor:
+    """`count` is the number of usable blocks in each plane."""
+    doubt = (ENOUGH_BLOCKS / count.clamp(1, ENOUGH_BLOCKS)).log()[:, None] / 2
+    return torch.cat([pooled, doubt], 1)
 
 
 def _with_shortcut(x: Tensor, layers: nn.ModuleList, output: nn.Module) -> Tensor:

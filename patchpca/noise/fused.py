@@ -1,7 +1,7 @@
-"""The steps of the estimate and of the tone correction that have kernels, for a GPU.
+"""The steps of the estimate and of the tone correction that have kernels.
 
-In plain torch they are about 200 small operators, and launching those would take longer than the
-denoising does. The plain versions define the results, and serve wherever Triton cannot.
+In plain torch they are about 200 small operators, which would take longer than the denoising does.
+The plain versions define the results, and serve wherever the SIMD and Triton kernels cannot.
 """
 
 from functools import cache
@@ -9,13 +9,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from patchpca.noise import clipping, triton_launch
+from patchpca.noise import clipping, simd_launch, triton_launch
 from patchpca.noise.blocks import Statistics, statistics
-from patchpca.noise.estimator import Features, features
+from patchpca.noise.estimator import Estimator, Features, features
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
 from patchpca.ops import self_check
 from patchpca.ops.backends import Failure
-from patchpca.ops.dispatch import triton_serves
+from patchpca.ops.dispatch import simd_serves, triton_serves
 
 _TOLERANCE = 1e-2  # of logarithms, and of pixels that run from 0 to 255
 _LIMITS = 0.0, 255.0
@@ -23,6 +23,8 @@ _LIMITS = 0.0, 255.0
 
 def described(blocks: Tensor) -> tuple[Statistics, Features]:
     """The `statistics` of `blocks`, and their `features`."""
+    if simd_serves(blocks, dtypes=(torch.float32, torch.float64)):
+        return simd_launch.described(blocks)
     has_kernel = len(blocks) <= MOST_BLOCKS and triton_serves(_estimate_failure, blocks)
     return triton_launch.described(blocks) if has_kernel else _described(blocks)
 
@@ -32,7 +34,23 @@ def _described(blocks: Tensor) -> tuple[Statistics, Features]:
     return found, features(found)
 
 
+def pooled(estimator: Estimator, rows: Tensor, usable: Tensor) -> Tensor:
+    """`Estimator.pooled` for one plane. The kernel's sums are the same on any thread count."""
+    if simd_serves(rows):
+        return simd_launch.pooled(estimator, rows, usable)
+    return estimator.pooled(rows[None], usable[None])
+
+
+def plane_outputs(estimator: Estimator, inputs: Tensor) -> Tensor:
+    if simd_serves(inputs):
+        return simd_launch.plane_outputs(estimator, inputs)
+    return estimator.plane_outputs(inputs)
+
+
 def with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
+    """As in `clipping`, but it may overwrite `denoised`."""
+    if simd_serves(noisy, denoised):
+        return simd_launch.with_tone_restored(noisy, denoised, limits)
     module = triton_launch if triton_serves(_tone_failure, noisy, denoised) else clipping
     return module.with_tone_restored(noisy, denoised, limits)
 

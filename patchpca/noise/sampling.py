@@ -5,16 +5,19 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
 from patchpca.precision import float64_device
+from patchpca.torch_private import untraced
 
 BLOCK = 16
 MOST_BLOCKS = 512
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # torch cannot index its wider unsigned types on every device.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_IN_NUMPY = (torch.uint8, torch.uint16, torch.int16, torch.int32, torch.float32, torch.float64)
 
 
 @lru_cache(maxsize=64)
@@ -53,8 +56,23 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
 def as_blocks(mosaic: Array) -> Tensor:
     """A mosaic (c, H, W) as (count, c, BLOCK, BLOCK), in a float type that holds its values."""
     pixels = as_tensor(mosaic).detach()
-    blocks = pixels.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK)).permute(1, 3, 0, 2, 4)
+    cut = pixels.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK))
+    return _as_floats(cut.permute(1, 3, 0, 2, 4))
+
+
+def blocks_of(plane: Array) -> Tensor:
+    """`as_blocks` of the `mosaic_of` one plane. NumPy can copy them straight from the plane."""
+    if isinstance(plane, Tensor) and plane.is_cpu and plane.dtype in _IN_NUMPY and untraced(plane):
+        plane = np.from_dlpack(plane.detach())  # `numpy()` would bar the caller from resizing it
+    if isinstance(plane, Tensor) or min(plane.shape[1:]) < BLOCK:
+        return as_blocks(mosaic_of(plane))
+    tops, lefts = (lines[::BLOCK] for lines in sample_lines(*plane.shape[1:]))
+    windows = sliding_window_view(plane, (len(plane), BLOCK, BLOCK))[0]
+    return _as_floats(as_tensor(windows[tops[:, None], lefts]))
+
+
+def _as_floats(pixels: Tensor) -> Tensor:
     exact = torch.float32 if pixels.itemsize < 4 or pixels.dtype == torch.float32 else torch.float64
     device = float64_device(pixels.device) if exact == torch.float64 else pixels.device
-    blocks = blocks.to(device).to(exact, memory_format=torch.contiguous_format, copy=True)
+    blocks = pixels.to(device).to(exact, memory_format=torch.contiguous_format, copy=True)
     return blocks.flatten(0, 1)

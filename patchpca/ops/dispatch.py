@@ -151,3 +151,9 @@ def triton_serves(failure: Callable[..., Failure | None], x: Tensor, *others: Te
     if reason := failure(x.device, x.shape[1]):
         warn_once(x.device, "torch", f"'triton' cannot, as {reason}")
     return not reason
+
+
+def simd_serves(*tensors: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> bool:
+    """Whether a SIMD kernel may stand in for a step that is otherwise plain torch."""
+    suits = all(tensor.is_cpu and tensor.dtype in dtypes for tensor in tensors)
+    return suits and untraced(*tensors) and not simd.unavailable()

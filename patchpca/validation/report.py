@@ -20,9 +20,10 @@ from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import Kernel, Result, backend_kernel, measure
 from patchpca.validation.models import Model
 from patchpca.validation.sides import SIDE_CASES, SIDES, SideCase, measure_sides
+from patchpca.validation.steps import STEP_CASES, STEPS, StepCase
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-ALL_OPERATORS = (*OPERATORS, SIDES)
+ALL_OPERATORS = (*OPERATORS, SIDES, STEPS)
 
 
 @dataclass
@@ -90,6 +91,15 @@ def sides_of(subject: Subject, case: SideCase, dtype: torch.dtype) -> list[Resul
         return measure_sides(BACKENDS[backend], case, dtype, torch.device(subject.device))
 
 
+def steps_of(subject: Subject, case: StepCase) -> list[Result]:
+    with _using(subject.name.removeprefix("simd ")):
+        return case.measure(case.shape)
+
+
+def has_steps(subject: Subject) -> bool:
+    return subject.name.startswith("simd ")
+
+
 def has_sides(subject: Subject) -> bool:
     """Whether it has kernels of its own for them. The torch backend's are their definition."""
     return subject.name.partition(" ")[0] in BACKENDS.keys() - {"torch"}
@@ -117,9 +127,12 @@ def backend_subjects() -> list[Subject]:
 
 def cases_for(
     operator: str, dtype: torch.dtype, interpreted: bool = False
-) -> list[Case | SideCase]:
+) -> list[Case | SideCase | StepCase]:
     """The cases behind one row of the table."""
+    if operator == STEPS:
+        return list(STEP_CASES)
     every: Sequence[Case | SideCase] = SIDE_CASES if operator == SIDES else cases(operator)
+    chosen: list[Case | SideCase | StepCase]
     chosen = [case for case in every if not (case.slow and interpreted)]
     if dtype == torch.float32 or (operator == SIDES and not interpreted):
         return chosen
@@ -142,6 +155,8 @@ def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -
         try:
             if isinstance(case, SideCase):
                 results = sides_of(subject, case, dtype)
+            elif isinstance(case, StepCase):
+                results = steps_of(subject, case)
             else:
                 device = torch.device(subject.device)
                 results = measure(subject.kernel, case, dtype, device, subject.tensor_cores, repeat)
@@ -173,7 +188,14 @@ def rows(
             yield Row(subject.name, "", "all", "all", detail=subject.unavailable)
             continue
         for operator in operators:
-            if operator == SIDES and not has_sides(subject):
-                continue
-            for dtype in native.PIXEL_TYPES if operator == SIDES else DTYPES:
+            for dtype in _dtypes(subject, operator):
                 yield _row(subject, operator, dtype, deadline)
+
+
+def _dtypes(subject: Subject, operator: str) -> Sequence[torch.dtype]:
+    """None, if the subject has no kernel of its own for the operator."""
+    if operator == SIDES:
+        return native.PIXEL_TYPES if has_sides(subject) else ()
+    if operator == STEPS:
+        return (torch.float32,) if has_steps(subject) else ()
+    return DTYPES

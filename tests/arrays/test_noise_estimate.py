@@ -208,7 +208,7 @@ def test_what_lies_under_alpha_0_does_not_count():
 
 
 def test_estimating_leaves_the_callers_random_numbers_alone():
-    estimation._estimator.cache_clear()
+    estimation.shipped_estimator.cache_clear()
     state = torch.get_rng_state()
     estimate_noise(noisy_photo())
     assert torch.equal(torch.get_rng_state(), state)

@@ -74,16 +74,16 @@ def _fusion(fusion: Fusion) -> tuple[int, ...]:
     return *_coarse(fusion.coarse), *levels, *feedback, fusion.change_only
 
 
-def _pixels(x: Tensor) -> tuple[int, ...]:
+def pixel_fields(x: Tensor) -> tuple[int, ...]:
     return x.data_ptr(), PIXEL_TYPES.index(x.dtype), *x.shape, *x.stride()
 
 
-def _fields(*fields: int) -> bytes:
+def packed(*fields: int) -> bytes:
     return pack(f"{len(fields)}q", *fields)
 
 
 def survey_args(findings: Tensor, pixels: Tensor) -> bytes:
-    return _fields(*_pixels(pixels), findings.data_ptr())
+    return packed(*pixel_fields(pixels), findings.data_ptr())
 
 
 def read_in_args(
@@ -97,8 +97,8 @@ def read_in_args(
 ) -> bytes:
     addresses = map(_address, (planar, means, levels, curve))
     knots = 0 if curve is None else curve.shape[1]
-    return _fields(*_pixels(pixels), *_coarse(coarse), scale, *addresses, knots)
+    return packed(*pixel_fields(pixels), *_coarse(coarse), scale, *addresses, knots)
 
 
 def write_out_args(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> bytes:
-    return _fields(*_pixels(out), *_pixels(original), *_pixels(result), *dither)
+    return packed(*pixel_fields(out), *pixel_fields(original), *pixel_fields(result), *dither)

@@ -84,6 +84,13 @@ def launch(kernel: str, args: bytes) -> None:
     getattr(module(), kernel)(args, chosen, _parallel_for(), torch.get_num_threads())
 
 
+def run(kernel: str, *fields: Tensor | int) -> None:
+    """Launch a kernel of csrc/cpu/step_args.h. A tensor stands for its address."""
+    launch(
+        kernel, native.packed(*(it.data_ptr() if isinstance(it, Tensor) else it for it in fields))
+    )
+
+
 def stencil(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor) -> None:
     launch("stencil", native.stencil_args(out, x, rows, cols, taps, bias))
 

@@ -1,0 +1,61 @@
+// The arguments of the kernels for the noise estimate and for retouching, which only the CPU has.
+// As in args.h, every field is 8 bytes. The tensors are contiguous, apart from `Pixels`.
+#pragma once
+#include "../args.h"
+
+namespace patchpca {
+
+// A torch.nn.Linear.
+struct Layer {
+  const float *weight, *bias;
+  int64_t outputs, inputs;
+};
+
+// See patchpca/noise/blocks.py and estimator.py for these constants and for the results.
+constexpr int kBlock = 16, kBands = 9, kRings = 4, kRanks = 5, kShapes = 5;
+constexpr int kSpectral = kBands + kRings, kLocal = kRanks + 1;
+
+struct DescribeArgs {
+  const void* blocks;
+  int64_t count, channels;
+  int64_t is_double;  // the type of `blocks`, `values` and `brightness`, or else they are float
+  const float *colours, *whole, *cellwise, *bands, *rings;
+  float *spectral, *local, *level, *shapes;
+  void* values;
+  float* features;
+  void* brightness;
+  float* levels;
+};
+
+// Two hidden layers, and an output layer that also sees the inputs.
+struct NetworkArgs {
+  const float* rows;  // (count, first.inputs)
+  int64_t count;
+  Layer first, second, last;
+  // Unless null, the first `heads` outputs are scores, and `out` gets each head's mean of the other
+  // outputs over the usable rows, weighted by the softmax of its scores.
+  const bool* usable;
+  int64_t heads;
+  float* out;
+};
+
+// See patchpca/noise/clipping.py.
+struct ToneArgs {
+  float* denoised;  // (batch, 3, height, width), changed in place
+  const float* noisy;
+  int64_t batch, height, width;
+  const float* limits;
+  Layer first, second, last;
+};
+
+// See patchpca/arrays/regions.py. Both are float32, with contiguous rows.
+struct RegionArgs {
+  Pixels result, x;
+};
+
+// See patchpca/arrays/undershoots.py.
+struct UndershootArgs : RegionArgs {
+  const float* levels;  // zero, and the mean above it below which counts are sparse
+};
+
+}  // namespace patchpca

@@ -1,0 +1,90 @@
+"""The SIMD kernels of the noise estimate and of retouching, against their plain torch."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from patchpca import denoise, estimate_noise
+from patchpca.arrays import simd_launch
+from patchpca.arrays.regions import constant_regions
+from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
+from patchpca.ops.backends import simd
+from patchpca.validation.report import backend_subjects, has_steps, steps_of
+from patchpca.validation.steps import STEP_CASES
+
+pytestmark = pytest.mark.skipif(bool(simd.unavailable()), reason="needs the native module")
+SUBJECTS = list(filter(has_steps, backend_subjects()))
+
+
+def clipped_photo(height=300, width=420):
+    """With a black border and a saturated sky."""
+    ramp = np.linspace(-10, 265, width)[:, None] + np.zeros((height, 1, 3))
+    image = (ramp + np.random.default_rng(0).normal(0, 25, ramp.shape)).clip(0, 255)
+    image[:30], image[-12:] = 255, 0
+    return image.astype(np.float32)
+
+
+@pytest.mark.parametrize("case", STEP_CASES, ids=str)
+@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+def test_each_kernel_agrees_with_torch(subject, case):
+    assert not [result for result in steps_of(subject, case) if result.share > 1]
+
+
+@pytest.mark.parametrize("kernel", ["restore_tone", "copy_regions", "offset_undershoots"])
+def test_a_kernel_that_changes_nothing_fails(kernel):
+    case = next(case for case in STEP_CASES if case.measure.__name__[1:] in kernel)
+    with mock.patch.object(simd.module(), kernel):
+        assert all(result.share > 100 for result in steps_of(SUBJECTS[0], case))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_regions_among_specks_of_any_density_are_the_same(seed):
+    draw = np.random.default_rng(seed)
+    height, width = draw.integers(4, 200), draw.choice([5, 63, 64, 65, 128, 255, 256, 300])
+    image = (draw.random((1, 2, height + 3, width + 3)) < 10 ** draw.uniform(-4, -1.5)).astype("f4")
+    for top, left, tall, wide in draw.integers(0, (height, width, 60, 60), (3, 4)):
+        box = image[..., top : top + tall, left : left + wide]
+        box[...] = draw.choice([draw.random(box.shape), np.full(box.shape, 2.0)])
+    x = torch.from_numpy(image)[..., 1:-2, 2:-1]
+    found, inside = torch.full(x.shape, -1.0), constant_regions(x)
+    simd_launch.copy_regions(found, x)
+    assert torch.equal(found, torch.full(x.shape, -1.0) if inside is None else x.where(inside, -1))
+
+
+def test_a_photo_takes_the_kernels_and_comes_out_as_from_torch():
+    image = clipped_photo()
+    with mock.patch.object(simd, "run", wraps=simd.run) as run:
+        found = denoise(image)
+    kernels = {call.args[0] for call in run.call_args_list}
+    assert kernels == {"describe", "network", "restore_tone", "copy_regions"}
+    with mock.patch.object(simd, "unavailable", return_value="switched off"):
+        np.testing.assert_allclose(found, denoise(image), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+@pytest.mark.parametrize("channels", [0, slice(None)], ids=["grey", "colour"])
+def test_the_thread_count_changes_no_bit(channels, dtype):
+    image, before, found = clipped_photo()[..., channels].astype(dtype), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3, 7):
+            torch.set_num_threads(threads)
+            found.append((estimate_noise(image).sigma, denoise(image).tobytes()))
+    finally:
+        torch.set_num_threads(before)
+    assert len(set(found)) == 1
+
+
+@pytest.mark.parametrize("size", [(16, 16), (17, 500), (5, 90), (300, 420)], ids=str)
+def test_blocks_that_are_copied_directly_are_those_of_the_mosaic(size):
+    plane = np.moveaxis(clipped_photo(*size), 2, 0)
+    expected = as_blocks(mosaic_of(plane))
+    for same in (plane, plane.astype(">f4"), plane[:, ::-1].copy()[:, ::-1], torch.tensor(plane)):
+        assert torch.equal(blocks_of(same), expected)
+
+
+def test_a_tensor_can_still_be_resized_after_its_estimate():
+    image = torch.rand(32, 32)
+    estimate_noise(image)
+    assert image.resize_(64, 64).shape == (64, 64)
