@@ -24,6 +24,8 @@ _NO_CHROMA = -17
 # Channels are mixed in float32, where one that is far from zero in its own σ would drown the rest.
 _FINEST_NOISE = 2e-5
 _SURELY_CLIPPED = 1.0  # log odds
+# The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
+_PLAIN_LOGARITHM = 30
 
 
 class _Summary(NamedTuple):
@@ -57,11 +59,25 @@ def _of_sample(blocks: Tensor, size: tuple[int, ...], alpha: Tensor | None) -> P
     with no_autocast(blocks):
         if alpha is not None:
             blocks.masked_fill_(alpha == 0, torch.nan)
-        if blocks.dtype == torch.float64:  # it may have any range, and float32's markers of holes
-            largest = LARGEST_VALUE * blocks[..., 0, 0].abs().nanmedian().clamp_min(1)
-            if not (blocks.is_cpu and -largest <= blocks.amin() and blocks.amax() <= largest):
-                blocks.masked_fill_(blocks.abs() > largest, torch.nan)
+        return _of_any_range(blocks) if blocks.dtype == torch.float64 else _of_blocks(blocks)
+
+
+def _of_any_range(blocks: Tensor) -> PlaneNoise:
+    """float64 may have any range, and float32's markers of holes."""
+    typical = blocks[..., 0, 0].abs().nanmedian().item()
+    largest = LARGEST_VALUE * max(1, typical)
+    if not (blocks.is_cpu and -largest <= blocks.amin() and blocks.amax() <= largest):
+        blocks.masked_fill_(blocks.abs() > largest, torch.nan)
+    if not 0 < typical < math.inf or abs(math.log(typical)) < _PLAIN_LOGARITHM:
         return _of_blocks(blocks)
+    unit = 2.0 ** (math.frexp(typical)[1] - 1)  # a power of two, so that no pixel is rounded
+    noise = _of_blocks(blocks.div_(unit))
+    return replace(
+        noise,
+        sigma=noise.sigma * unit,
+        curve=noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance),
+        limits=noise.limits and (noise.limits[0] * unit, noise.limits[1] * unit),
+    )
 
 
 def _of_blocks(blocks: Tensor) -> PlaneNoise:
