@@ -32,7 +32,7 @@ CACHES = (
     geometry._shared_indices,
     blocks.matrices_for,
     clipping.shipped_network,
-    estimation._estimator,
+    estimation.shipped_estimator,
     fused._estimate_failure,
     fused._tone_failure,
     restoring._failure,

@@ -9,6 +9,7 @@ import torch
 from patchpca import denoise, estimate_noise
 from patchpca.arrays import simd_launch
 from patchpca.arrays.regions import constant_regions
+from patchpca.noise import clipping
 from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
 from patchpca.ops.backends import simd
 from patchpca.validation.report import backend_subjects, has_steps, steps_of
@@ -37,6 +38,20 @@ def test_a_kernel_that_changes_nothing_fails(kernel):
     case = next(case for case in STEP_CASES if case.measure.__name__[1:] in kernel)
     with mock.patch.object(simd.module(), kernel):
         assert all(result.share > 100 for result in steps_of(SUBJECTS[0], case))
+
+
+@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+def test_the_tone_agrees_under_random_weights(subject):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = clipping.ToneNetwork().requires_grad_(False)
+    case = next(case for case in STEP_CASES if str(case).startswith("tone"))
+    with mock.patch.object(clipping.shipped, "load", return_value=network):
+        clipping.shipped_network.cache_clear()
+        try:
+            assert steps_of(subject, case)[0].share <= 1
+        finally:
+            clipping.shipped_network.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(40))
