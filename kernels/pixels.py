@@ -62,7 +62,7 @@ def survey_kernel(
         evens |= tl.max(tl.where(even, EVEN, 0))
         pixels += channel_stride
         c += 1
-    tl.store(findings + box, (holes | colours | evens).to(tl.uint8))
+    tl.store(findings + box, tl.cast(holes | colours | evens, tl.uint8))
 
 
 @triton.jit
