@@ -7,13 +7,13 @@ import dask.array as da
 import numpy as np
 import torch
 from dask.array.overlap import ensure_minimum_chunksize, overlap
-from dask.graph_manipulation import bind
 
 from patchpca import array_types
 from patchpca.array_types import Array
 from patchpca.arrays import inference, tiling
 from patchpca.arrays.inference import Reach, Settings
 from patchpca.arrays.planes import Axes
+from patchpca.arrays.rereading import read_again
 from patchpca.arrays.sigma_map import check_values
 from patchpca.arrays.survey import grey_planes
 from patchpca.geometry import Span
@@ -67,7 +67,7 @@ def denoise(
         grey = da.zeros(planes.shape[:-3], dtype=bool, chunks=per_plane)
     if surveys:
         # Read the image again afterwards. Sharing the first reading would hold all of it in memory.
-        image = bind(image, surveys)
+        image = read_again(image, surveys)
         planes, alpha = _planes(image, axes)
 
     result = _denoise_chunks(planes, alpha, lazy_map(sigma_map), lazy_noises, grey, settings)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.delayed import Delayed
-from dask.graph_manipulation import bind
 
 from patchpca import array_types
 from patchpca.array_types import Array
 from patchpca.arrays.inference import Settings
 from patchpca.arrays.lazy import chunk_cuts, lazy_map, widest_reach
+from patchpca.arrays.rereading import read_again
 from patchpca.arrays.sigma_map import check_values
 from patchpca.geometry import Span
 from patchpca.stacks import methods
@@ -39,7 +39,7 @@ def denoise(
         for index, stack in layout.stacks(image, sigma_map)
     }
     # Read the image again afterwards. Sharing the first reading would hold all of it in memory.
-    image = bind(image, list(readings.values()))
+    image = read_again(image, list(readings.values()))
     results = [
         _denoise_chunks(layout.kind, stack, readings[index], settings)
         for index, stack in layout.stacks(image, sigma_map)

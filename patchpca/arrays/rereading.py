@@ -1,0 +1,38 @@
+"""Reading a Dask array a second time, so that its first reading need not stay in memory.
+
+Dask's own `bind` is meant for this, but it leaves a slice of an array tied to the first reading.
+"""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import DataNode, Task, TaskRef, convert_legacy_graph
+from dask.base import clone_key
+from dask.graph_manipulation import checkpoint
+from dask.highlevelgraph import HighLevelGraph
+
+
+def read_again(image: da.Array, after: Sequence[Any]) -> da.Array:
+    """`image` from tasks of its own, which start once the collections in `after` are computed."""
+    done, seed = checkpoint(*after), uuid.uuid4().hex
+    graph = convert_legacy_graph(dict(image.dask))
+    names = {key: clone_key(key, seed) for key in graph if not isinstance(graph[key], DataNode)}
+    tasks = {}
+    for key, name in names.items():
+        inputs: Any = {one: names[one] for one in graph[key].dependencies if one in names}
+        task = graph[key].substitute(inputs, key=name)
+        tasks[name] = task if inputs else Task(name, _first, task, TaskRef(done.key))
+    name = clone_key(image.name, seed)
+    for index in np.ndindex(image.numblocks):  # chunks that are data already
+        tasks.setdefault(
+            (name, *index), Task((name, *index), _first, TaskRef((image.name, *index)))
+        )
+    layers = HighLevelGraph.from_collections(name, tasks, [image, done])
+    return da.Array(layers, name, image.chunks, meta=image)
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
