@@ -1,6 +1,6 @@
 """Memory and time of `patchpca denoise` on large files and on a folder of photos.
 
-    python -m benchmarks.large_files [zarr] [tiff] [folder]
+    python -m benchmarks.large_files [zarr] [volume] [video] [tiff] [folder]
 
 Makes its own inputs in a temporary folder, which needs 4 GB. Each run is a new process.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ from skimage import data
 import patchpca
 
 ZARR_SIDE, ZARR_CHUNK = 32_768, 1024
+VOLUME_SHAPE, VOLUME_CHUNKS = (512, 1024, 1024), (64, 256, 256)
+VIDEO_SHAPE, VIDEO_LENGTHS = (1080, 1920), (60, 600)
 LARGE_TIFF, SMALL_TIFF = (10_000, 10_000), (3162, 3162)
 PHOTOS, PHOTO_SHAPE, TIMED_PHOTOS = 200, (960, 1280), 10
 
@@ -43,11 +46,13 @@ sys.exit(failed)
 """
 
 
-def run(source: Path, target: Path) -> tuple[float, float, float]:
+def run(source: Path, target: Path, *options: str) -> tuple[float, float, float]:
     """Seconds with and without start-up, and the peak resident memory in GB."""
     arguments = ["denoise", str(source), "-o", str(target), "--device", "cpu", "--overwrite"]
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", _MEASURED, *arguments], text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-c", _MEASURED, *arguments, *options], text=True
+    )
     seconds, peak = json.loads(output.splitlines()[-1])
     return time.perf_counter() - start, seconds, peak / 1e9
 
@@ -78,6 +83,55 @@ def zarr_memory(folder: Path) -> None:
     seconds, _, peak = run(folder / "in.zarr", folder / "out.zarr")
     case = f"uint16 Zarr, {ZARR_SIDE**2 / 1e9:.2f} gigapixels"
     report(case, f"peak {peak:.2f} GB, {seconds:.0f} s", "under 2 GB", peak < 2)
+
+
+def volume_memory(folder: Path) -> None:
+    import zarr
+
+    source = zarr.create_array(
+        folder / "in.zarr", shape=VOLUME_SHAPE, chunks=VOLUME_CHUNKS, dtype="uint16"
+    )
+    depth = VOLUME_CHUNKS[0]
+    scenes = drifting(VOLUME_SHAPE[1:], VOLUME_SHAPE[0])
+    for top in range(0, VOLUME_SHAPE[0], depth):
+        slices = [next(scenes)[..., 1].astype(np.uint16) * 16 for _ in range(depth)]
+        source[top : top + depth] = np.stack(slices)
+    seconds, _, peak = run(folder / "in.zarr", folder / "out.zarr", "--along", "Z")
+    case = f"uint16 Zarr of {'×'.join(map(str, VOLUME_SHAPE[::-1]))}, jointly along Z"
+    report(case, f"peak {peak:.2f} GB, {seconds:.0f} s", "under 2 GB", peak < 2)
+
+
+def drifting(shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
+    """A mosaic of a sample photo that moves by a pixel each time, with new noise of σ = 10."""
+    repeats = [-(-size // len(data.astronaut())) for size in shape]
+    scene = np.tile(data.astronaut(), (*repeats, 1))[: shape[0], : shape[1]]
+    random = np.random.default_rng(0)
+    for index in range(count):
+        noise = 10 * random.standard_normal(scene.shape, np.float32)
+        yield (np.roll(scene, index, 1) + noise).clip(0, 255).astype(np.uint8)
+
+
+def run_video(folder: Path, length: int) -> tuple[float, float]:
+    """Seconds a frame, and the peak memory."""
+    import av
+
+    with av.open(folder / "in.mp4", "w") as file:
+        stream = file.add_stream("libx264", 30, {"crf": "20", "preset": "ultrafast"})
+        stream.height, stream.width = VIDEO_SHAPE
+        for pixels in drifting(VIDEO_SHAPE, length):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    _, seconds, peak = run(folder / "in.mp4", folder / "out.mp4")
+    return seconds / length, peak
+
+
+def video_memory_and_scaling(folder: Path) -> None:
+    times, peaks = zip(*(run_video(folder, length) for length in VIDEO_LENGTHS), strict=True)
+    case = "{}p H.264, {} and {} frames".format(VIDEO_SHAPE[0], *VIDEO_LENGTHS)
+    report(case, "peaks {:.2f} and {:.2f} GB".format(*peaks), "under 2 GB", max(peaks) < 2)
+    ratio = max(times) / min(times)
+    figure = "{:.2f} and {:.2f} s a frame, {:.2f}×".format(*times, ratio)
+    report("the same, decoding and encoding included", figure, "within 1.2×", ratio <= 1.2)
 
 
 def run_tiff(folder: Path, shape: tuple[int, int]) -> tuple[float, float]:
@@ -124,7 +178,13 @@ def folder_rate(folder: Path) -> None:
     report(case, figure, "at least 70%", reached / allowed >= 0.7)
 
 
-CASES = {"zarr": zarr_memory, "tiff": tiff_memory_and_scaling, "folder": folder_rate}
+CASES = {
+    "zarr": zarr_memory,
+    "volume": volume_memory,
+    "video": video_memory_and_scaling,
+    "tiff": tiff_memory_and_scaling,
+    "folder": folder_rate,
+}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """`patchpca denoise`."""
 
 import math
+import sys
 import warnings
 from contextlib import ExitStack
 from enum import StrEnum
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from patchpca.cli.console import Traceback, say
+from patchpca.cli.console import Traceback, complain, say
 from patchpca.cli.parsing import PICTURES, check_output
 from patchpca.files.document import MAX_MEGAPIXELS
 
@@ -22,6 +23,12 @@ class Quality(StrEnum):
     fast = "fast"
     balanced = "balanced"
     best = "best"
+
+
+class Axis(StrEnum):
+    Z = "Z"
+    T = "T"
+    C = "C"
 
 
 class Backend(StrEnum):
@@ -37,7 +44,8 @@ def denoise(
     inputs: Annotated[
         list[Path],
         Argument(
-            help="PNG, JPEG, WebP, HEIC, AVIF, TIFF, .npy or Zarr images, or folders of them.",
+            help="PNG, JPEG, WebP, HEIC, AVIF, TIFF, .npy, Zarr, NIfTI, MRC or FITS images, "
+            "folders of them, or videos. '-' reads y4m from standard input.",
             readable=False,
         ),
     ],
@@ -47,7 +55,8 @@ def denoise(
             "--output",
             "-o",
             metavar="PATH",
-            help="A file, whose extension sets the format, or a folder.",
+            help="A file, whose extension sets the format, or a folder. '-' writes y4m to "
+            "standard output.",
         ),
     ],
     sigma: Annotated[
@@ -88,8 +97,17 @@ def denoise(
     axes: Annotated[
         str | None,
         Option(
-            help="For .npy, Zarr and TIFF, a letter for each axis: Y, X, S for colour and alpha, "
+            help="For arrays and stacks, a letter for each axis: Y, X, S for colour and alpha, "
             "and any other for separate planes, as in ZYX, CYX or TYXS. It overrides a TIFF's tags."
+        ),
+    ] = None,
+    along: Annotated[
+        Axis | None,
+        Option(
+            case_sensitive=False,
+            metavar="Z|T|C",
+            help="Denoise a stack's planes jointly: Z for the slices of a volume, T for frames "
+            "and C for spectral bands. [default: T for video, Z for NIfTI, and otherwise none]",
         ),
     ] = None,
     compare: Annotated[
@@ -113,9 +131,9 @@ def denoise(
     ] = MAX_MEGAPIXELS,
     traceback: Traceback = False,
 ) -> None:
-    """Denoise images, keeping their depth, alpha, pages and metadata."""
+    """Denoise images and videos, keeping their depth, alpha, pages, sound and metadata."""
     from patchpca.cli import outcomes
-    from patchpca.files import axis_letters, comparison, noise_profile, saving
+    from patchpca.files import axis_letters, comparison, noise_profile, saving, video
     from patchpca.files.batch import Batch
     from patchpca.files.cluster import connected
     from patchpca.files.denoised import DenoiseOptions
@@ -132,10 +150,17 @@ def denoise(
         raise ValueError(f"give --sigma or {'--noise' if noise else '--save-noise'}, not both")
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
-    read_options = ReadOptions(None if axes is None else axis_letters.checked(axes), max_megapixels)
-    # Pillow warns of damaged EXIF, which is copied as it is.
-    warnings.filterwarnings("ignore", module="PIL")
+    letters = None if axes is None else axis_letters.checked(axes)
+    read_options = ReadOptions(letters, max_megapixels, along.value if along else None)
+    # These warn of damaged EXIF and of irregular headers, which are copied as they are.
+    warnings.filterwarnings("ignore", module="PIL|astropy|mrcfile")
     work = plan(inputs, output)
+    videos = [job for job in work.jobs if video.is_video(job.source)]
+    is_piped = work.jobs[0].target == video.PIPE
+    if is_piped and sys.stdout.isatty():
+        raise ValueError("-o - writes raw video, so send it to a pipe or a file")
+    if videos and (noise or save_noise or model):
+        raise ValueError("--noise, --save-noise and --model are for pictures, not for videos")
     if compare:
         _check_extra_output(compare, PICTURES, overwrite, work, noise)
     if save_noise:
@@ -143,8 +168,11 @@ def denoise(
         if len(work.jobs) > 1 and not noise:
             raise ValueError("--save-noise needs one input, or a reference picture after --noise")
     formats = {content_format(job.source) for job in work.jobs}
-    if axes and not formats & {"NumPy", "Zarr", "TIFF"}:
-        raise ValueError("--axes is for .npy, Zarr and TIFF inputs; a photo names its own axes")
+    has_stacks = formats & {"NumPy", "Zarr", "TIFF", "NIfTI", "MRC", "FITS"}
+    if axes and not has_stacks:
+        raise ValueError("--axes is for arrays and stacks; a photo or a video names its own axes")
+    if along and not has_stacks and not (videos and along == Axis.T):
+        raise ValueError(f"--along {along} is for arrays and stacks, such as .npy, Zarr and TIFF")
     if cluster and formats != {"Zarr"}:
         raise ValueError("--cluster takes only Zarr inputs, whose chunks its workers can share")
 
@@ -159,7 +187,7 @@ def denoise(
     if not cluster and (device or backend != Backend.auto):
         options.check()
     # The sheet shows the first image that can be read.
-    readable = (job for job in work.jobs if content_format(job.source))
+    readable = (job for job in work.jobs if content_format(job.source) or job in videos)
     compared = next(readable, None) if compare else None
     done: list[outcomes.Outcome] = []
     with ExitStack() as stack:
@@ -167,8 +195,10 @@ def denoise(
         check_shared = stack.enter_context(connected(cluster, sources)) if cluster else None
         stack.callback(outcomes.conclude, work, done, traceback)  # after an interrupt too
         origin = f"from {noise}" if noise else "estimated" if sigma is None else "given"
-        report = stack.enter_context(outcomes.printing(done, len(work.jobs), origin))
-        Batch(read_options, options, overwrite, check_shared, compared).run(work.jobs, report)
+        printing = outcomes.printing(done, len(work.jobs), origin, is_piped)
+        report, advance = stack.enter_context(printing)
+        batch = Batch(read_options, options, overwrite, check_shared, compared, advance)
+        batch.run(work.jobs, report)
     for source, target, _ in work.companions:
         saving.copy(source, target, overwrite)
     if save_noise and profile and not all(outcome.error for outcome in done):
@@ -177,8 +207,9 @@ def denoise(
     for outcome in done:
         if compare and outcome.comparison:
             sheet, source = comparison.draw(outcome.comparison), outcome.job.source
-            saving.save_pixels(compare, sheet, overwrite, source, outcome.comparison.icc)
-            say(f"Wrote {compare}, with crops of {source}.")
+            like = None if source == video.PIPE else source
+            saving.save_pixels(compare, sheet, overwrite, like, outcome.comparison.icc)
+            (complain if is_piped else say)(f"Wrote {compare}, with crops of {source}.")
     if any(outcome.error for outcome in done):
         raise typer.Exit(1)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn
 
 from patchpca.cli.console import complain, plain, reason, say, show_trace
 from patchpca.files.batch import Outcome
@@ -13,17 +13,31 @@ from patchpca.files.planning import Plan
 
 @contextmanager
 def printing(
-    outcomes: list[Outcome], total: int, origin: str
-) -> Iterator[Callable[[Outcome], None]]:
-    """Yield a function that adds to `outcomes` and prints a line, above a bar in a terminal."""
-    console = Console()
-    columns = (SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn())
+    outcomes: list[Outcome], total: int, origin: str, to_stderr: bool
+) -> Iterator[tuple[Callable[[Outcome], None], Callable[[float | None], None]]]:
+    """Yield a function that adds to `outcomes` and prints a line, above a bar in a terminal.
+
+    With it comes one that moves the bar on by a frame, given the share of the video that is done.
+    """
+    console = Console(stderr=to_stderr)
+    columns = (SpinnerColumn(), *Progress.get_default_columns(), TextColumn("{task.fields[count]}"))
+    hidden = not console.is_terminal
     with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        *columns, console=console, transient=True, disable=hidden, redirect_stdout=not to_stderr
     ) as bar:
-        task = bar.add_task("denoising", total=total if total > 1 else None)
+        task = bar.add_task("denoising", total=total if total > 1 else None, count="")
+        frames = 0
+
+        def advance(share: float | None) -> None:
+            nonlocal frames
+            frames += 1
+            bar.update(task, count=f"frame {frames}")
+            if share is not None:
+                bar.update(task, total=total, completed=len(outcomes) + min(share, 1))
 
         def report(outcome: Outcome) -> None:
+            nonlocal frames
+            frames = 0
             outcomes.append(outcome)
             source, target, _ = outcome.job
             line = f"[{len(outcomes)}/{total}] {source}" if total > 1 else str(source)
@@ -33,9 +47,9 @@ def printing(
                 line += " failed"
             if outcome.error is None or total > 1:
                 console.out(plain(line), highlight=False)
-            bar.advance(task)
+            bar.update(task, completed=len(outcomes), count=f"{len(outcomes)}/{total}")
 
-        yield report
+        yield report, advance
 
 
 def conclude(work: Plan, outcomes: list[Outcome], traceback: bool) -> None:

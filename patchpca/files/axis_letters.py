@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from patchpca.files.document import Color, Raster
+from patchpca.files.document import Along, Color, Raster
 
 _NAMED = {"time": "T", "channel": "C", "band": "C", "rgb": "S", "rgba": "S"}
+_UNNAMED = "QI"  # as tifffile calls an axis of unknown meaning, and a run of pages
 
 
 def checked(axes: str) -> str:
@@ -27,7 +28,7 @@ def from_names(names: Sequence[str | None] | None) -> str | None:
     return letters if letters.count("Y") == letters.count("X") == 1 else None
 
 
-def resolve(axes: str | None, shape: tuple[int, ...]) -> str:
+def resolve(axes: str | None, shape: tuple[int, ...], along: str | None = None) -> str:
     """`axes` if they fit `shape`. Without them, only a shape that has one reading will do."""
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"an array of shape {shape} is not an image")
@@ -36,6 +37,8 @@ def resolve(axes: str | None, shape: tuple[int, ...]) -> str:
             return "YX"
         if len(shape) == 3 and shape[2] <= 4:
             return "YXS" if shape[2] > 2 else "YXC"
+        if len(shape) == 3 and along in ("Z", "T"):  # bands are as often last as first
+            return f"{along}YX"
         raise ValueError(
             f"the shape {shape} does not say which axes are the image's: pass --axes, such as "
             "ZYX for a stack, CYX for separate channels or TYXS for colour frames"
@@ -70,7 +73,28 @@ def raster_shape(axes: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*(shape[axis] for axis in raster_order(axes)), *added)
 
 
-def to_raster(axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable) -> Raster:
+def _along(letter: str, axes: str, shape: tuple[int, ...], color: Color) -> Along | None:
+    """Where the axis `letter` is in a raster of this `shape`. None if it has only one plane."""
+    stack = [axes[axis] for axis in raster_order(axes)][: len(shape) - 3]
+    long = [axis for axis in range(len(stack)) if shape[axis] > 1]
+    if letter == "C" and color == "separate" and "C" not in stack:
+        return Along(letter, len(shape) - 1)
+    if letter in stack:
+        axis = stack.index(letter)
+    elif len(unnamed := [axis for axis in long if stack[axis] in _UNNAMED]) == 1:
+        (axis,) = unnamed
+    elif long:
+        raise ValueError(f"its axes are {axes}: use --axes to say which of them is {letter}")
+    else:
+        return None
+    if letter == "C" and shape[-1] > 1:
+        raise ValueError(f"--along C needs bands of one sample each, and its axes are {axes}")
+    return Along(letter, axis) if axis in long else None
+
+
+def to_raster(
+    axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable, along: str | None = None
+) -> Raster:
     """The array that `load` gives, seen as a raster."""
     if dtype.kind not in "uif":
         raise ValueError(f"it holds {dtype} values, and only integers and real floats are denoised")
@@ -85,7 +109,8 @@ def to_raster(axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable
         array = load().transpose(raster_order(axes))
         return array[..., None] if _samples_axis(axes) is None else array
 
-    return Raster(shape, dtype, load_raster, color, alpha)
+    joint = _along(along, axes, shape, color) if along else None
+    return Raster(shape, dtype, load_raster, color, alpha, along=joint)
 
 
 def from_raster(pixels: Any, axes: str) -> Any:

@@ -4,15 +4,16 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from patchpca.files import formats, saving
+from patchpca.files import formats, saving, video
 from patchpca.files.comparison import Comparison
 from patchpca.files.denoised import Denoised, DenoiseOptions
 from patchpca.files.document import ReadOptions
+from patchpca.files.formats import gzipped
 from patchpca.files.planning import Job
 from patchpca.files.threads import worker_pool
 
@@ -35,6 +36,7 @@ class Batch:
     overwrite: bool = False
     check_scratch: Callable[[Path], None] | None = None  # sees a job's scratch folder first
     compared: Job | None = None  # the job whose outcome gets a comparison
+    advance: Callable[[float | None], None] = lambda share: None  # told how far a video has got
 
     def run(self, jobs: Sequence[Job], report: Callable[[Outcome], None]) -> None:
         """Call `report` as each job ends, one call at a time.
@@ -59,7 +61,8 @@ class Batch:
 
     def _attempt(self, job: Job, until_reported: ExitStack) -> Outcome:
         try:
-            return self._denoise(job, until_reported)
+            denoise = self._denoise_video if video.is_video(job.source) else self._denoise
+            return denoise(job, until_reported)
         except Exception as error:  # a decoder may raise anything on a damaged file
             trace = traceback.format_exc()
             # Its traceback and causes would keep the file's pixels in memory.
@@ -70,22 +73,41 @@ class Batch:
         # The input is closed before an output of the same name replaces it.
         with ExitStack() as output, formats.opened(job.source, self.read_options) as noisy:
             format = job.format or noisy.format
-            left_out = noisy.left_out(format)
-            if left_out and job.target.exists() and job.target.samefile(job.source):
-                raise ValueError(f"replacing it would lose its {left_out}; write a new file")
+            _check_nothing_lost(job, noisy.left_out(format))
             destination = saving.destination(job.target, format, self.overwrite, job.source)
             partial = output.enter_context(destination)
             if self.check_scratch:
                 self.check_scratch(partial.parent)
             denoised = Denoised(noisy, self.denoise_options, compare=job == self.compared)
-            saving.write(partial, denoised.document, format, self.read_options.axes)
+            saving.write(partial, denoised.document, format, self.read_options)
             until_reported.enter_context(_interrupts_delayed())
         return Outcome(job, denoised.sigma, noisy.summary(format), denoised.comparison)
 
+    def _denoise_video(self, job: Job, until_reported: ExitStack) -> Outcome:
+        from patchpca.files.video.denoised import DenoisedVideo
+
+        denoised = DenoisedVideo(job.source, job.format, self.read_options, self.denoise_options)
+        with ExitStack() as output, closing(denoised):
+            partial, source = job.target, None if job.source == video.PIPE else job.source
+            if job.target != video.PIPE:
+                _check_nothing_lost(job, denoised.left_out if source else "")
+                destination = saving.destination(job.target, "video", self.overwrite, source)
+                partial = output.enter_context(destination)
+            denoised.write(partial, self.advance, compare=job == self.compared)
+            until_reported.enter_context(_interrupts_delayed())
+        return Outcome(job, denoised.sigma, denoised.summary, denoised.comparison)
+
+
+def _check_nothing_lost(job: Job, left_out: str) -> None:
+    if left_out and job.target.exists() and job.target.samefile(job.source):
+        raise ValueError(f"replacing it would lose its {left_out}; write a new file")
+
 
 def _is_small(job: Job) -> bool:
+    """A small video, or a small gzipped volume, can still fill the memory."""
     with suppress(OSError):
-        return job.source.is_file() and job.source.stat().st_size < _SMALL_BYTES
+        is_packed = video.is_video(job.source) or gzipped.is_named(job.source)
+        return job.source.is_file() and job.source.stat().st_size < _SMALL_BYTES and not is_packed
     return False
 
 

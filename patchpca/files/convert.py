@@ -114,6 +114,20 @@ def stacked(document: Document) -> np.ndarray:
     return axis_letters.from_raster(pixels.reshape(axis_letters.raster_shape(axes, shape)), axes)
 
 
+def as_grey_stack(document: Document, format: str, types: str, most_axes: int) -> np.ndarray:
+    """(..., H, W) for a format of measured values. `types` are the codes of those it holds."""
+    raster = document.full_size[0]
+    if raster.color in ("rgb", "cmyk") or raster.alpha:
+        raise cannot_hold(format, "colour or alpha")
+    if raster.dtype.str[1:] not in types.split():
+        raise cannot_hold(format, f"{raster.dtype.name} samples")
+    array, axes = as_array(document)
+    if array.ndim > most_axes:
+        raise cannot_hold(format, f"{array.ndim} axes")
+    order = sorted(range(array.ndim), key=lambda axis: "TZYX".find(axes[axis]))
+    return np.ascontiguousarray(array.transpose(order), array.dtype.newbyteorder("="))
+
+
 def as_array(document: Document) -> tuple[np.ndarray, str]:
     """Everything as one array, turned upright as it can carry no tag, and its axis letters."""
     array, axes = stacked(document), document.axes_and_shape()[0]

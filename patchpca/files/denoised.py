@@ -12,6 +12,8 @@ from patchpca.files import comparison
 from patchpca.files.document import Document, Raster, without
 from patchpca.files.noise_profile import NoiseProfile, channels_of_planes
 
+_LAYOUT = ("channel_axis", "color", "z_axis", "time_axis")
+
 
 @dataclass(frozen=True)
 class DenoiseOptions:
@@ -35,7 +37,16 @@ class DenoiseOptions:
         color: Any = samples.start == 0 and raster.color in ("rgb", "cmyk")
         if self.model is not None:  # its channels settle what belongs together
             color = "auto" if self.model.channels > 1 else False
-        return {"channel_axis": -1, "color": color}
+        if self.model is not None and raster.along:
+            raise ValueError(
+                f"--model takes single planes, and it is read jointly along {raster.along.letter}"
+            )
+        joint = {}
+        if raster.along and raster.along.letter == "C":
+            color = "spectral"
+        elif raster.along:
+            joint = {"z_axis" if raster.along.letter == "Z" else "time_axis": raster.along.axis}
+        return {"channel_axis": -1, "color": color, **joint}
 
     def check(self) -> None:
         """Raise now what an unusable device or backend would raise for every file."""
@@ -94,7 +105,7 @@ class Denoised:
         values = pixels[..., samples]
         has_gaps = raster.nodata is not None and (values == raster.nodata).any()
         given = self._given(raster, samples)
-        if raster.is_rgba and options["color"] and not has_gaps:
+        if raster.is_rgba and options["color"] and not (has_gaps or raster.along):
             # `denoise` takes a fourth channel as alpha only in a single picture.
             options["channel_axis"] = "auto"
             cleaned = []
@@ -124,15 +135,20 @@ class Denoised:
     def _denoise(
         self, pixels: Any, measured: Any, sigma: Any, raster: Raster, options: dict[str, Any]
     ) -> Any:
+        # Bands take the place of a pixel's one sample.
+        is_spectral = options["color"] == "spectral" and raster.shape[-1] == 1
+        bands = raster.along.axis if raster.along and is_spectral else -1
         if sigma is None:
-            sigma = patchpca.estimate_noise(
-                measured, channel_axis=options["channel_axis"], color=options["color"]
-            )
+            layout = {name: options[name] for name in _LAYOUT if name in options}
+            sigma = patchpca.estimate_noise(measured.swapaxes(bands, -1), **layout)
+        elif isinstance(sigma, patchpca.Noise):
+            sigma = replace(sigma, planes=sigma.planes.swapaxes(bands, -1))
         if raster.scale == 1:
             level = sigma.sigma if isinstance(sigma, patchpca.Noise) else sigma
             self._variance += level * level * pixels.size
             self._samples += pixels.size
-        return patchpca.denoise(pixels, **options | {"sigma": sigma})
+        result = patchpca.denoise(pixels.swapaxes(bands, -1), **options | {"sigma": sigma})
+        return result.swapaxes(bands, -1)
 
 
 def _of_plane(sigma: Any, index: tuple[int, ...]) -> Any:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ _DECODER_COPIES = 4
 Color = Literal["gray", "rgb", "cmyk", "separate"]
 COLOR_SAMPLES: dict[Color, int] = {"gray": 1, "rgb": 3, "cmyk": 4, "separate": 0}
 _COLOR_NAMES = {"gray": "grey", "rgb": "RGB", "cmyk": "CMYK"}
+
+
+class Along(NamedTuple):
+    """The axis of a raster whose planes are denoised together."""
+
+    letter: str  # Z for a volume, T for frames or C for spectral bands
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,16 @@ class Raster:
     largest: int | None = None  # where the samples have fewer bits than their type
     nodata: float | None = None  # marks pixels that were not measured
     scale: float = 1.0  # below 1 for a reduced copy of another raster
+    along: Along | None = None
 
     @property
     def is_rgba(self) -> bool:
         return (self.color, self.shape[-1], self.alpha) == ("rgb", 4, (3,))
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether a pixel has several samples that are neither colour nor alpha."""
+        return self.color in ("gray", "separate") and self.shape[-1] > 1 and not self.alpha
 
     @property
     def sample_type(self) -> str:
@@ -114,6 +127,7 @@ class Document:
         """How the file was read, and what an output in `format` does not have denoised."""
         kinds = dict.fromkeys(raster.summary for raster in self.full_size)
         parts = [self.format, " and ".join(kinds), f"{self.planes} plane" + "s" * (self.planes > 1)]
+        parts += {f"jointly along {one.along.letter}" for one in self.full_size if one.along}
         parts += ["alpha copied"] * any(raster.alpha for raster in self.full_size)
         parts += [f"{name} copied" for name in self.copied if format == self.format]
         parts += [f"{self.left_out(format)} left out"] * bool(self.left_out(format))
@@ -122,8 +136,9 @@ class Document:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    axes: str | None = None  # for NumPy, Zarr and TIFF
+    axes: str | None = None  # for arrays and stacks; a photo names its own
     max_megapixels: float = MAX_MEGAPIXELS
+    along: str | None = None  # the letter of the axis whose planes are denoised together
 
     def check_size(self, shape: tuple[int, ...]) -> None:
         """Refuse (..., H, W, S) before memory is set aside. Every four samples count as a pixel."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from patchpca.files import video
 from patchpca.files.finding import is_folder, walk
 from patchpca.files.formats import EXTENSIONS, format_of, is_picture, is_zarr, output_format
 
@@ -27,14 +28,18 @@ def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
     """One image goes to a file that `destination` names. Otherwise that is a folder."""
     output = Path(destination)
     for path in inputs:
-        if not path.exists():
+        if not (path == video.PIPE or path.exists()):
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
     single = len(inputs) == 1 and not is_folder(inputs[0])
+    if video.PIPE in (*inputs, output):
+        if not (single and video.is_video(inputs[0]) and video.container_for(output)):
+            raise ValueError("with '-', the input and the output must each be one video or '-'")
+        return Plan([Job(inputs[0], output, video.container_for(output))], [])
     # A slash at the end says that it is a folder, which a Zarr store is as well.
     slash = str(destination).endswith(("/", os.sep)) and format_of(output) != "Zarr"
-    names_image = format_of(output) is not None and not slash
+    names_image = bool(format_of(output) or video.container_for(output)) and not slash
     if single and (names_image or (output.suffix and not slash and not output.is_dir())):
-        format = None if output.name == inputs[0].name else output_format(output)
+        format = None if output.name == inputs[0].name else _format_for(inputs[0], output)
         result = Plan([Job(inputs[0], output, format)], [])
     elif output.is_file() or (names_image and not is_folder(output)):
         raise ValueError(f"'{output}' names one file, where a folder is needed")
@@ -42,6 +47,16 @@ def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
         result = _into_folder(inputs, output)
     _check_apart([*result.jobs, *result.companions], output)
     return result
+
+
+def _format_for(source: Path, output: Path) -> str:
+    if not video.is_video(source):
+        if video.container_for(output):
+            raise ValueError(f"'{output}' names a video, and '{source}' is not one")
+        return output_format(output)
+    if container := video.container_for(output):
+        return container
+    raise ValueError(f"'{source}' is a video, so '{output}' must end in one of {video.EXTENSIONS}")
 
 
 def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
@@ -56,7 +71,9 @@ def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
     jobs, passed_over, companions = [], [], []
     for source, target in targets.items():
         # A folder is listed only if it cannot be read, and is to be reported as a failure.
-        if is_picture(source) or source.is_dir() or inputs == [source]:
+        # A video takes far longer than the pictures beside it, so it has to be named.
+        is_named = inputs == [source] or (source in inputs and video.is_video(source))
+        if is_picture(source) or source.is_dir() or is_named:
             jobs.append(Job(source, target))
         elif source.name.lower().endswith(".ome") and source.is_file():
             companions.append(Job(source, target))
@@ -64,7 +81,8 @@ def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
             passed_over.append(source)
     if not jobs:
         places = ", ".join(f"'{path}'" for path in inputs)
-        raise FileNotFoundError(f"there are no images ({EXTENSIONS}) in {places}")
+        hint = "; videos have to be named one by one" * any(map(video.is_video, passed_over))
+        raise FileNotFoundError(f"there are no images ({EXTENSIONS}) in {places}{hint}")
     return Plan(jobs, passed_over, tuple(companions))
 
 

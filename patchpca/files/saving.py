@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,13 +39,15 @@ def _is_empty(folder: Path) -> bool:
     return not any(folder.iterdir())
 
 
-def write(partial: Path, document: Document, format: str, axes: str | None = None) -> None:
-    """Write `document`, which was read with these `axes`, and check what was written."""
+def write(
+    partial: Path, document: Document, format: str, options: ReadOptions | None = None
+) -> None:
+    """Write `document`, which was read with these `options`, and check what was written."""
     formats.module(format).write(partial, document)
-    if format != document.format:
-        axes = document.axes_and_shape()[0] if format in ("NumPy", "Zarr") else None
+    if format != document.format or not options:
+        options = ReadOptions(document.axes_and_shape()[0] if format in ("NumPy", "Zarr") else None)
     try:
-        with formats.opened(partial, ReadOptions(axes, math.inf)) as written:
+        with formats.opened(partial, replace(options, max_megapixels=math.inf)) as written:
             missing = _samples(document, with_alpha=False) - _samples(written, with_alpha=True)
     except ValueError as error:
         raise ValueError(f"the output was not kept, since on reading it back {error}") from error

@@ -79,12 +79,12 @@ def test_unreadable_pictures_of_a_folder_are_listed(run):
     IMAGE.save("in/a.jpg")
     IMAGE.save("in/raw/a.NEF", "TIFF")
     IMAGE.save("in/b.gif")
-    for name in ("c.cr3", "d.jxl", "e.nii.gz", "a.xmp"):
+    for name in ("c.cr3", "d.jxl", "e.dcm", "a.xmp"):
         Path("in", name).write_text("something")
     result = run("denoise", "in", "-o", "out")
     assert result.code == 1 and "1 of 6" in result.out and "(.xmp)" in result.out
     assert [path.name for path in Path("out").iterdir()] == ["a.jpg"]
-    steps = ["GIF", "developed first", "JPEG XL", "NIfTI", "developed first"]
+    steps = ["GIF", "developed first", "JPEG XL", "DICOM", "developed first"]
     assert all(step in line for step, line in zip(steps, result.err.splitlines(), strict=True))
 
 

@@ -4,6 +4,7 @@ A format's module has `read(file, options) -> Document` and `write(path, documen
 only when a file needs it.
 """
 
+import gzip
 import os
 import re
 import struct
@@ -17,7 +18,7 @@ from tokenize import TokenError
 from typing import Any, NamedTuple
 
 from patchpca.files.document import Document, ReadOptions
-from patchpca.files.formats import unsupported
+from patchpca.files.formats import gzipped, unsupported
 
 
 class Format(NamedTuple):
@@ -37,9 +38,14 @@ FORMATS = {
     ),
     "NumPy": Format("npy", (".npy",), rb"\x93NUMPY"),
     "Zarr": Format("zarr_store", (".zarr",), None),
+    "NIfTI": Format("nifti", (".nii", ".nii.gz"), rb".{344}n\+1\x00|....n\+2\x00"),
+    "MRC": Format("mrc", (".mrc", ".mrcs", ".mrc.gz", ".map.gz"), rb".{208}MAP[ \x00]"),
+    "FITS": Format("fits", (".fits", ".fit", ".fts", ".fz", ".fits.gz"), rb"SIMPLE  ="),
 }
 BY_EXTENSION = {suffix: name for name, format in FORMATS.items() for suffix in format.extensions}
 EXTENSIONS = ", ".join(format.extensions[0] for format in FORMATS.values())
+_GZIPPED = {name for suffix, name in BY_EXTENSION.items() if suffix.endswith(".gz")}
+_START_BYTES = 512
 
 # What the libraries raise when a header holds nonsense.
 _PARSER_ERRORS = (
@@ -50,6 +56,7 @@ _PARSER_ERRORS = (
     SyntaxError,
     struct.error,
     zlib.error,
+    gzip.BadGzipFile,
     TokenError,
 )
 
@@ -64,7 +71,8 @@ def is_zarr(path: Path) -> bool:
 
 def format_of(path: Path) -> str | None:
     """The format that the name of `path` promises."""
-    return "Zarr" if is_zarr(path) else BY_EXTENSION.get(path.suffix.lower())
+    suffixes = path.suffixes[-2 if gzipped.is_named(path) else -1 :]
+    return "Zarr" if is_zarr(path) else BY_EXTENSION.get("".join(suffixes).lower())
 
 
 def output_format(path: Path) -> str:
@@ -73,17 +81,22 @@ def output_format(path: Path) -> str:
     raise ValueError(f"cannot tell the format of '{path}': end it in one of {EXTENSIONS}")
 
 
-def _start(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     if path.is_dir():  # `walk` yields a folder only if it cannot list it
         raise PermissionError("there is no permission to look inside it")
     if not path.is_file():
         raise OSError("it is not an ordinary file")
     with path.open("rb") as file:
-        return file.read(64)
+        return file.read(_START_BYTES)
 
 
 def _match(path: Path, start: bytes) -> str | None:
+    if is_gzipped := start.startswith(gzipped.SIGNATURE):
+        with suppress(*_PARSER_ERRORS), gzip.open(path) as file:
+            start = file.read(_START_BYTES)
     for name, format in FORMATS.items():
+        if is_gzipped and name not in _GZIPPED:
+            continue
         if format.signature and re.match(format.signature, start, re.DOTALL):
             # Most raw formats are TIFF inside, with a small preview for a first page.
             return None if name == "TIFF" and unsupported.advice_for_name(path) else name
@@ -93,7 +106,7 @@ def _match(path: Path, start: bytes) -> str | None:
 def content_format(path: Path) -> str | None:
     """The format of what `path` holds, whatever its name, if it can be read."""
     with suppress(OSError):
-        return "Zarr" if is_zarr(path) else _match(path, _start(path))
+        return "Zarr" if is_zarr(path) else _match(path, first_bytes(path))
     return None
 
 
@@ -118,9 +131,9 @@ def opened(path: Path, options: ReadOptions) -> Iterator[Document]:
         if not (format := content_format(path)):
             if format_of(path) == "Zarr":
                 raise ValueError("it is not a Zarr store: it has no zarr.json, .zarray or .zgroup")
-            raise ValueError(unsupported.explain(path, _start(path)))
+            raise ValueError(unsupported.explain(path, first_bytes(path)))
         if format != "Zarr":
-            source = files.enter_context(path.open("rb"))
+            source = files.enter_context(gzipped.opened(path))
         with _naming_damage():
             document = module(format).read(source, options)
         rasters = [replace(one, load=_naming_damage()(one.load)) for one in document.rasters]

@@ -14,8 +14,10 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         array = np.lib.format.open_memmap(file.name, mode="r")  # never runs a pickle
     except ValueError as error:
         raise ValueError(f"it is truncated or is not an array of numbers ({error})") from error
-    axes = axis_letters.resolve(options.axes, array.shape)
-    raster = axis_letters.to_raster(axes, array.shape, array.dtype, lambda: np.asarray(array))
+    axes = axis_letters.resolve(options.axes, array.shape, options.along)
+    raster = axis_letters.to_raster(
+        axes, array.shape, array.dtype, lambda: np.asarray(array), options.along
+    )
     options.check_size(raster.shape[-3:])
     return Document("NumPy", [raster], lambda: (axes, array.shape))
 

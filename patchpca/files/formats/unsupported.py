@@ -27,10 +27,7 @@ _OTHERS = {
     "OpenEXR": ("exr", "TIFF"),
     "Radiance": ("hdr", "TIFF"),
     "DPX": ("dpx", "TIFF"),
-    "FITS": ("fits fit fts fits.gz fz", "TIFF or .npy"),
-    "NIfTI": ("nii nii.gz", "TIFF or .npy"),
     "DICOM": ("dcm", "TIFF or .npy"),
-    "MRC": ("mrc mrcs", "TIFF or .npy"),
     "Gatan": ("dm3 dm4", "TIFF or .npy"),
     "Zeiss": ("czi zvi", "OME-TIFF"),
     "Nikon ND2": ("nd2", "OME-TIFF"),
@@ -39,8 +36,8 @@ _OTHERS = {
     "Imaris": ("ims", "OME-TIFF"),
     "DeltaVision": ("dv", "OME-TIFF"),
 }
-_SIGNATURES = {rb"\xff\x0a|....JXL ": "JPEG XL", rb"SIMPLE  =": "FITS"}
-_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mts")
+_SIGNATURES = {rb"\xff\x0a|....JXL ": "JPEG XL"}
+_OTHER_VIDEOS = (".mpg", ".mpeg", ".vob", ".mxf", ".wmv", ".flv", ".ogv")
 
 
 def _convert(format: str, into: str) -> str:
@@ -56,8 +53,7 @@ _ADVICE = dict.fromkeys(_RAW_EXTENSIONS.split(), _RAW) | {
 
 def advice_for_name(path: Path) -> str | None:
     """What to do with `path`, if its name says that it is a picture of another format."""
-    endings = ("".join(path.suffixes[-count:])[1:].lower() for count in (2, 1))
-    return next(filter(None, map(_ADVICE.get, endings)), None)
+    return _ADVICE.get(path.suffix[1:].lower())
 
 
 def explain(path: Path, start: bytes) -> str:
@@ -69,8 +65,8 @@ def explain(path: Path, start: bytes) -> str:
             return _convert(format, _OTHERS[format][1])
     if advice := advice_for_name(path):
         return advice
-    if path.suffix.lower() in _VIDEOS:
-        return "it is a video, which cannot be read: export its frames as pictures first"
+    if path.suffix.lower() in _OTHER_VIDEOS:
+        return "this kind of video cannot be read: copy its streams into a .mkv file first"
     with suppress(Exception), Image.open(path) as image:  # its parsers raise all kinds
         return _convert(str(image.format), "PNG or TIFF")
     return "it is truncated, damaged or not an image" if start else "it is empty or truncated"

@@ -44,11 +44,12 @@ def read(path: Path, options: ReadOptions) -> Document:
     members, shapes = [], []
     rasters: list[Raster] = []
     for name, array, names, level in _images(zarr.open(path, mode="r")):
-        axes = axis_letters.resolve(options.axes or axis_letters.from_names(names), array.shape)
+        named = options.axes or axis_letters.from_names(names)
+        axes = axis_letters.resolve(named, array.shape, options.along)
         chunks = _task_chunks(array.shards or array.chunks, array.shape, axes)
         options.check_size((*chunks, 1))
         lazy = da.from_array(array, chunks, name=False, inline_array=True)
-        raster = axis_letters.to_raster(axes, array.shape, array.dtype, lazy.copy)
+        raster = axis_letters.to_raster(axes, array.shape, array.dtype, lazy.copy, options.along)
         if level:
             scale = raster.shape[-2] / rasters[-level].shape[-2]
             raster = replace(raster, scale=min(scale, math.nextafter(1, 0)))

@@ -76,7 +76,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     document = Document("TIFF", rasters, as_array, _metadata(pages[0]), Original(pages))
     if any(PHOTOSHOP_LAYERS in page.parsed.tags for page in pages):
         document = replace(document, dropped=("Photoshop layers",))
-    if options.axes:
+    if options.axes or (options.along and (document.planes > 1 or rasters[0].has_bands)):
         document, as_pages = series.with_axes(document, options)
         return replace(document, original=Original(pages, as_pages))
     # tifffile saves a stack of three or four planes as colour unless it is told otherwise.

@@ -46,16 +46,19 @@ def axes_and_shape(
 def with_axes(
     document: Document, options: ReadOptions
 ) -> tuple[Document, Callable[[np.ndarray], np.ndarray] | None]:
-    """`document` as `options.axes` describe it, whatever its tags say.
+    """`document` as `options.axes` describe it, whatever its tags say, and ready for `along`.
 
     If that takes the pages as one raster, the function turns its pixels back into pages.
     """
     first, (own, shape) = document.full_size[0], document.axes_and_shape()
-    own, axes = (
-        axis_letters.as_stored(own, first.shape[-1]),
-        axis_letters.resolve(options.axes, shape),
-    )
-    whole = axis_letters.to_raster(axes, shape, first.dtype, partial(convert.stacked, document))
+    own = axis_letters.as_stored(own, first.shape[-1])
+    axes = axis_letters.resolve(options.axes or own, shape)
+    if not options.axes and first.has_bands and "C" not in axes:
+        axes = axes.replace("S", "C")
+    load = partial(convert.stacked, document)
+    whole = axis_letters.to_raster(axes, shape, first.dtype, load, options.along)
+    if not options.axes and whole.shape[-1] == first.shape[-1]:
+        whole = replace(whole, color=first.color, alpha=first.alpha)
     named = replace(document, axes_and_shape=lambda: (axes, shape), hint="")
     meaning = partial(
         replace,
@@ -63,9 +66,9 @@ def with_axes(
         alpha=whole.alpha,
         premultiplied=first.premultiplied and bool(whole.alpha),
     )
-    if axis_letters.raster_order(axes) == axis_letters.raster_order(own) and (
-        whole.shape[-3:] == first.shape[-3:]
-    ):  # each page can still be read alone
+    same_order = axis_letters.raster_order(axes) == axis_letters.raster_order(own)
+    if same_order and whole.shape[-3:] == first.shape[-3:] and not whole.along:
+        # Each page can still be read alone.
         rasters = [meaning(r) if r.shape[-1] == first.shape[-1] else r for r in document.rasters]
         return replace(named, rasters=rasters), None
 
@@ -75,5 +78,5 @@ def with_axes(
 
     options.check_size(whole.shape)
     reduced = [raster for raster in document.rasters if raster.scale < 1]
-    rasters = [meaning(first, shape=whole.shape, load=whole.load), *reduced]
+    rasters = [meaning(first, shape=whole.shape, load=whole.load, along=whole.along), *reduced]
     return replace(named, rasters=rasters), as_pages

@@ -1,0 +1,96 @@
+"""FITS files. The science images are denoised, and masks, errors and tables are copied."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from patchpca.files import axis_letters, convert
+from patchpca.files.document import Document, Raster, ReadOptions, decoding
+from patchpca.files.formats import gzipped
+from patchpca.files.formats.sample_block import Scaling
+
+try:
+    from astropy.io import fits
+except ImportError as error:
+    raise ImportError("FITS needs the science extra: pip install 'patchpca[science]'") from error
+
+_STORED = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}  # by BITPIX
+_TYPES = "u1 i1 u2 i2 u4 i4 u8 i8 f4 f8"
+_MOST_AXES = 999
+
+
+def read(file: IO[bytes], options: ReadOptions) -> Document:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    with decoding(0):
+        units = fits.open(file, memmap=False, lazy_load_hdus=False, do_not_scale_image_data=True)
+    last = units[-1].fileinfo()
+    file.seek(min(end := last["datLoc"] + last["datSpan"], size))
+    # Some programs leave out the last padding. astropy passes over a header that is cut short.
+    lacks_data = size < min(end, last["datLoc"] + units[-1].size)
+    if lacks_data or (size > end and b"XTENSION".startswith(file.read(8))):
+        raise ValueError("it is truncated")
+    images = _science_images(units)
+    axes = [options.axes or "Q" * (len(image.shape) - 2) + "YX" for image in images]
+    rasters = [_raster(*pair, options) for pair in zip(images, axes, strict=True)]
+    options.check_size((sum(int(np.prod(image.shape)) for image in images), 1))
+
+    def axes_and_shape() -> tuple[str, tuple[int, ...]]:
+        if len(images) > 1:
+            raise ValueError("it holds several images, which only another .fits can hold")
+        return axes[0], images[0].shape
+
+    others = [unit.name or "unnamed" for unit in units if unit.size and unit not in images]
+    copied = ("header", *(f"{name} extension" for name in dict.fromkeys(others)))
+    return Document("FITS", rasters, axes_and_shape, original=(units, images, axes), copied=copied)
+
+
+def _science_images(units: Any) -> list[Any]:
+    """Those named SCI, or else the first image and those like it, such as CCD2 after CCD1."""
+
+    def kind(image: Any) -> tuple[str, int]:
+        return re.sub(r"\d", "", image.name), image.header["BITPIX"]
+
+    images = [unit for unit in units if unit.is_image and len(unit.shape) > 1 and all(unit.shape)]
+    if not images:
+        raise ValueError("it holds no image")
+    named = [image for image in images if image.name == "SCI"]
+    return named or [image for image in images if kind(image) == kind(images[0])]
+
+
+def _scaling(header: Any) -> Scaling:
+    stored = np.dtype(_STORED[header["BITPIX"]])
+    return Scaling(stored, header.get("BSCALE", 1), header.get("BZERO", 0))
+
+
+def _raster(image: Any, axes: str, options: ReadOptions) -> Raster:
+    scaling, shape = _scaling(image.header), image.shape
+
+    def load() -> np.ndarray:
+        with decoding(image.size):
+            return scaling.values(image.data)
+
+    axes = axis_letters.resolve(axes, shape)
+    raster = axis_letters.to_raster(axes, shape, scaling.dtype, load, options.along)
+    if scaling.stored.kind == "f" or "BLANK" not in image.header:
+        return raster
+    blank = np.array([image.header["BLANK"]]).astype(scaling.stored)
+    return replace(raster, nodata=scaling.values(blank).item())
+
+
+def write(path: Path, document: Document) -> None:
+    if document.format == "FITS":
+        units, images, axes = document.original
+        for image, letters, raster in zip(images, axes, document.rasters, strict=True):
+            values = axis_letters.from_raster(raster.load(), letters)
+            image.data[...] = _scaling(image.header).store(values)
+            if "CHECKSUM" in image.header or "DATASUM" in image.header:
+                image.add_checksum()
+    else:
+        units = fits.PrimaryHDU(convert.as_grey_stack(document, "FITS", _TYPES, _MOST_AXES))
+    with gzipped.created(path) as file:
+        units.writeto(file, output_verify="ignore")

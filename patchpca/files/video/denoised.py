@@ -1,0 +1,85 @@
+"""A video on its way from a reader, through the denoiser, to a writer."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import patchpca
+from patchpca.files import comparison
+from patchpca.files.denoised import DenoiseOptions
+from patchpca.files.document import Metadata, Raster, ReadOptions
+
+try:
+    from patchpca.files.video import encoders, planes, reading, writing
+except ModuleNotFoundError as error:
+    raise ImportError("video needs the video extra: pip install 'patchpca[video]'") from error
+
+_MEASURED_EVERY = 50  # frames, for the figure that is printed
+_ORIENTATIONS = {-90: 6, 90: 8, 180: 3, -180: 3}  # EXIF's, by degrees counter-clockwise
+
+
+class DenoisedVideo:
+    def __init__(
+        self, source: Path, container: str | None, read: ReadOptions, options: DenoiseOptions
+    ) -> None:
+        if read.along not in (None, "T"):
+            raise ValueError(f"a video is denoised along T, and has no axis {read.along}")
+        self._options, self._reader = options, reading.Reader(source, read)
+        self._writer = writing.Writer(self._reader, container or self._reader.container)
+        self.left_out, self.close = self._writer.left_out, self._reader.close
+        self.comparison: comparison.Comparison | None = None
+        self._variances: list[float] = []
+        self.summary = ""
+
+    def write(self, path: Path, advance: Callable[[float | None], None], compare: bool) -> None:
+        self.summary = self._summary(self._writer.write(path, self._frames(advance, compare)))
+
+    @property
+    def sigma(self) -> float:
+        """As given, or else of the luma or the RGB of a sample of the frames."""
+        given = self._options.sigma
+        return given if isinstance(given, float | int) else math.sqrt(np.mean(self._variances))
+
+    def _summary(self, count: int) -> str:
+        reader, first = self._reader, self._reader.first
+        layout = first.format.name + " interlaced" * first.interlaced_frame
+        parts = [reader.container, f"{reader.stream.codec_context.codec.canonical_name} {layout}"]
+        parts += [f"{count} frame" + "s" * (count > 1), "jointly along T"]
+        parts += ["alpha copied"] * planes.has_alpha(first)
+        parts += dict.fromkeys(f"{writing.name_of(one)} copied" for one in self._writer.copied)
+        parts += [f"{self.left_out} left out"] * bool(self.left_out)
+        return ", ".join([*parts, f"written as {encoders.ENCODERS[self._writer.encoder].title}"])
+
+    def _frames(self, advance: Callable[[float | None], None], compare: bool) -> Iterator[Any]:
+        from patchpca.stacks import denoise_frames
+
+        arguments = self._options.arguments()
+        del arguments["model"]
+        reader, compared = self._reader, {}
+
+        def watched() -> Iterator[Any]:
+            has_middle = False
+            for index, frame in enumerate(reader.frames):
+                if arguments["sigma"] is None and index % _MEASURED_EVERY == 0:
+                    stored = planes.views(frame)[: 3 if frame.format.is_rgb else 1]
+                    self._variances.append(patchpca.estimate_noise(np.dstack(stored)).sigma ** 2)
+                is_late = (reader.share_done(frame) or 0) >= 0.5
+                if compare and (index == 0 or (is_late and not has_middle)):
+                    compared[frame.pts], has_middle = _rgb(frame), is_late
+                yield frame
+
+        for frame in planes.denoised(reader.first, watched(), partial(denoise_frames, **arguments)):
+            if (before := compared.pop(frame.pts, None)) is not None:
+                raster = Raster(before.shape, before.dtype, before.copy, "rgb")
+                metadata = Metadata(orientation=_ORIENTATIONS.get(frame.rotation, 1))
+                self.comparison = comparison.compare(before, _rgb(frame), raster, metadata)
+            advance(reader.share_done(frame))
+            yield frame
+
+
+def _rgb(frame: Any) -> np.ndarray:
+    return frame.to_ndarray(format="rgb24").copy()

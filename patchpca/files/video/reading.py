@@ -1,0 +1,124 @@
+"""Decoding a video's frames, and setting the packets of its other streams aside."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+from av.stream import Disposition
+
+from patchpca.files import formats
+from patchpca.files.document import ReadOptions
+from patchpca.files.video import CONTAINERS, PIPE, container_of, planes
+from patchpca.files.video.truncation import is_truncated
+
+_DAMAGED = "it is truncated or damaged"
+_LONGEST_STEP_BACK = 1  # second
+
+
+class _StandardInput:
+    """Counts its bytes, since only they tell that the last frame was cut short."""
+
+    count, start = 0, b""
+
+    def read(self, size: int) -> bytes:
+        data = sys.stdin.buffer.read(size)
+        self.count, self.start = self.count + len(data), self.start or data
+        return data
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise ValueError(f"{_DAMAGED} ({error.strerror})") from error
+
+
+class Reader:
+    """`frames` gives the main picture in a planar format. Other packets collect in `waiting`."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        if not (container := container_of(path)):
+            path.open("rb").close()  # names the cause if it is a lack of permission
+            raise ValueError("it is truncated, damaged or not a video")
+        if path != PIPE and is_truncated(path, container):
+            raise ValueError("it is truncated")
+        self.container, self._path, self._pipe = container, path, _StandardInput()
+        # With the format named, a file cannot pose as a playlist that leads to other files.
+        source = self._pipe if path == PIPE else str(path.absolute())
+        with _naming_damage():
+            self.file: Any = av.open(
+                source, "r", CONTAINERS[container].muxer, metadata_errors="surrogateescape"
+            )
+        pictures = [one for one in self.file.streams.video if not is_cover(one)]
+        if not (pictures and pictures[0].codec_context):
+            raise ValueError("it has no video stream that can be decoded")
+        self.stream = pictures[0]
+        options.check_size((self.stream.height, self.stream.width, 1))
+        self.wanted = {stream.index for stream in self.file.streams}
+        self.waiting: deque[av.Packet] = deque()
+        frames = self._in_order(self._decoded())
+        if (first := next(frames, None)) is None:
+            raise ValueError("it is truncated or has no frames")
+        self.first, self.frames, self._start = first, chain([first], frames), first.time
+
+    @property
+    def y4m_header(self) -> bytes | None:
+        if self.container != "y4m":
+            return None
+        start = self._pipe.start if self._path == PIPE else formats.first_bytes(self._path)
+        return start.partition(b"\n")[0]
+
+    def close(self) -> None:
+        self.file.close()
+
+    def share_done(self, frame: Any) -> float | None:
+        length = (self.file.duration or 0) / av.time_base
+        return (frame.time - self._start) / length if length else None
+
+    def _decoded(self) -> Iterator[Any]:
+        end = 0
+        with _naming_damage():
+            for packet in self.file.demux():
+                if packet.is_corrupt:
+                    raise ValueError(_DAMAGED)
+                if packet.stream.index == self.stream.index:
+                    end = max(end, (packet.pos or 0) + packet.size)
+                    # An empty packet with a time repeats a frame, and would end the decoding.
+                    yield from packet.decode() if packet.size or packet.dts is None else ()
+                elif packet.size and packet.stream.index in self.wanted:
+                    self.waiting.append(packet)
+        size = self._pipe.count if self._path == PIPE else self.file.size
+        if self.container == "y4m" and end < size:
+            raise ValueError("it is truncated")
+
+    def _in_order(self, frames: Iterator[Any]) -> Iterator[Any]:
+        """With the rising timestamps and the one size that an encoder needs."""
+        base, last, length, layout = self.stream.time_base, None, 0, None
+        for frame in frames:
+            if frame.is_corrupt:
+                raise ValueError(_DAMAGED)
+            layout = layout or (frame.width, frame.height, frame.format.name)
+            if layout != (frame.width, frame.height, frame.format.name):
+                raise ValueError("its frames change their size or format: split it there first")
+            time = frame.best_effort_timestamp
+            if last is not None:
+                time = last + length if time is None else time
+                if (last - time) * base > _LONGEST_STEP_BACK:
+                    raise ValueError("its timestamps jump back: split it there first")
+                time = max(time, last + 1)
+            frame = planes.planar(frame)
+            frame.pts, frame.time_base = time or 0, base
+            last, length = frame.pts, frame.duration
+            yield frame
+
+
+def is_cover(stream: Any) -> bool:
+    return Disposition.attached_pic in stream.disposition

@@ -1,0 +1,165 @@
+import gzip
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from file_samples import is_smoothed, plane_by_plane, ramp, with_noise
+from PIL import Image
+
+import patchpca
+
+nibabel = pytest.importorskip("nibabel")
+mrcfile = pytest.importorskip("mrcfile")
+fits = pytest.importorskip("astropy.io.fits")
+
+CLEAN = np.moveaxis(ramp(40, 48, 6), -1, 0) * 1000
+VOLUME = with_noise(CLEAN, 25, np.int16)
+
+
+def content(name):
+    data = Path(name).read_bytes()
+    return gzip.decompress(data) if name.endswith(".gz") else data
+
+
+def save(name):
+    if ".nii" in name:
+        nibabel.save(nibabel.Nifti1Image(VOLUME.T, np.eye(4)), name)
+    elif ".mrc" in name:
+        mrcfile.new(name, VOLUME, compression="gzip" if name.endswith(".gz") else None).close()
+    else:
+        fits.writeto(name, VOLUME)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "order"),
+    [("a.nii", "Nifti1", "<"), ("a.nii.gz", "Nifti1", ">"), ("a.NII", "Nifti2", "<")],
+)
+def test_nifti_keeps_its_header_and_is_denoised_as_a_volume(denoise, name, kind, order):
+    series = np.stack([VOLUME, VOLUME[::-1]])
+    header = getattr(nibabel, f"{kind}Header")(endianness=order)
+    header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"kept"))
+    image = getattr(nibabel, f"{kind}Image")(series.T, np.diag([1, 2, 3, 1]), header, dtype="i2")
+    nibabel.save(image, name)
+    assert "12 planes, jointly along Z, header copied" in denoise(name, f"o{name}").out
+    assert content(f"o{name}")[: -series.nbytes] == content(name)[: -series.nbytes]
+    wanted = patchpca.denoise(series, channel_axis=None, z_axis=1)
+    np.testing.assert_array_equal(np.asarray(nibabel.load(f"o{name}").dataobj).T, wanted)
+
+
+def test_scaled_nifti_is_read_in_its_true_units(denoise):
+    image = nibabel.Nifti1Image(VOLUME.T, np.eye(4))
+    image.header.set_slope_inter(0.01, -3)
+    nibabel.save(image, "in.nii")
+    denoise("in.nii", "out.nii", "--sigma", 0.25)
+    assert "header left out" in denoise("in.nii", "out.npy", "--sigma", 0.25).out
+    assert content("out.nii")[:352] == content("in.nii")[:352]
+    values = nibabel.load("out.nii").get_fdata().T
+    assert is_smoothed(values, VOLUME * 0.01 - 3, CLEAN * 0.01 - 3)
+    np.testing.assert_allclose(np.load("out.npy"), values, atol=0.00501)
+
+
+def test_nifti_labels_are_refused(refuse):
+    image = nibabel.Nifti1Image(VOLUME.T, np.eye(4))
+    image.header.set_intent("label")
+    nibabel.save(image, "in.nii")
+    assert "labels" in refuse("in.nii", "out.nii")
+
+
+def test_mrc_keeps_its_headers_and_renews_its_statistics(denoise):
+    with mrcfile.new("in.mrc", VOLUME.astype(">f4")) as file:
+        file.voxel_size = (1.5, 2, 3)
+        file.set_extended_header(np.frombuffer(b"tilt angles!", "V12"))
+        file.header.exttyp = b"SERI"
+    assert "jointly along Z" in denoise("in.mrc", "out.mrc", "--along", "Z").out
+    assert mrcfile.validate("out.mrc")
+    assert is_smoothed(mrcfile.read("out.mrc"), VOLUME, CLEAN)
+    for part in (slice(0, 76), slice(88, 216), slice(220, 1036)):
+        assert content("out.mrc")[part] == content("in.mrc")[part]
+
+
+def test_old_mrc_bytes_are_unsigned(denoise):
+    noisy = with_noise(CLEAN / 4, 6, np.uint8)
+    with mrcfile.new("in.mrc", noisy.view(np.int8)) as file:
+        file.header.dmin, file.header.dmax = noisy.min(), noisy.max()
+    denoise("in.mrc", "out.mrc")
+    np.testing.assert_array_equal(mrcfile.read("out.mrc").view(np.uint8), plane_by_plane(noisy))
+
+
+@pytest.mark.parametrize("name", ["a.fits", "a.fits.gz"])
+def test_fits_denoises_only_its_science_images(denoise, name):
+    unsigned = VOLUME.astype(np.uint16) + 32300
+    units = [fits.PrimaryHDU(header=fits.Header({"OBJECT": "M 31"}))]
+    units += [fits.ImageHDU(unsigned[i], name=n) for i, n in enumerate(["DQ", "SCI", "ERR", "SCI"])]
+    units.append(fits.BinTableHDU.from_columns([fits.Column("x", "J", array=[1, 2])], name="STARS"))
+    fits.HDUList(units).writeto(name, checksum=True)
+    line = denoise(name, f"o{name}").out
+    assert "uint16 grey, 2 planes" in line and "DQ extension copied" in line
+    with fits.open(name) as before, fits.open(f"o{name}") as after:
+        for old, new in zip(before, after, strict=True):
+            assert new.verify_checksum() == new.verify_datasum() == 1
+            assert list(new.header) == list(old.header)
+            wanted = plane_by_plane(old.data) if old.name == "SCI" else old.data
+            np.testing.assert_array_equal(new.data, wanted)
+
+
+def test_fits_keeps_its_scaling_and_its_blanks(denoise):
+    stored = VOLUME[0].copy()
+    stored[5:9, 7] = -999
+    unit = fits.PrimaryHDU(stored)
+    unit.header.update(BSCALE=0.5, BZERO=100.0, BLANK=-999)
+    unit.writeto("in.fits")
+    denoise("in.fits", "out.fits", "--sigma", 12.5)
+    assert content("out.fits")[:2880] == content("in.fits")[:2880]
+    result = fits.getdata("out.fits", do_not_scale_image_data=True)
+    np.testing.assert_array_equal(result == -999, stored == -999)
+    assert is_smoothed(result[9:], stored[9:], CLEAN[0, 9:])
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i2", "f4"])
+def test_compressed_fits_stays_compressed(denoise, dtype):
+    fits.CompImageHDU(VOLUME[0].astype(dtype)).writeto("in.fz")
+    denoise("in.fz", "out.fz")
+    with fits.open("out.fz") as units:
+        assert isinstance(units[1], fits.CompImageHDU) and units[1].data.dtype.str[1:] == dtype
+        assert is_smoothed(units[1].data, VOLUME[0], CLEAN[0])
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.mrc", "a.mrc.gz", "a.fits", "a.fits.gz"])
+def test_truncated_files_are_refused(denoise, refuse, name):
+    whole = Path(save(name)).read_bytes()
+    assert "over the limit" in refuse(name, f"o{name}", "--max-megapixels", 0.005)
+    denoise(name, name, "--overwrite")
+    for length in (0, 100, 350, 1000, len(whole) // 2, len(whole) - 3000):
+        Path(name).write_bytes(whole[:length])
+        assert "truncated" in refuse(name, name, "--overwrite")
+
+
+def test_a_fits_cut_inside_a_later_header_is_refused(refuse):
+    fits.HDUList([fits.PrimaryHDU(VOLUME[0]), fits.ImageHDU(VOLUME[1])]).writeto("in.fits")
+    Path("in.fits").write_bytes(content("in.fits")[: 3 * 2880 + 400])
+    assert "truncated" in refuse("in.fits", "out.fits")
+
+
+@pytest.mark.parametrize("name", ["out.nii.gz", "out.mrc", "out.fits"])
+def test_conversions_keep_the_pixels(denoise, refuse, name):
+    stack = VOLUME.astype(np.uint16)
+    tifffile.imwrite("in.tif", stack)
+    denoise("in.tif", name)
+    denoise(name, "back.tif", "--grain", 1)
+    np.testing.assert_array_equal(tifffile.imread("back.tif"), plane_by_plane(stack))
+    Image.new("RGB", (9, 9)).save("in.png")
+    assert "cannot hold colour" in refuse("in.png", f"o{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "library"),
+    [("a.nii", "nifti", "nibabel"), ("a.mrc", "mrc", "mrcfile"), ("a.fits", "fits", "astropy.io")],
+)
+def test_the_missing_extra_is_named(refuse, monkeypatch, name, module, library):
+    save(name)
+    monkeypatch.delitem(sys.modules, f"patchpca.files.formats.{module}", raising=False)
+    monkeypatch.setitem(sys.modules, library, None)
+    assert "pip install 'patchpca[science]'" in refuse(name, f"o{name}")
