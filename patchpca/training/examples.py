@@ -19,7 +19,7 @@ from patchpca.training.simulator import Pair, Simulator
 
 CROP, _CROPS, _BLOCKS = 64, 2, 144
 _SIDES = {240: 1, 176: 3, 128: 3}
-_SMALL_SHARE, _THIN_SHARE, _RESCALED_SHARE = 0.07, 0.015, 0.12
+_SMALL_SHARE, _THIN_SHARE, _RESCALED_SHARE = 0.07, 0.04, 0.12
 
 
 class Examples(NamedTuple):
@@ -110,15 +110,18 @@ def _example(simulator: Simulator) -> Examples | None:
 
 
 def _of_any_size(chance: Chance, pair: Pair) -> Pair:
-    height, width = pair.noisy.shape[1:]
+    both = torch.stack(pair[:2])
     if chance.happens(_SMALL_SHARE):
         height, width = (round(chance.log_uniform(BLOCK, 80)) for _ in range(2))
-    elif chance.happens(_THIN_SHARE):
-        height = round(chance.log_uniform(1, BLOCK))
-        height, width = (height, width) if chance.happens(0.5) else (width, height)
-    top = chance.below(max(pair.noisy.shape[1] - height, 0) + 1)
-    part = (..., slice(top, top + height), slice(width))
-    return Pair(pair.noisy[part], pair.clean[part], pair.clipped)
+        both = both[..., :height, :width]
+    elif chance.happens(_THIN_SHARE):  # strips of the picture, laid end to end
+        height = int(chance.log_uniform(1, BLOCK))
+        strips = both.split(BLOCK, 2)[: 2 + chance.below(both.shape[2] // BLOCK - 1)]
+        both = torch.cat([s.flip(3) if i % 2 else s for i, s in enumerate(strips)], 3)[
+            :, :, :height
+        ]
+        both = both.mT if chance.happens(0.5) else both
+    return Pair(both[0], both[1], pair.clipped)
 
 
 def _crops(chance: Chance, both: Tensor) -> Tensor:
