@@ -90,7 +90,9 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool, finishes: bool) -> tu
     crosstalk = crosstalk * chance.uniform(0.3, 1.3) * (0.35 * chance.randn(3, 3)).exp()
     colour_matrix = torch.diag(1 + crosstalk.sum(1)) - crosstalk
     balance = torch.tensor([chance.uniform(1.2, 2.5), 1, chance.uniform(1.3, 2.6)])[:, None, None]
-    light = _to_linear(scene) * chance.pick({1: 1, chance.log_uniform(0.06, 2): 1.5})
+    light = _to_linear(scene)
+    nearly_white = chance.uniform(0.8, 1.3) / (float(light.amax(0).quantile(0.6)) + 0.02)
+    light = light * chance.pick({1: 1, chance.log_uniform(0.06, 2): 1.5, nearly_white: 0.5})
     raw = (mixed(colour_matrix.inverse(), light) / balance * masks).sum(0).clamp_min(0)
 
     shot = chance.log_uniform(3e-4, 0.008 if finishes else 0.03) if noisy else 3e-6
@@ -98,15 +100,17 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool, finishes: bool) -> tu
     noise = (shot * raw + read**2).sqrt() * chance.randn(*raw.shape)
     if chance.happens(0.2):
         noise += read * chance.uniform(0, 0.25) * chance.randn(len(raw), 1)
-    floor = chance.pick({-1: 7, 0: 1})  # most sensors keep the noise that falls below black
+    floor = chance.pick({-1: 15, 0: 1})  # most sensors keep the noise that falls below black
     demosaic = _Demosaicking(
         *chance.pick({(0, 0, 0): 0.1, (1, 0, 0.8): 0.2, (1, 8, 1): 0.4, (0.5, 2, 1): 0.3})
     )
     contrast = chance.pick({0: 1, chance.uniform(0, 1): 1})
+    lift = chance.pick({0: 1, chance.uniform(0, 1.5): 1})  # of the shadows
 
     def developed(raw: Tensor) -> Tensor:
         balanced = (raw.clamp(floor, 1) * (balance * masks).sum(0)).clamp_max(1)
         picture = _to_srgb(mixed(colour_matrix, demosaic(balanced, masks)).clamp(0, 1))
+        picture = picture * (1 + lift) / (1 + lift * picture)
         return torch.lerp(picture, picture * picture * (3 - 2 * picture), contrast)
 
     photo, clean = developed(raw + noise), developed(raw)

@@ -173,7 +173,7 @@ class Simulator:
     def _photo(self, side: int, noisy: bool) -> tuple[Tensor, Tensor]:
         """Frames at their full size are much softer than the photos that they are made from."""
         chance, wide = self.chance, side + 2 * _MARGIN
-        finishes = chance.happens(0.7)
+        finishes = chance.happens(0.55)
         zoom = chance.log_uniform(1.02, 3 if finishes else 6)
         if chance.happens(0.82):
             scene = self.scenes.photo(chance, wide, zoom, chance.uniform(0, 1.4))
