@@ -2,9 +2,10 @@
 
     python benchmarks/quality.py DATA [--every N] [--parts given blind real clean]
 
-DATA holds the clean images cbsd68/ and set12/, and the real noise of cc15/, sidd/ and fmd/ as pairs
-named *_real and *_mean. Added noise is Gaussian and unclipped, and results are clipped to the range.
-Clean and real images are denoised as 8-bit integers. A figure is the images' mean PSNR.
+DATA holds the clean images cbsd68/ and set12/, and the real noise of cc15/, sidd/ and fmd/ as
+pairs named *_real and *_mean. Added noise is Gaussian and unclipped, and results are clipped to
+the range. Clean and real images are denoised as 8-bit integers.
+A figure is the images' mean PSNR.
 """
 
 import argparse

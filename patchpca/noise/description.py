@@ -16,7 +16,7 @@ from patchpca.precision import LARGEST_VALUE
 # Brightness, for noise that depends on it, is the mean of the channels over cells of this side.
 CELL = 4
 # `repr` names a trait once variances differ by these factors.
-_CORRELATED, _STRIPED, _UNEVEN = 3.0, 0.05, 2.0
+_CORRELATED, _STRIPED, _UNEVEN = 2.5, 0.05, 2.0
 
 
 def interpolated(brightness: Tensor, knots: Tensor, values: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class PlaneNoise:
         found = set()
         if self.spectrum is not None:
             rings = self.spectrum[:, 2 : len(RINGS)]  # the lowest are hard to tell from the picture
-            if rings.max() > _CORRELATED * rings[0].min():
+            if (rings.max(1) > _CORRELATED * rings.min(1)).any():
                 found.add("correlated")
             if self.spectrum[0, len(RINGS) :].max() > _STRIPED * rings[0].mean():
                 found.add("striped")

@@ -23,6 +23,10 @@ from patchpca.precision import LARGEST_VALUE, no_autocast
 _NO_CHROMA = -17
 # Channels are mixed in float32, where one that is far from zero in its own σ would drown the rest.
 _FINEST_NOISE = 2e-5
+# Beside a pixel whose logarithm is this far above the detail's, no noise can be seen. It is a hole.
+_WILDEST = 38
+# Less noise than this share of the typical detail is none, so that drawings come back exactly.
+_NEGLIGIBLE = 0.006
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
@@ -82,6 +86,12 @@ def _of_any_range(blocks: Tensor) -> PlaneNoise:
 
 def _of_blocks(blocks: Tensor) -> PlaneNoise:
     channels, summary, kept = blocks.shape[1], _summarised(blocks), 1.0
+    if len(summary.values):
+        reach, level = np.abs(summary.values).max(), summary.levels.max().item() / 2
+        if math.log(reach) - level > _WILDEST:
+            wild = (blocks.abs().log() - level > _WILDEST).any(1, keepdim=True)
+            blocks = blocks.masked_fill(wild, torch.nan)
+            summary = _summarised(blocks)
     if len(summary.values) < len(blocks) / 2:
         blocks, kept = _with_scattered_holes_filled(blocks)
         summary = _summarised(blocks) if kept < 1 else summary
@@ -93,6 +103,8 @@ def _of_blocks(blocks: Tensor) -> PlaneNoise:
             return grey
         return replace(grey, spectrum=np.pad(channels * grey.spectrum, ((0, channels - 1), (0, 0))))
     noise = _described(summary)
+    if noise.sigma < _NEGLIGIBLE * math.exp(summary.levels.max().item() / 2):
+        return PlaneNoise(0.0)
     # Filled pixels carry hardly any noise of their own.
     return replace(noise, sigma=noise.sigma / math.sqrt(kept))
 

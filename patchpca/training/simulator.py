@@ -79,6 +79,12 @@ class Simulator:
             across = chance.uniform(0.35, 1.1)
             down = across * chance.pick({0: 1, 1: 3})
             counts, clean = blurred(counts, down, across), blurred(clean, down, across)
+        elif chance.happens(0.25):  # one colour of a mosaic sensor, with the gaps interpolated
+            mask = bayer_masks(chance, side, side)[chance.below(3)]
+            radius = chance.uniform(0.55, 1)
+            counts, clean = (
+                blurred(x * mask, radius) / blurred(mask[None], radius) for x in (counts, clean)
+            )
         noisy = counts / scale
         if self.channels == 1 and chance.happens(0.3):
             top = float(noisy.flatten()[::7].quantile(0.9995)) * chance.log_uniform(0.8, 3) + 1e-4
@@ -227,8 +233,8 @@ class Simulator:
 KINDS = {
     "clean": (20, 20),
     "white": (23, 20),
-    "photon": (25, 7),
-    "correlated": (7, 5),
+    "photon": (30, 7),
+    "correlated": (9, 5),
     "scan_lines": (6, 3),
     "speckle": (2, 1),
     "jpeg": (4, 4),

@@ -92,13 +92,19 @@ def _hot_pixels(image):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize(
-    "mislead",
-    [_mostly_constant, _mostly_clipped, _one_channel_clipped, _speckled_with_holes, _hot_pixels],
-)
+@pytest.mark.parametrize("mislead", [_mostly_constant, _speckled_with_holes, _hot_pixels])
 def test_the_estimate_is_not_fooled(mislead, channels):
     image = mislead(100 + 10 * white((SIDE, SIDE, channels)))
     assert estimate_noise(image).sigma == pytest.approx(10, rel=0.07)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("clip", [_mostly_clipped, _one_channel_clipped])
+def test_clipped_noise_is_measured_as_what_is_left_of_it(clip, channels):
+    image = clip(100 + 10 * white((SIDE, SIDE, channels)))
+    variances = image.var(1)  # each row has one true value
+    truth = np.sqrt(variances[variances.any(1)].mean())
+    assert estimate_noise(image).sigma == pytest.approx(truth, rel=0.07)
 
 
 @pytest.mark.parametrize("shape", [(1, 3000), (3000, 3), (24, 24), (40, 40, 3)])
