@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from patchpca.arrays.inference import Settings
-from patchpca.noise.sampling import MOST_BLOCKS
 from patchpca.stacks import samples, spectra, volumes
 from patchpca.stacks.stack import Stack, Target
 
@@ -27,7 +26,7 @@ def read(
     """The stack's `Reading`, which is a lazy one if `call` is `dask.delayed`."""
     layers, _, *size = stack.pixels.shape
     if kind == "spectra":
-        return call(_read_bands)(*samples.mosaics_of(stack, MOST_BLOCKS)[:2], size, given)
+        return call(_read_bands)(*spectra.mosaics_of(stack)[:2], size, given)
     groups = []
     for start in range(0, layers, samples.GROUP):
         part = slice(max(start - 1, 0), start + samples.GROUP)

@@ -89,7 +89,7 @@ def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
 def _finest(blocks: Tensor) -> Tensor:
     """The diagonal detail of each 2×2 square, which has the variance of white noise."""
     rows = blocks[..., ::2, :] - blocks[..., 1::2, :]
-    return (rows[..., ::2] - rows[..., 1::2]).flatten(2).double() / 2
+    return (rows[..., ::2] - rows[..., 1::2]).flatten(2) / 2
 
 
 def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
@@ -139,7 +139,7 @@ def edge_pairs(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """
     rows = blocks[..., ::2, :] + blocks[..., 1::2, :]
     squares = rows[..., ::2] + rows[..., 1::2]
-    steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0).double()
+    steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0)
     steps /= steps.abs().amax().clamp_min(torch.finfo(steps.dtype).tiny)
     return steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.arrays import inference
@@ -17,6 +18,7 @@ from patchpca.arrays.inference import Settings
 from patchpca.arrays.tiling import CPU_TILE
 from patchpca.geometry import Span
 from patchpca.noise.bands import total_variance
+from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
 from patchpca.precision import float64_device
 from patchpca.stacks import samples
 from patchpca.stacks.stack import (
@@ -36,11 +38,20 @@ TILE, SHORTEST_SIDE = 2**24, 256  # numbers in a tile, and pixels along it, with
 # more than this multiple of the σ that the band shows alone.
 _MANY_BANDS, _UNPREDICTED = 12, 1.25
 _PIXELS_A_BAND = 8  # that such a prediction needs
+_FEWEST_ALONG = 4  # blocks along a side, below which its last pixels are too many to leave out
 
 
 class Components(NamedTuple):
     axes: Tensor  # (bands, bands), orthonormal rows, for bands that are divided by their `scales`
     scales: Tensor  # (bands,), each one's σ
+
+
+def mosaics_of(stack: Stack) -> Stack:
+    """The components improve with every pixel, so a small cube is its own sample."""
+    down, across = (size // BLOCK for size in stack.pixels.shape[2:])
+    if min(down, across) < _FEWEST_ALONG or down * across > MOST_BLOCKS:
+        return samples.mosaics_of(stack, MOST_BLOCKS)
+    return stack.part(slice(None), slice(down * BLOCK), slice(across * BLOCK))
 
 
 def _details(blocks: Tensor) -> Tensor:
@@ -91,8 +102,11 @@ def components_of(blocks: Tensor, noises: np.ndarray) -> Components:
     for _ in range(len(noises).bit_length()):  # through one another, too
         related = related.float() @ related.float() > 0
 
-    details = _details(blocks)
-    covariance = details @ details.T / details.shape[1]
+    pixels = blocks.double() - blocks.flatten(1).nanmean(1)[:, None, None, None, None]
+    pixels.nan_to_num_(0, 0, 0)
+    # What neighbouring pixels have in common counts extra, since it holds no noise.
+    smooth = F.avg_pool2d(pixels.flatten(0, 1), 3, 1, 1).view(pixels.shape).lerp_(pixels, 0.25)
+    covariance = pixels.flatten(1) @ smooth.flatten(1).T
     axes = torch.zeros_like(covariance)
     for family in related.unique(dim=0):
         bands = family.nonzero()

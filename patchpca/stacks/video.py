@@ -15,21 +15,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchpca.array_types import Array
 from patchpca.arrays.inference import Settings
 from patchpca.arrays.tiling import CPU_TILE
 from patchpca.dct import dct_matrix
 from patchpca.noise.description import PlaneNoise
 from patchpca.stacks import samples
-from patchpca.stacks.motion import Motion, blurred, resized, sketch_of
+from patchpca.stacks.motion import Motion, interleaved, local_distance, resized, sketch_of, spread
 from patchpca.stacks.stack import Shown, Stack, Target, cut, strengthened, units_for
 
 WINDOW = 8  # frames
 _SMOOTHED = 0.95  # the share of the noise's deviation that is left after interpolation
 _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of frames
-# A draft stands out where its squared distance from the window's mean, over this side, passes the
-# usual distance in the window by this share of the noise's variance.
-_STANDING_SIDE, _STANDING_OUT = 5, 0.3
-_MIXED_AT_ONCE = 2**16
+# A draft stands out where its squared distance from the window's mean passes the usual distance in
+# the window by this share of the noise's variance.
+_STANDING_OUT = 0.3
+_SAMPLED_BLOCKS = 64  # from which cuts are found
+_MIXED_AT_ONCE = 2**14
 
 
 class _Effort(NamedTuple):
@@ -47,34 +49,33 @@ _EFFORTS = {
 }
 
 
-def _interleaved(planar: Tensor) -> np.ndarray:
-    """(c, H, W) as (H, W, c), which is what OpenCV moves quickly."""
-    return torch.stack(planar.unbind(), 2).numpy()
-
-
 class _Frame:
+    """Its images are float32 (H, W, c), which is what OpenCV moves quickly."""
+
     def __init__(
-        self, layer: Stack, noise: PlaneNoise, out: Tensor | None, settings: Settings
+        self, layer: Stack, noise: PlaneNoise, out: Array | None, settings: Settings
     ) -> None:
-        self.layer, self.given, self.out, self.settings = layer, noise, out, settings
-        self.noise = strengthened(noise, settings)
-        self.blocks = samples.blocks_of(samples.mosaics_of(layer))
+        self.given, self.out, self.settings = noise, out, settings
+        self.noise, self.layer = (
+            strengthened(noise, settings),
+            layer.as_tensors(torch.device("cpu")),
+        )
+        self.blocks = _sample(self.layer)
         self.follows = False  # whether it is denoised together with the frame before
-        self.change: Tensor | None = None  # the windows' weighted changes to the draft
-        self.weight = np.full((1, 1), _DRAFT_WEIGHT, np.float32)
+        self.change: np.ndarray | None = None  # the windows' weighted changes to the draft
 
     def make_draft(self, like: "_Frame | None") -> None:
         """In the units of the frame that it is `like`, if any."""
         own = units_for(self.layer, self.noise.sigma or 1, self.settings)
-        self.shown: Shown = Shown(
-            self.layer, [self.noise], own if like is None else like.shown.units, self.settings
-        )
+        units = own if like is None else like.shown.units
+        self.shown: Shown = Shown(self.layer, [self.noise], units, self.settings)
         x = self.shown.pixels()
         variance = self.shown.variance(x)
         quality = _EFFORTS[self.settings.quality].draft
-        self.draft = _interleaved(self.denoised(x, variance.sqrt(), quality)[0])
+        self.draft = interleaved(self.denoised(x, variance.sqrt(), quality)[0].numpy())
         self.sketch = sketch_of(self.draft)
         self.variance = resized(variance[0, 0].numpy(), self.sketch)
+        self.weight = np.full_like(self.sketch, _DRAFT_WEIGHT)
 
     def denoised(self, x: Tensor, sigma: Tensor, quality: str) -> Tensor:
         """Planes (N, c, H, W) whose noise has the shape of this frame's."""
@@ -84,12 +85,9 @@ class _Frame:
         return model.on_pixels(x.to(settings.device), sigma, shape, None)[1].cpu()
 
     def add(self, change: np.ndarray, weight: np.ndarray) -> None:
-        self.weight = self.weight + weight
-        weights = torch.from_numpy(resized(weight, change))
-        planar = torch.from_numpy(change).permute(2, 0, 1)
-        if self.change is None:
-            self.change = torch.zeros(planar.shape)
-        self.change.addcmul_(planar, weights)
+        self.weight += weight
+        change *= spread(weight, change)
+        self.change = change if self.change is None else np.add(self.change, change, out=change)
 
     def write(self) -> None:
         if self.out is None:
@@ -98,13 +96,25 @@ class _Frame:
         if self.change is None:
             result = self.denoised(x, self.shown.variance(x).sqrt(), self.settings.quality)
         else:
-            change = self.change.div_(torch.from_numpy(resized(self.weight, self.draft)))
+            self.change /= spread(self.weight, self.change)
+            result = x.new_empty(x.shape)
+            change = result.copy_(_planar(self.change))[0]
             # The draft has the frame's total, and motion would shift a little of it.
             sizes = change.abs()
             excess = change.sum((1, 2), keepdim=True) / sizes.sum((1, 2), keepdim=True)
-            change.addcmul_(sizes, excess.nan_to_num_(), value=-1)
-            result = change.add_(torch.from_numpy(self.draft).permute(2, 0, 1))[None]
+            change.addcmul_(sizes, excess.nan_to_num_(), value=-1).add_(_planar(self.draft))
         self.shown.write(x, result, Target(self.out, tuple(slice(0, n) for n in x[:, 0].shape)))
+
+
+def _planar(images: np.ndarray) -> Tensor:
+    return torch.from_numpy(images).movedim(-1, -3)
+
+
+def _sample(layer: Stack) -> Tensor:
+    arrays = Stack(
+        *(one if one is None or one.dtype == torch.bfloat16 else one.numpy() for one in layer[:2])
+    )
+    return samples.blocks_of(samples.mosaics_of(arrays, _SAMPLED_BLOCKS))
 
 
 class Film:
@@ -118,9 +128,9 @@ class Film:
         self._beyond = 0  # frames by which the window reaches past the last one
 
     @torch.no_grad()
-    def add(self, layer: Stack, noise: PlaneNoise, out: Tensor | None) -> None:
+    def add(self, layer: Stack, noise: PlaneNoise, out: Array | None) -> None:
         """`layer` holds one frame. `out` (1, c, H, W) is None if only its neighbours are wanted."""
-        frame = _Frame(layer.as_tensors(torch.device("cpu")), noise, out, self.settings)
+        frame = _Frame(layer, noise, out, self.settings)
         if not self.frames:
             frame.make_draft(None)
         else:
@@ -153,64 +163,59 @@ class Film:
 
 def _related_by_motion(last: _Frame, frame: _Frame) -> bool:
     (moved,) = Motion(last.sketch, frame.sketch, False).aligned(frame.draft)
-    pair = np.stack([last.draft, moved]).transpose(0, 3, 1, 2)
-    return samples.are_related(samples.blocks_of(samples.mosaics_of(Stack(pair))))[0]
+    return samples.are_related(_sample(Stack(_planar(np.stack([last.draft, moved])))))[0]
 
 
 def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     middle = frames[len(frames) // 2]
-    motions = [
-        None if frame is middle else Motion(middle.sketch, frame.sketch, effort.has_fine_motion)
-        for frame in frames
-    ]
-    height, width, channels = middle.draft.shape
-    noisy, drafts = torch.empty(2, len(frames), channels, height, width)
+    motions = [Motion(middle.sketch, frame.sketch, effort.has_fine_motion) for frame in frames]
+    slab, drafts = np.empty((len(frames), *middle.draft.shape), np.float32), []
     variance = np.zeros_like(middle.variance)
-    for index, (frame, motion) in enumerate(zip(frames, motions, strict=True)):
-        images = [_interleaved(frame.shown.pixels()[0]), frame.draft]
-        images = images if motion is None else motion.aligned(*images)
-        for slab, image in zip((noisy, drafts), images, strict=True):
-            slab[index] = torch.from_numpy(image).permute(2, 0, 1)
-        variance += frame.variance if motion is None else motion.aligned_sketch(frame.variance)
-    variance = torch.from_numpy(resized(variance / len(frames), middle.draft))
+    for plane, frame, motion in zip(slab, frames, motions, strict=True):
+        noisy = interleaved(frame.shown.pixels()[0].numpy())
+        plane[:], draft = motion.aligned(noisy, frame.draft)
+        drafts.append(draft)
+        variance += motion.aligned_sketch(frame.variance) / len(frames)
+    trusts = _set_aside_what_stands_out(slab, drafts, variance)
 
-    trust = _set_aside_what_stands_out(noisy, drafts, variance)
     waves = torch.from_numpy(dct_matrix(len(frames))).float()
-    _mix(waves, noisy)
-    sigma = _SMOOTHED * variance.sqrt()[None, None]
-    noisy[:1] = middle.denoised(noisy[:1], sigma, effort.mean)
-    for planes in cut(slice(1, len(frames)), CPU_TILE // (height * width) + 1):
-        noisy[planes] = middle.denoised(noisy[planes], sigma, effort.changes)
-    _mix(waves.T, noisy)
+    sigma = _SMOOTHED * torch.from_numpy(resized(np.sqrt(variance), middle.draft))[None, None]
+    _mix(waves, slab)
+    # Each plane's memory is used again for its result, in which the channels lie apart.
+    planes = _planar(slab)
+    results = torch.from_numpy(slab).view(planes.shape)
+    results[:1] = middle.denoised(planes[:1], sigma, effort.mean)
+    for some in cut(slice(1, len(frames)), CPU_TILE // sigma.numel() + 1):
+        results[some] = middle.denoised(planes[some], sigma, effort.changes)
+    _mix(waves.T, slab)
 
-    for frame, motion, planar in zip(frames, motions, noisy.sub_(drafts).mul_(trust), strict=True):
-        change, shown = _interleaved(planar), np.ones_like(frame.sketch)
-        if motion is not None:
-            change, shown = motion.returned(change)
+    for frame, motion, result in zip(frames, motions, results.numpy(), strict=True):
+        change, shown = motion.returned(interleaved(result) - drafts.pop(0), trusts.pop(0))
         frame.add(change, len(frames) * shown)
 
 
-def _set_aside_what_stands_out(noisy: Tensor, drafts: Tensor, variance: Tensor) -> Tensor:
-    """Take what only one frame shows out of both, so that it leaves no ghost in the others.
+def _set_aside_what_stands_out(
+    slab: np.ndarray, drafts: list[np.ndarray], variance: np.ndarray
+) -> list[np.ndarray]:
+    """Take what only one frame shows out of it and its draft, so that it leaves no ghost.
 
-    Returns (frames, 1, H, W), which falls from 1 to 0 at those places.
+    Returns an image of a sketch's size for each frame, which falls from 1 to 0 at those places.
     """
-    mean, distances = drafts.mean(0), torch.empty_like(drafts[:, 0])
-    for draft, distance in zip(drafts, distances, strict=True):
-        squares = (draft - mean).square_().mean(0)
-        distance.copy_(torch.from_numpy(blurred(squares.numpy(), _STANDING_SIDE)))
-    usual = distances.mean(0).add_(variance, alpha=_STANDING_OUT).clamp_min_(1e-30)
-    shares = distances.div_(usual).sub_(1).clamp_(0, 1)
-    for frame, draft, share in zip(noisy, drafts, shares, strict=True):
-        own = (draft - mean).mul_(share)
-        frame -= own
-        draft -= own
-    return shares.neg_().add_(1)[:, None]
+    mean = sum(drafts[1:], drafts[0]) / len(drafts)
+    distances = [local_distance(draft, mean, variance) for draft in drafts]
+    usual = np.maximum(np.mean(distances, 0) + _STANDING_OUT * variance, 1e-30)
+    shares = [np.minimum(distance, 2 * usual) / usual - 1 for distance in distances]
+    for index, share in enumerate(shares):
+        if np.maximum(share, 0, out=share).any():
+            own = (drafts[index] - mean) * spread(share, mean)
+            slab[index] -= own
+            drafts[index] = drafts[index] - own
+    return [1 - share for share in shares]
 
 
-def _mix(matrix: Tensor, slab: Tensor) -> None:
+def _mix(matrix: Tensor, slab: np.ndarray) -> None:
     """Multiply along the frames, in place."""
-    for part in slab.flatten(1).split(_MIXED_AT_ONCE, 1):
+    for part in torch.from_numpy(slab).flatten(1).split(_MIXED_AT_ONCE, 1):
         part.copy_(matrix @ part)
 
 
