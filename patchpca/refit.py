@@ -1,6 +1,7 @@
 """Fits the shipped models from a folder of photos: `python -m patchpca.refit PHOTOS [NAME ...]`."""
 
 import argparse
+import math
 import time
 from collections.abc import Iterator
 from functools import lru_cache
@@ -18,12 +19,14 @@ from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
 from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
 from patchpca.training.filters import luma
 from patchpca.training.recipe import Recipe
+from patchpca.training.stacks import VOLUME_STEPS, fit_volume_model
 
 _PARTS = (*QUALITIES, "noise")
 NAMES = (
     *SHIPPED_PRIORS,
     *(f"{kind}-{part}" for kind in SHIPPED_MODELS for part in _PARTS),
     "rgb-tone",
+    "volume",
 )
 
 
@@ -55,7 +58,7 @@ def fit_sd_vae(photos: list[Tensor], device: str) -> PatchPCA:
 
 class Refit:
     def __init__(self, photos: list[Tensor], device: str, effort: float) -> None:
-        self.photos, self.device = photos, device
+        self.photos, self.device, self.effort = photos, device, effort
         # Only the last is kept, since each holds gigabytes of examples.
         self.recipe = lru_cache(1)(lambda channels: Recipe(photos, channels, effort))
 
@@ -63,6 +66,8 @@ class Refit:
         kind, _, part = name.partition("-")
         if name == "sd-vae":
             fit_sd_vae(self.photos, self.device).save(path)
+        elif name == "volume":
+            fit_volume_model(self.photos, math.ceil(VOLUME_STEPS * self.effort)).save(path)
         elif not part:
             photos = list(map(luma, self.photos)) if kind == "gray" else self.photos
             PatchPCA.fit(thumbnails(photos), 15, value_range=(-1, 1)).save(path)

@@ -3,6 +3,9 @@
 Images are float32 (H, W, c). Motion, and whatever else varies slowly, is kept at half their size.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 try:
@@ -14,7 +17,10 @@ _SMALLEST_SIDE = 48  # that the search is given, since its pyramid needs some le
 _CONTRAST = 44  # grey levels for one standard deviation
 _REFINEMENTS = 3
 # Motion has to fit better than no motion does, by this factor and over this area.
-_STILL_BIAS, _COMPARED = 1.05, (11, 11)
+_STILL_BIAS, _COMPARED = 1.12, (9, 9)
+_LEFT_OVER = (
+    0.06  # the share of σ that denoising leaves in flat parts, which is not worth following
+)
 _ROUND_TRIP = 0.4  # how far from its start a place may end up, when it is moved there and back
 
 
@@ -44,14 +50,21 @@ def local_distance(image: np.ndarray, other: np.ndarray, like: np.ndarray) -> np
     return cv2.GaussianBlur(_grey(np.square(difference, out=difference), like), (3, 3), 0)
 
 
-def sketch_of(frame: np.ndarray) -> np.ndarray:
+class Sketch(NamedTuple):
     """A denoised frame in grey, at half size, with a standard brightness and contrast."""
+
+    grey: np.ndarray
+    sigma: float  # of the noise that the frame had, in these units
+
+
+def sketch_of(frame: np.ndarray, sigma: float) -> Sketch:
     grey = _grey(frame, frame[::2, ::2])
     mean, deviation = (value.item() for value in cv2.meanStdDev(grey))
-    return (grey - mean) * (_CONTRAST / (deviation or 1))
+    contrast = _CONTRAST / (math.hypot(deviation, sigma) or 1)
+    return Sketch((grey - mean) * contrast, sigma * contrast)
 
 
-def _flow(reference: np.ndarray, other: np.ndarray, is_fine: bool) -> np.ndarray:
+def _flow(reference: np.ndarray, other: np.ndarray, sigma: float, is_fine: bool) -> np.ndarray:
     height, width = reference.shape
     search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
     search.setFinestScale(0 if is_fine else 1)
@@ -68,15 +81,17 @@ def _flow(reference: np.ndarray, other: np.ndarray, is_fine: bool) -> np.ndarray
     moved, still = (
         cv2.blur(np.square(one - reference), _COMPARED) for one in (_sampled(other, flow), other)
     )
-    return cv2.copyTo(flow, (_STILL_BIAS * moved < still).view(np.uint8))
+    moves = _STILL_BIAS * moved + (_LEFT_OVER * sigma) ** 2 < still
+    return cv2.copyTo(flow, moves.view(np.uint8))
 
 
 class Motion:
     """Where each pixel of a reference frame lies in another."""
 
-    def __init__(self, reference: np.ndarray, other: np.ndarray, is_fine: bool) -> None:
-        """Takes the frames' sketches. A fine search is three times as slow."""
-        self.flow = None if other is reference else _flow(reference, other, is_fine)
+    def __init__(self, reference: Sketch, other: Sketch, is_fine: bool) -> None:
+        """A fine search is three times as slow."""
+        flow = None if other is reference else _flow(reference.grey, *other, is_fine)
+        self.flow = flow if flow is not None and flow.any() else None
 
     def aligned(self, *images: np.ndarray) -> list[np.ndarray]:
         """The other frame's images, as the reference would show them."""

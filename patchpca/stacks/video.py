@@ -6,6 +6,7 @@ planes. The model for pictures denoises each plane, and what that changes in the
 back along the motion. Where no window shows a place, the draft stands.
 """
 
+import math
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
@@ -73,9 +74,9 @@ class _Frame:
         variance = self.shown.variance(x)
         quality = _EFFORTS[self.settings.quality].draft
         self.draft = interleaved(self.denoised(x, variance.sqrt(), quality)[0].numpy())
-        self.sketch = sketch_of(self.draft)
-        self.variance = resized(variance[0, 0].numpy(), self.sketch)
-        self.weight = np.full_like(self.sketch, _DRAFT_WEIGHT)
+        self.sketch = sketch_of(self.draft, math.sqrt(variance[..., ::8, ::8].median()))
+        self.variance = resized(variance[0, 0].numpy(), self.sketch.grey)
+        self.weight = np.full_like(self.variance, _DRAFT_WEIGHT)
 
     def denoised(self, x: Tensor, sigma: Tensor, quality: str) -> Tensor:
         """Planes (N, c, H, W) whose noise has the shape of this frame's."""

@@ -16,7 +16,7 @@ from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.undershoots import UNDERSHOOT_REACH
 from patchpca.geometry import Span
-from patchpca.models import conditioning, storage
+from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.noise.bands import band_shares, colour_axes
@@ -26,7 +26,7 @@ from patchpca.ops.backends import Fusion, Levels
 from patchpca.precision import float64_device
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 from patchpca.rules.separable import mirrored
-from patchpca.stacks.slabs import CUTS, PASSES, SLAB, halo_of
+from patchpca.stacks.slabs import CUTS, PASSES, SLAB, VOLUME_MODEL, halo_of
 from patchpca.stacks.stack import (
     FILL_DEPTH,
     Shown,
@@ -45,7 +45,7 @@ TILE, TILE_DEPTH = 2**23, 128
 
 @cache
 def _passes(device: torch.device) -> list[Pass]:
-    return list(AdaptivePatchPCA.load(storage.SHIPPED / "volume.safetensors").to(device).passes())
+    return list(AdaptivePatchPCA.load(VOLUME_MODEL).to(device).passes())
 
 
 @cache

@@ -116,6 +116,8 @@ def _chosen(operator: str) -> list[Case]:
             Case(operator, (2, 1, 18, 71), 8, 0, sigma="map", weights="random"),
             Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
             Case(operator, (1, 5, 6, 7), 8, 4, sigma="map", weights="random"),
+            Case(operator, (2, 4, 9, 14), 8, 4, sigma="map"),  # the slabs of a volume
+            Case(operator, (3, 4, 75, 139), 8, 0, sigma="map", weights="random", slow=True),
             Case(operator, (2, 16, 41, 263), 8, 0, sigma="map", weights="random", slow=True),
             Case(operator, (2, 3, 251, 423), 8, 0, sigma="map", slow=True),
             Case(operator, (1, 1, 211, 773), 8, 0, weights="random", slow=True),

@@ -5,7 +5,9 @@ import torch
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.fixed import PatchPCA
+from patchpca.models.storage import Source
 from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.stacks.slabs import SLAB, VOLUME_MODEL
 
 Model = PatchPCA | AdaptivePatchPCA
 
@@ -37,7 +39,8 @@ def separable_model(channels: int, stride: int, weights: str) -> AdaptivePatchPC
     can hide a wrong index that random ones show. Random ones also get every kind of pass.
     """
     if weights == "shipped":
-        passes = list(AdaptivePatchPCA.load("rgb" if channels == 3 else "gray").passes())
+        source: Source = VOLUME_MODEL if channels == SLAB else "rgb" if channels == 3 else "gray"
+        passes = list(AdaptivePatchPCA.load(source).passes())
     else:
         generator = torch.Generator().manual_seed(0)
         grids = Grid(4, 4, (1, 0)), Grid(2, 4, (0, 3)), Grid(1, 4, (2, 2)), Grid(1, 4, (3, 1))

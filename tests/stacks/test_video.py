@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from stack_cases import crop, gain, pan, rms, with_noise
+
+from patchpca import denoise
+from patchpca.stacks import denoise_frames
+
+pytest.importorskip("cv2")
+
+
+def both_ways(noisy):
+    channel_axis = -1 if noisy.ndim == 4 else None
+    return denoise(noisy, time_axis=0), denoise(noisy, channel_axis=channel_axis)
+
+
+def test_a_still_scene_does_not_flicker():
+    joint, alone = both_ways(with_noise(pan(16, 0, name="astronaut")))
+    assert rms(np.diff(joint, axis=0)) < rms(np.diff(alone, axis=0)) / 3
+
+
+def test_a_flat_scene_is_smoother_than_frame_by_frame():
+    joint, alone = both_ways(with_noise(np.full((12, 64, 64), 100, np.float32)))
+    assert joint.std() < alone.std()
+
+
+@pytest.mark.parametrize(("step", "least"), [(1, 2), (7, 1), (30, -0.15)])
+def test_motion_is_followed_or_does_no_harm(step, least):
+    clean = pan(9, step, 96)
+    assert gain(*both_ways(with_noise(clean)), clean) > least
+
+
+def test_a_cut_and_a_flash_leave_no_ghost():
+    clean = np.concatenate([pan(7, 1), pan(7, 1, name="astronaut")[..., 0]])
+    clean[3] = 1.5 * clean[3] + 40
+    noisy = with_noise(clean)
+    joint, alone = both_ways(noisy)
+    assert min(map(gain, joint, alone, clean)) > -0.1
+    np.testing.assert_allclose(joint.mean((1, 2)), noisy.mean((1, 2)), atol=0.1)
+
+
+@pytest.mark.parametrize(("peak", "width"), [(80, 1.5), (200, 1), (50, 4)])
+def test_a_spot_in_one_frame_keeps_its_brightness_and_leaves_no_ghost(peak, width):
+    line = np.exp(-0.5 * ((np.arange(64) - 20) / width) ** 2)
+    spot = (peak * np.outer(line, line)).astype(np.float32)
+    without = with_noise(np.stack([crop(20, 300)] * 12), 15)
+    noisy = without.copy()
+    noisy[5] += spot
+    shares = (denoise(noisy, time_axis=0) - denoise(without, time_axis=0)) * spot
+    shares = shares.sum((1, 2)) / np.square(spot).sum()
+    alone = ((denoise(noisy[5]) - denoise(without[5])) * spot).sum() / np.square(spot).sum()
+    assert shares[5] > alone - 0.08
+    assert np.abs(np.delete(shares, 5)).max() < 0.04
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [((), ">u2"), ((2,), "f4"), ((4,), "u1")])
+def test_a_stream_gives_what_the_array_does(channels, dtype):
+    clean = np.multiply.outer(pan(21, 1, 32), np.ones(channels, np.float32))
+    noisy = with_noise(clean).clip(0, 255).astype(dtype)
+    frames = list(denoise_frames(iter(noisy), quality="fast"))
+    assert frames[0].dtype == dtype
+    np.testing.assert_array_equal(frames, denoise(noisy, time_axis=0, quality="fast"))
+
+
+def test_a_stream_holds_few_frames_and_copies_them():
+    noisy, buffer, read = with_noise(pan(40, 1, 16)), np.empty((16, 16), np.float32), []
+
+    def frames():
+        for frame in noisy:
+            buffer[:] = frame
+            read.append(None)
+            yield buffer
+
+    wanted = denoise(noisy, 20, time_axis=0, quality="fast")
+    for done, frame in enumerate(denoise_frames(frames(), 20, quality="fast")):
+        assert len(read) - done <= 24
+        np.testing.assert_array_equal(frame, wanted[done])
+    assert done == 39
+
+
+def test_a_stream_may_be_empty_and_must_not_change_its_shape():
+    assert not list(denoise_frames([]))
+    with pytest.raises(ValueError, match="frame 1 is"):
+        list(denoise_frames([np.zeros((8, 8)), np.zeros((8, 9))]))

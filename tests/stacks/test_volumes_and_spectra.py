@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from scipy.ndimage import gaussian_filter
+from stack_cases import ALONG, cube, gain, rms, volume, with_noise
+
+from patchpca import denoise, estimate_noise
+from patchpca.stacks import spectra, volumes
+from patchpca.training.stacks import fit_volume_model
+
+
+@pytest.mark.parametrize("quality", ["fast", "balanced", "best"])
+@pytest.mark.parametrize("shape", [(90, 8, 9), (6, 101, 9), (6, 9, 131)])
+def test_tiles_of_a_volume_leave_no_seams(quality, shape, monkeypatch):
+    noisy = with_noise(volume(shape))
+    whole = denoise(noisy, 20, z_axis=0, quality=quality)
+    monkeypatch.setattr(volumes, "TILE_DEPTH", 45)
+    monkeypatch.setattr(volumes, "TILE", 6 * 45**2)
+    np.testing.assert_allclose(denoise(noisy, 20, z_axis=0, quality=quality), whole, atol=2e-4)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4, 5, 7])
+def test_a_thin_volume_is_no_worse_than_its_slices(depth):
+    noisy = with_noise(clean := volume((12, 64, 64))[:depth])
+    assert gain(denoise(noisy, 20, z_axis=0), denoise(noisy, 20, channel_axis=None), clean) > -0.1
+
+
+def test_noise_that_is_correlated_within_the_slices():
+    noise = gaussian_filter(with_noise(0 * (clean := volume((16, 64, 64)))), 0.8, axes=(1, 2))
+    noisy = clean + 2 * noise
+    assert gain(denoise(noisy, z_axis=0), denoise(noisy, channel_axis=None), clean) > 1
+
+
+def test_the_reference_backend_agrees():
+    noisy = with_noise(volume((6, 14, 17)))
+    wanted = denoise(noisy, 20, z_axis=0, backend="reference")
+    np.testing.assert_allclose(denoise(noisy, 20, z_axis=0), wanted, atol=2e-3)
+
+
+def test_a_short_fit_of_the_volume_model_denoises():
+    photo = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0))
+    slab = torch.from_numpy(with_noise(np.zeros((1, 4, 32, 32), np.float32), 1))
+    assert fit_volume_model([photo], steps=2)(slab, 1.0).std() < 0.6
+
+
+def test_each_band_has_its_own_noise():
+    sigma = np.geomspace(3, 40, 16)[np.random.default_rng(0).permutation(16)]
+    noisy = with_noise(clean := cube(), sigma[:, None, None])
+    found = [one.sigma for one in estimate_noise(noisy, **ALONG["spectra"]).planes]
+    np.testing.assert_allclose(found, sigma, rtol=0.25)
+    result, alone = denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None)
+    assert min(map(gain, result, alone, clean)) > -0.1 and gain(result, alone, clean) > 4
+
+
+def test_a_small_object_keeps_a_spectrum_of_its_own():
+    clean = cube(24)
+    odd = 80 * (-1) ** np.arange(24)
+    clean[:, 30:32, 30:32] += odd[:, None, None]
+    result = denoise(with_noise(clean, 10), **ALONG["spectra"])
+    assert rms((result - clean)[:, 30:32, 30:32]) < 10
+
+
+def test_bands_are_last_in_numpy_and_first_in_torch():
+    noisy = with_noise(cube(6, 32))
+    wanted = denoise(torch.from_numpy(noisy), 20, color="spectral")
+    result = denoise(noisy.transpose(1, 2, 0), 20, color="spectral")
+    np.testing.assert_allclose(result.transpose(2, 0, 1), wanted, atol=1e-3)
+
+
+def test_tiles_of_a_cube_leave_no_seams(monkeypatch):
+    noisy = with_noise(volume((5, 16, 330)))
+    whole = denoise(noisy, 20, quality="fast", **ALONG["spectra"])
+    monkeypatch.setattr(spectra, "TILE", 1)
+    monkeypatch.setattr(spectra, "SHORTEST_SIDE", 120)
+    tiled = denoise(noisy, 20, quality="fast", **ALONG["spectra"])
+    np.testing.assert_allclose(tiled, whole, atol=2e-3)
