@@ -21,6 +21,7 @@ _STILL_BIAS, _COMPARED = 1.12, (9, 9)
 _LEFT_OVER = (
     0.06  # the share of σ that denoising leaves in flat parts, which is not worth following
 )
+_FAINT_AREA = (7, 7)
 _ROUND_TRIP = 0.4  # how far from its start a place may end up, when it is moved there and back
 
 
@@ -37,6 +38,14 @@ def resized(plane: np.ndarray, like: np.ndarray) -> np.ndarray:
 def spread(plane: np.ndarray, like: np.ndarray) -> np.ndarray:
     """A plane of half the size as an image of the shape of `like`."""
     return cv2.merge([resized(plane, like)] * like.shape[2]).reshape(like.shape)
+
+
+def fade_faint_parts(plane: np.ndarray, variance: np.ndarray) -> None:
+    """Bring `plane` (c, H, W) towards 0 wherever its mean square is less than `variance`."""
+    energy = resized(np.einsum("chw,chw->hw", plane, plane), variance)
+    energy = np.maximum(cv2.blur(energy, _FAINT_AREA), 1e-30)
+    share = np.square(energy / (energy + len(plane) / 2 * variance))
+    plane *= resized(share, plane[0])
 
 
 def _grey(image: np.ndarray, like: np.ndarray) -> np.ndarray:

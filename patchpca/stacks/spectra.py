@@ -37,6 +37,7 @@ TILE, SHORTEST_SIDE = 2**24, 256  # numbers in a tile, and pixels along it, with
 # With this many bands, the others predict all of one but its noise, unless what they leave is
 # more than this multiple of the σ that the band shows alone.
 _MANY_BANDS, _UNPREDICTED = 12, 1.25
+_SHARED = 0.75  # if they leave less than this multiple, they have some of its noise too
 _PIXELS_A_BAND = 8  # that such a prediction needs
 _FEWEST_ALONG = 4  # blocks along a side, below which its last pixels are too many to leave out
 
@@ -44,6 +45,7 @@ _FEWEST_ALONG = 4  # blocks along a side, below which its last pixels are too ma
 class Components(NamedTuple):
     axes: Tensor  # (bands, bands), orthonormal rows, for bands that are divided by their `scales`
     scales: Tensor  # (bands,), each one's σ
+    levels: Tensor  # (bands,), which multiply each axis's noise: 1, unless the bands share noise
 
 
 def mosaics_of(stack: Stack) -> Stack:
@@ -79,8 +81,7 @@ def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
     covariance = details @ details.T / details.shape[1] + 1e-6 * torch.eye(len(noisy))
     left = (count / (count - len(noisy)) / torch.linalg.inv(covariance).diagonal()).sqrt()
     for band, ratio in zip(noisy, left.tolist(), strict=True):
-        # Next to nothing is left of a band that repeats others, along with their noise.
-        if 0.01 < ratio < (_UNPREDICTED if len(noisy) >= _MANY_BANDS else 1):
+        if _SHARED < ratio < (_UNPREDICTED if len(noisy) >= _MANY_BANDS else 1):
             noise = noises[band]
             spectrum = noise.spectrum / total_variance(torch.from_numpy(noise.spectrum)).item()
             noises[band] = replace(noise, sigma=noise.sigma * ratio, spectrum=spectrum)
@@ -107,11 +108,22 @@ def components_of(blocks: Tensor, noises: np.ndarray) -> Components:
     # What neighbouring pixels have in common counts extra, since it holds no noise.
     smooth = F.avg_pool2d(pixels.flatten(0, 1), 3, 1, 1).view(pixels.shape).lerp_(pixels, 0.25)
     covariance = pixels.flatten(1) @ smooth.flatten(1).T
-    axes = torch.zeros_like(covariance)
+    axes, levels = torch.zeros_like(covariance), torch.ones(len(noises))
     for family in related.unique(dim=0):
         bands = family.nonzero()
         axes[bands, bands.T] = torch.linalg.eigh(covariance[bands, bands.T])[1].T
-    return Components(axes.float(), scales)
+        if len(bands) > 1 and all(noise.spectrum is not None for noise in noises[family.numpy()]):
+            levels[family] = _levels_of(torch.tensordot(axes[family], pixels, 1))
+    return Components(axes.float(), scales, levels)
+
+
+def _levels_of(components: Tensor) -> Tensor:
+    """Their noise is estimated anew if one of them varies less than independent noise would."""
+    count, pixels = len(components), components[0].numel()
+    chance = max(1 - math.sqrt(2 * count / pixels), 0)
+    if _details(components).std(1).min() >= _SHARED * chance:
+        return torch.ones(count)
+    return torch.tensor([samples.estimate_from(one[None], (pixels,)).sigma for one in components])
 
 
 def denoise(
@@ -152,6 +164,7 @@ def _denoise_tile(
     for some in cut(slice(0, len(axes)), CPU_TILE // whitened[0].numel() + 1):
         planes = torch.tensordot(axes[some], whitened, 1)
         sigma = torch.tensordot(axes[some].square(), variance, 1).sqrt_()
+        sigma *= components.levels[some, None, None, None].to(sigma)
         noise = planes - model.on_pixels(planes, sigma, shape, None)[1]
         removed.flatten(1).addmm_(axes[some].T, noise.flatten(1))
 

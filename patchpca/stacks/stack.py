@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from patchpca.models.base import Units
 from patchpca.noise.bands import white_spectrum
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.ops import fused
-from patchpca.resampling import levels_of, reduced, repeated
+from patchpca.resampling import repeated
 
 FILL_DEPTH = 16  # pixels, to which a hole's surroundings are spread into it
 
@@ -116,8 +116,9 @@ class Shown:
         for layers, noise in self._alike(slice(0, len(x))):
             level = x.new_full((), noise.sigma / self.units.scale)
             if noise.curve is not None:
-                knots = noise.curve.in_units(*self.units[:2]).knots().to(x)
-                level = level * levels_of(reduced(x[layers], CELL), knots)
+                knots = noise.curve.in_units(*self.units[:2]).knots().to(x).contiguous()
+                cells = fused.read_in(x[layers], CELL, curve=knots, backend=self.settings.backend)
+                level = level * cast(Tensor, cells.levels)
                 level = repeated(level, CELL, *x.shape[2:])
             if self.tile.sigma_map is not None:
                 own = self.tile.sigma_map[layers]

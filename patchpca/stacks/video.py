@@ -9,6 +9,7 @@ back along the motion. Where no window shows a place, the draft stands.
 import math
 from collections import deque
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,13 +21,16 @@ from patchpca.array_types import Array
 from patchpca.arrays.inference import Settings
 from patchpca.arrays.tiling import CPU_TILE
 from patchpca.dct import dct_matrix
+from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
 from patchpca.noise.description import PlaneNoise
 from patchpca.stacks import samples
-from patchpca.stacks.motion import Motion, interleaved, local_distance, resized, sketch_of, spread
+from patchpca.stacks.motion import Motion, fade_faint_parts, interleaved, local_distance, resized, sketch_of, spread
 from patchpca.stacks.stack import Shown, Stack, Target, cut, strengthened, units_for
 
 WINDOW = 8  # frames
 _SMOOTHED = 0.95  # the share of the noise's deviation that is left after interpolation
+# A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.
+_FAINT = 0.08
 _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of frames
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
@@ -50,6 +54,16 @@ _EFFORTS = {
 }
 
 
+@lru_cache(maxsize=16)
+def _model_for(noise: PlaneNoise, channels: int, settings: Settings) -> AdaptivePatchPCA:
+    """A shipped model, adapted to the shape of a noise that many frames share."""
+    model = shipped_model(channels, settings.quality, settings.backend, settings.device)
+    assert isinstance(model, AdaptivePatchPCA)
+    if (shape := noise.shape(channels, max(settings.chroma, 1))) is None:
+        return model
+    return AdaptivePatchPCA(model.passes_for(shape, torch.float32), settings.backend)
+
+
 class _Frame:
     """Its images are float32 (H, W, c), which is what OpenCV moves quickly."""
 
@@ -67,12 +81,14 @@ class _Frame:
 
     def make_draft(self, like: "_Frame | None") -> None:
         """In the units of the frame that it is `like`, if any."""
-        own = units_for(self.layer, self.noise.sigma or 1, self.settings)
-        units = own if like is None else like.shown.units
+        sigma = self.noise.sigma or 1
+        units = units_for(self.layer, sigma, self.settings) if like is None else like.shown.units
         self.shown: Shown = Shown(self.layer, [self.noise], units, self.settings)
         x = self.shown.pixels()
         variance = self.shown.variance(x)
-        quality = _EFFORTS[self.settings.quality].draft
+        # One channel costs less, and loses more by having fewer passes.
+        quality = self.settings.quality
+        quality = quality if x.shape[1] == 1 else _EFFORTS[quality].draft
         self.draft = interleaved(self.denoised(x, variance.sqrt(), quality)[0].numpy())
         self.sketch = sketch_of(self.draft, math.sqrt(variance[..., ::8, ::8].median()))
         self.variance = resized(variance[0, 0].numpy(), self.sketch.grey)
@@ -80,10 +96,8 @@ class _Frame:
 
     def denoised(self, x: Tensor, sigma: Tensor, quality: str) -> Tensor:
         """Planes (N, c, H, W) whose noise has the shape of this frame's."""
-        settings, channels = self.settings, x.shape[1]
-        model = replace(settings, quality=quality).model_for(channels)
-        shape = self.noise.shape(channels, max(settings.chroma, 1))
-        return model.on_pixels(x.to(settings.device), sigma, shape, None)[1].cpu()
+        model = _model_for(self.given, x.shape[1], replace(self.settings, quality=quality))
+        return model.on_pixels(x.to(self.settings.device), sigma, None, None)[1].cpu()
 
     def add(self, change: np.ndarray, weight: np.ndarray) -> None:
         self.weight += weight
@@ -188,6 +202,8 @@ def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     results[:1] = middle.denoised(planes[:1], sigma, effort.mean)
     for some in cut(slice(1, len(frames)), CPU_TILE // sigma.numel() + 1):
         results[some] = middle.denoised(planes[some], sigma, effort.changes)
+    for result in results[1:].numpy():
+        fade_faint_parts(result, _FAINT**2 * variance)
     _mix(waves.T, slab)
 
     for frame, motion, result in zip(frames, motions, results.numpy(), strict=True):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from stack_cases import ALONG, clean_stack, gain, rms, unrelated, volume, with_noise
+from stack_cases import ALONG, clean_stack, gain, pan, rms, unrelated, volume, with_noise
 
 from patchpca import AdaptivePatchPCA, Noise, denoise, estimate_noise
 
@@ -74,7 +74,7 @@ def test_constant_regions_and_layers_are_copied(kind):
 def test_the_total_of_counts_is_kept(kind):
     counts = np.random.default_rng(0).poisson(clean_stack(kind) / 100).astype(np.uint16)
     result = denoise(counts, **ALONG[kind])
-    assert result.sum() == pytest.approx(counts.sum(), rel=0.005)
+    assert result.mean() == pytest.approx(counts.mean(), rel=0.005)
     assert result.std() < 0.8 * counts.std()
 
 
@@ -118,7 +118,7 @@ def test_a_sensor_s_noise(kind):
 @pytest.mark.parametrize("name", ["z_axis", "time_axis"])
 def test_the_estimate_is_steady_and_follows_a_step(name):
     sigma = np.where(np.arange(40) < 21, 8.0, 24.0)
-    noisy = with_noise(volume((40, 64, 64)), sigma[:, None, None])
+    noisy = with_noise(pan(40, 1, 96), sigma[:, None, None])
     found = np.array([one.sigma for one in estimate_noise(noisy, **{name: 0}).planes[:, 0]])
     np.testing.assert_allclose(found, sigma, rtol=0.12)
     assert len(set(found)) <= 8
