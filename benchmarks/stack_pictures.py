@@ -20,9 +20,13 @@ def save(name: str, clean: np.ndarray, panels: dict[str, np.ndarray]) -> None:
     sheet = Image.new("RGB", (len(panels) * (width + 4) - 4, height + CAPTION), "white")
     for index, (label, panel) in enumerate(panels.items()):
         picture = Image.fromarray(panel.clip(0, 255).astype(np.uint8))
-        sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), (index * (width + 4), 0))
+        sheet.paste(
+            picture.resize((width, height), Image.Resampling.NEAREST), (index * (width + 4), 0)
+        )
         caption = f"{label}, {psnr(panel, clean):.1f} dB"
-        ImageDraw.Draw(sheet).text((index * (width + 4), height + 3), caption, "black", font_size=14)
+        ImageDraw.Draw(sheet).text(
+            (index * (width + 4), height + 3), caption, "black", font_size=14
+        )
     sheet.save(FOLDER / name, quality=88)
 
 

@@ -65,7 +65,9 @@ def volumes(args: argparse.Namespace) -> None:
 
 
 def clips(folder: Path) -> dict[str, np.ndarray]:
-    return {path.stem: np.stack(np.split(imread(path), FRAMES)) for path in sorted(folder.iterdir())}
+    return {
+        path.stem: np.stack(np.split(imread(path), FRAMES)) for path in sorted(folder.iterdir())
+    }
 
 
 def video(args: argparse.Namespace) -> None:
@@ -90,7 +92,9 @@ def spectral_pca(cube: np.ndarray, sigma: float) -> np.ndarray:
     spectra = (cube - mean).reshape(-1, cube.shape[2])
     variances, axes = np.linalg.eigh(spectra.T @ spectra / len(spectra))
     axes = axes[:, variances > sigma**2 * (1 + np.sqrt(cube.shape[2] / len(spectra))) ** 2]
-    return patchpca.denoise((cube - mean) @ axes, sigma, channel_axis=2, color=False) @ axes.T + mean
+    return (
+        patchpca.denoise((cube - mean) @ axes, sigma, channel_axis=2, color=False) @ axes.T + mean
+    )
 
 
 def spectra(args: argparse.Namespace) -> None:

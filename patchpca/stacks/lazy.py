@@ -14,10 +14,10 @@ from patchpca.arrays.lazy import chunk_cuts, lazy_map, widest_reach
 from patchpca.arrays.rereading import read_again
 from patchpca.arrays.sigma_map import check_values
 from patchpca.geometry import Span
+from patchpca.models.slabs import SLAB, halo_of
 from patchpca.stacks import methods
 from patchpca.stacks.layout import Layout
 from patchpca.stacks.methods import Kind, Reading
-from patchpca.stacks.slabs import SLAB, halo_of
 from patchpca.stacks.stack import Stack, Target
 
 # Shorter chunks are merged, or the halo would be most of the work.

@@ -73,7 +73,9 @@ def sketch_of(frame: np.ndarray, sigma: float) -> Sketch:
     return Sketch((grey - mean) * contrast, sigma * contrast)
 
 
-def _flow(reference: np.ndarray, other: np.ndarray, sigma: float, is_fine: bool) -> np.ndarray:
+def _flow(
+    reference: np.ndarray, other: np.ndarray, sigma: float, is_fine: bool, guess: np.ndarray | None
+) -> np.ndarray:
     height, width = reference.shape
     search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
     search.setFinestScale(0 if is_fine else 1)
@@ -85,7 +87,9 @@ def _flow(reference: np.ndarray, other: np.ndarray, sigma: float, is_fine: bool)
         )
         for one in (reference, other)
     )
-    flow = np.ascontiguousarray(search.calc(first, second, None)[:height, :width])  # type: ignore[call-overload]
+    if guess is not None:
+        guess = cv2.copyMakeBorder(guess, *margins, cv2.BORDER_REPLICATE)
+    flow = np.ascontiguousarray(search.calc(first, second, guess)[:height, :width])  # type: ignore[call-overload]
     # The search follows the noise where nothing moves, and spills over the edges of what does.
     moved, still = (
         cv2.blur(np.square(one - reference), _COMPARED) for one in (_sampled(other, flow), other)
@@ -97,9 +101,11 @@ def _flow(reference: np.ndarray, other: np.ndarray, sigma: float, is_fine: bool)
 class Motion:
     """Where each pixel of a reference frame lies in another."""
 
-    def __init__(self, reference: Sketch, other: Sketch, is_fine: bool) -> None:
+    def __init__(
+        self, reference: Sketch, other: Sketch, is_fine: bool, guess: np.ndarray | None = None
+    ) -> None:
         """A fine search is three times as slow."""
-        flow = None if other is reference else _flow(reference.grey, *other, is_fine)
+        flow = None if other is reference else _flow(reference.grey, *other, is_fine, guess)
         self.flow = flow if flow is not None and flow.any() else None
 
     def aligned(self, *images: np.ndarray) -> list[np.ndarray]:
@@ -124,6 +130,20 @@ class Motion:
         shown = cv2.inRange(there + back, (-_ROUND_TRIP,) * 2, (_ROUND_TRIP,) * 2)  # type: ignore[call-overload]
         weight = _sampled(weight, back, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
         return _sampled(image, resized(2 * back, image)), cv2.copyTo(weight, shown)
+
+
+def motions_from(middle: int, sketches: list[Sketch], is_fine: bool) -> list[Motion]:
+    """From one frame to each. A search starts where the motion to a nearer frame points."""
+    found: dict[int, Motion] = {}
+    for index in sorted(range(len(sketches)), key=lambda index: abs(index - middle)):
+        distance, guess = abs(index - middle), None
+        if (
+            distance > 1
+            and (nearer := found[index + (1 if index < middle else -1)].flow) is not None
+        ):
+            guess = nearer * (distance / (distance - 1))
+        found[index] = Motion(sketches[middle], sketches[index], is_fine, guess)
+    return [found[index] for index in range(len(sketches))]
 
 
 def _sampled(

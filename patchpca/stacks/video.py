@@ -24,13 +24,22 @@ from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
 from patchpca.noise.description import PlaneNoise
 from patchpca.stacks import samples
-from patchpca.stacks.motion import Motion, fade_faint_parts, interleaved, local_distance, resized, sketch_of, spread
+from patchpca.stacks.motion import (
+    Motion,
+    fade_faint_parts,
+    interleaved,
+    local_distance,
+    motions_from,
+    resized,
+    sketch_of,
+    spread,
+)
 from patchpca.stacks.stack import Shown, Stack, Target, cut, strengthened, units_for
 
 WINDOW = 8  # frames
-_SMOOTHED = 0.95  # the share of the noise's deviation that is left after interpolation
+_SMOOTHED = 0.91  # the share of the noise's deviation that is left after interpolation
 # A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.
-_FAINT = 0.08
+_FAINT = 0.12
 _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of frames
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
@@ -183,7 +192,7 @@ def _related_by_motion(last: _Frame, frame: _Frame) -> bool:
 
 def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     middle = frames[len(frames) // 2]
-    motions = [Motion(middle.sketch, frame.sketch, effort.has_fine_motion) for frame in frames]
+    motions = motions_from(len(frames) // 2, [one.sketch for one in frames], effort.has_fine_motion)
     slab, drafts = np.empty((len(frames), *middle.draft.shape), np.float32), []
     variance = np.zeros_like(middle.variance)
     for plane, frame, motion in zip(slab, frames, motions, strict=True):

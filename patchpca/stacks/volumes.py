@@ -19,6 +19,7 @@ from patchpca.geometry import Span
 from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
+from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
 from patchpca.noise.bands import band_shares, colour_axes
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.ops import fused
@@ -26,7 +27,6 @@ from patchpca.ops.backends import Fusion, Levels
 from patchpca.precision import float64_device
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 from patchpca.rules.separable import mirrored
-from patchpca.stacks.slabs import CUTS, PASSES, SLAB, VOLUME_MODEL, halo_of
 from patchpca.stacks.stack import (
     FILL_DEPTH,
     Shown,
@@ -61,26 +61,30 @@ def _band_shares(index: int) -> Tensor:
 
 
 def _removed(
-    noisy: Tensor, variance: Tensor, spectrum: Tensor | None, settings: Settings
+    noisy: Tensor, variance: Tensor, spectrum: Tensor | None, run: Round, backend: str
 ) -> Tensor:
     """The noise of one channel (D, H, W), whose `spectrum` is None if it is white."""
+    if run.swaps:
+        if spectrum is not None:  # stripes along the rows become stripes along the columns
+            spectrum = torch.cat([spectrum[:-2], spectrum[-2:].flip(0)])
+        swapped = noisy.mT.contiguous(), variance.mT.contiguous(), spectrum
+        return _removed(*swapped, run._replace(swaps=False), backend).mT
     x, unit = noisy, noisy.new_ones((1, 1, 1, 1))
-    for index, one in enumerate(_passes(noisy.device)[: PASSES[settings.quality]]):
+    for index, (one, way) in enumerate(zip(_passes(x.device), run.cuts, strict=False)):
         if spectrum is not None:
             one = conditioning.with_variances(one, (_band_shares(index) @ spectrum)[None].to(x))
         if one.feedback is not None:
             x.lerp_(noisy, one.feedback)
-        axis, (_, stride, offset) = CUTS[index].axis, one.grid
-        layers, places = CUTS[index].layers(x.shape[axis], x.device)
-        slabs = variance.movedim(axis, 0).index_select(0, layers).unflatten(0, (-1, SLAB))
-        sigma = slabs.mean(1, keepdim=True).sqrt_()
-        torch.index_select(x.movedim(axis, 0), 0, layers, out=slabs.flatten(0, 1))
-        if settings.backend == "reference":
+        layers, places = way.layers(x.shape[way.axis], x.device)
+        slabs = variance.movedim(way.axis, 0).index_select(0, layers).unflatten(0, (-1, SLAB))
+        sigma, (_, stride, offset) = slabs.mean(1, keepdim=True).sqrt_(), way.grid
+        torch.index_select(x.movedim(way.axis, 0), 0, layers, out=slabs.flatten(0, 1))
+        if backend == "reference":
             slabs = reference.denoise(slabs, sigma, one.rule, stride, "reflect", offset)
         else:
             fusion = Fusion(levels=Levels(sigma, 0))
-            slabs = fused.shrink(slabs, unit, one.rule, offset, fusion, settings.backend)
-        x = slabs.flatten(0, 1).index_select(0, places).movedim(0, axis)
+            slabs = fused.shrink(slabs, unit, one.rule, offset, fusion, backend)
+        x = slabs.flatten(0, 1).index_select(0, places).movedim(0, way.axis)
     return noisy - x
 
 
@@ -89,15 +93,16 @@ def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings
     channels = x.shape[1]
     shape = noise.shape(channels, max(settings.chroma, 1))
     gains = torch.ones(channels) if shape is None else shape.gains[0].float()
-    result = x.clone()
+    result, rounds = x.clone(), rounds_of(settings.quality)
     for index, axis in enumerate(colour_axes(channels)):
         spectrum = None if shape is None else shape.spectrum[0, index].float()
-        if spectrum is None or spectrum.any():
-            along = (
-                x[:, 0] if channels == 1 else torch.einsum("c,dchw->dhw", (axis / gains).to(x), x)
-            )
-            removed = _removed(along, variance[:, 0], spectrum, settings)
-            result.addcmul_(removed[:, None], (axis * gains).to(x)[:, None, None], value=-1)
+        if spectrum is not None and not spectrum.any():
+            continue
+        along = x[:, 0] if channels == 1 else torch.einsum("c,dchw->dhw", (axis / gains).to(x), x)
+        back = (axis * gains / len(rounds)).to(x)[:, None, None]
+        for run in rounds:
+            removed = _removed(along, variance[:, 0], spectrum, run, settings.backend)
+            result.addcmul_(removed[:, None], back, value=-1)
     return result
 
 
@@ -105,16 +110,14 @@ def denoise(
     stack: Stack, noises: np.ndarray, follows: np.ndarray, target: Target, settings: Settings
 ) -> None:
     """`noises`, and whether each slice `follows` the one before, are those of the whole volume."""
-    first, (depth, channels, height, _) = target.origin[0], stack.pixels.shape
+    first, (depth, channels, *sizes) = target.origin[0], stack.pixels.shape
     wanted, *box = target.keep
-    whole = [
-        Span(part, slice(0, size)) for part, size in zip(box, stack.pixels.shape[2:], strict=True)
-    ]
+    whole = [Span(part, slice(0, size)) for part, size in zip(box, sizes, strict=True)]
     for start, stop in pairwise([*np.flatnonzero(~follows).tolist(), len(follows)]):
         part = slice(max(start - first, wanted.start), min(stop - first, wanted.stop))
         if part.start >= part.stop:
             continue
-        if min(stop - start, height) < SLAB or not settings.strength:
+        if min(stop - start, *sizes) < SLAB or not settings.strength:
             for index in range(part.start, part.stop):
                 one = slice(index, index + 1)
                 alone = target.within(Span(one, one), *whole)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA
-from patchpca.stacks.slabs import CUTS, PASSES, SLAB
+from patchpca.models.slabs import CUTS, PASSES, SLAB
 from patchpca.training.chance import Chance
 from patchpca.training.filters import luma
 from patchpca.training.loop import LEARNING_RATE, Progress, descend

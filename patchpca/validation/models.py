@@ -5,9 +5,9 @@ import torch
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.fixed import PatchPCA
+from patchpca.models.slabs import SLAB, VOLUME_MODEL
 from patchpca.models.storage import Source
 from patchpca.rules import AdaptiveRule, SeparableRule
-from patchpca.stacks.slabs import SLAB, VOLUME_MODEL
 
 Model = PatchPCA | AdaptivePatchPCA
 

@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     """Slabs do not overlap, so each pass lays its patches across the last one's slabs."""
 
     axis: int  # along which the layers of a slab follow one another: 0 for z, 1 for y
-    offset: tuple[int, int, int]  # a voxel at which a slab and one of its patches start
+    offset: tuple[int, ...]  # a voxel at which a slab and one of its patches start
 
     @property
     def grid(self) -> Grid:
@@ -43,11 +43,32 @@ _OFFSETS = (0, 0, 0), (1, 2, 2), (2, 3, 1), (3, 0, 3), (1, 2, 0), (0, 1, 2), (3,
 CUTS = [Cut(index % 2, offset) for index, offset in enumerate(_OFFSETS)]
 
 
+class Round(NamedTuple):
+    """One run through the passes. The results of a quality's rounds are averaged."""
+
+    swaps: bool  # whether y and x change places
+    cuts: list[Cut]
+
+    def halo(self, axis: int) -> int:
+        """How far along `axis` the passes look beyond a tile that starts and ends on their grid."""
+        axis = 3 - axis if axis and self.swaps else axis
+        before = after = 0
+        for cut in reversed(self.cuts):
+            side, offset = SLAB if axis == cut.axis else ADAPTIVE_PATCH, cut.offset[axis]
+            before += covering_axis(1, side, SLAB, (offset + before) % SLAB).lead
+            after += covering_axis(1, side, SLAB, (after - offset) % SLAB).lead
+        return max(before, after)
+
+
+def rounds_of(quality: str) -> list[Round]:
+    def shifted(cut: Cut, shift: int) -> Cut:
+        return cut._replace(offset=tuple((start + shift) % SLAB for start in cut.offset))
+
+    return [
+        Round(shift % 2 == 1, [shifted(cut, shift) for cut in CUTS[: PASSES[quality]]])
+        for shift in range(SLAB if quality == "best" else 1)
+    ]
+
+
 def halo_of(quality: str, axis: int) -> int:
-    """How far along `axis` the passes look beyond a tile that starts and ends on their grid."""
-    before = after = 0
-    for cut in reversed(CUTS[: PASSES[quality]]):
-        side, offset = SLAB if axis == cut.axis else ADAPTIVE_PATCH, cut.offset[axis]
-        before += covering_axis(1, side, SLAB, (offset + before) % SLAB).lead
-        after += covering_axis(1, side, SLAB, (after - offset) % SLAB).lead
-    return -(-max(before, after) // SLAB) * SLAB
+    return -(-max(one.halo(axis) for one in rounds_of(quality)) // SLAB) * SLAB
