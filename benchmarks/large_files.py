@@ -92,19 +92,18 @@ def volume_memory(folder: Path) -> None:
         folder / "in.zarr", shape=VOLUME_SHAPE, chunks=VOLUME_CHUNKS, dtype="uint16"
     )
     depth = VOLUME_CHUNKS[0]
-    scenes = drifting(VOLUME_SHAPE[1:], VOLUME_SHAPE[0])
+    scenes = drifting(data.camera(), VOLUME_SHAPE[1:], VOLUME_SHAPE[0])
     for top in range(0, VOLUME_SHAPE[0], depth):
-        slices = [next(scenes)[..., 1].astype(np.uint16) * 16 for _ in range(depth)]
+        slices = [next(scenes).astype(np.uint16) * 16 for _ in range(depth)]
         source[top : top + depth] = np.stack(slices)
     seconds, _, peak = run(folder / "in.zarr", folder / "out.zarr", "--along", "Z")
     case = f"uint16 Zarr of {'×'.join(map(str, VOLUME_SHAPE[::-1]))}, jointly along Z"
     report(case, f"peak {peak:.2f} GB, {seconds:.0f} s", "under 2 GB", peak < 2)
 
 
-def drifting(shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
-    """A mosaic of a sample photo that moves by a pixel each time, with new noise of σ = 10."""
-    repeats = [-(-size // len(data.astronaut())) for size in shape]
-    scene = np.tile(data.astronaut(), (*repeats, 1))[: shape[0], : shape[1]]
+def drifting(photo: np.ndarray, shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
+    """A mosaic of `photo` that moves by a pixel each time, with new noise of σ = 10."""
+    scene = photo.take(range(shape[0]), 0, mode="wrap").take(range(shape[1]), 1, mode="wrap")
     random = np.random.default_rng(0)
     for index in range(count):
         noise = 10 * random.standard_normal(scene.shape, np.float32)
@@ -118,7 +117,7 @@ def run_video(folder: Path, length: int) -> tuple[float, float]:
     with av.open(folder / "in.mp4", "w") as file:
         stream = file.add_stream("libx264", 30, {"crf": "20", "preset": "ultrafast"})
         stream.height, stream.width = VIDEO_SHAPE
-        for pixels in drifting(VIDEO_SHAPE, length):
+        for pixels in drifting(data.astronaut(), VIDEO_SHAPE, length):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         file.mux(stream.encode())
     _, seconds, peak = run(folder / "in.mp4", folder / "out.mp4")
