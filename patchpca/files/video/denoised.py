@@ -1,6 +1,8 @@
 """A video on its way from a reader, through the denoiser, to a writer."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -78,7 +80,14 @@ class DenoisedVideo:
                 metadata = Metadata(orientation=_ORIENTATIONS.get(frame.rotation, 1))
                 self.comparison = comparison.compare(before, _rgb(frame), raster, metadata)
             advance(reader.share_done(frame))
+            _return_free_memory()
             yield frame
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the gaps between frames of different lifetimes, and they fill half its heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _rgb(frame: Any) -> np.ndarray:

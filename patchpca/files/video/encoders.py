@@ -23,6 +23,7 @@ ENCODERS = {
 }
 X26 = ("libx264", "libx265")
 _PACKED_FOR_FFV1 = {"gbrp": "bgr0", "gbrap": "bgra"}
+_LOOKAHEAD = 8  # frames; more would take much memory, and save few bits at this quality
 _SHORTEST_SIDE = 16  # for x265
 
 
@@ -62,10 +63,11 @@ def options(encoder: str, container: str, stream: Any, frame: Any, threads: int)
         chosen["bf"] = "0"
     if encoder in X26:
         is_265 = encoder == "libx265"
-        extras = ["log-level=none", f"pools={threads}"] * is_265 + _light_levels(frame, is_265)
+        extras = [f"rc-lookahead={_LOOKAHEAD}", *_light_levels(frame, is_265)]
+        extras += ["log-level=none", f"pools={threads}"] * is_265
         if frame.interlaced_frame and not is_265:
             extras.append("bff=1" if planes.is_bottom_first(stream) else "tff=1")
-        chosen |= {f"{encoder[3:]}-params": ":".join(extras)} if extras else {}
+        chosen[f"{encoder[3:]}-params"] = ":".join(extras)
     return chosen
 
 
