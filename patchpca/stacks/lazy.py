@@ -5,7 +5,6 @@ import dask.array as da
 import numpy as np
 import torch
 from dask.array.overlap import ensure_minimum_chunksize, overlap
-from dask.delayed import Delayed
 
 from patchpca import array_types
 from patchpca.array_types import Array
@@ -38,6 +37,11 @@ def denoise(
         )
         for index, stack in layout.stacks(image, sigma_map)
     }
+    # All that a chunk needs must be ready first, or Dask reads every chunk while it waits.
+    readings = {
+        index: da.from_delayed(dask.delayed(_boxed)(reading), (1,), object)
+        for index, reading in readings.items()
+    }
     # Read the image again afterwards. Sharing the first reading would hold all of it in memory.
     image = read_again(image, list(readings.values()))
     results = [
@@ -67,7 +71,7 @@ def _margins(
     return {0: (FEWEST_SLICES, halo_of(settings.quality, 0) + 2 * SLAB, 1), **sides}
 
 
-def _denoise_chunks(kind: Kind, stack: Stack, reading: Delayed, settings: Settings) -> da.Array:
+def _denoise_chunks(kind: Kind, stack: Stack, reading: da.Array, settings: Settings) -> da.Array:
     shape, margins = stack.pixels.shape, _margins(kind, stack.pixels.shape, settings)
     chunks, depths, cuts = {1: -1}, {}, []
     for axis in (0, 2, 3):
@@ -85,7 +89,7 @@ def _denoise_chunks(kind: Kind, stack: Stack, reading: Delayed, settings: Settin
     return da.map_blocks(
         _denoise_chunk,
         *overlapping,
-        da.from_delayed(dask.delayed(_boxed)(reading), (1,), object),
+        reading,
         cuts=cuts,
         settings=settings,
         chunks=pixels.chunks,

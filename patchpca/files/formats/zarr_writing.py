@@ -4,6 +4,7 @@ A late chunk would make anew the folder that the unfinished output was removed w
 """
 
 import asyncio
+import math
 import threading
 import uuid
 from collections import Counter
@@ -17,6 +18,8 @@ from dask.base import get_scheduler
 from zarr.core.sync import sync
 
 from patchpca.files.threads import worker_pool
+
+_BYTES_AT_ONCE = 2**25  # of chunks under way, whose work takes many times as much
 
 # In each process that writes, by a target's token: the writes under way, and whether it was closed.
 _under_way: Counter[str] = Counter()
@@ -69,7 +72,8 @@ def store(source: da.Array, array: Any) -> None:
     """Compute `source` into the Zarr `array`, on a cluster if one is connected."""
     target: Any = _Target(array, uuid.uuid4().hex)
     scheduler: Any = get_scheduler()
-    with worker_pool(source.npartitions) as pool:  # which waits for its tasks when it closes
+    fitting = _BYTES_AT_ONCE // (math.prod(source.chunksize) * source.itemsize)
+    with worker_pool(min(source.npartitions, fitting)) as pool:  # it waits for its tasks to end
         try:
             da.store(source, target, lock=False, scheduler=scheduler or pool)
         except BaseException:
