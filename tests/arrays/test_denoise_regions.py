@@ -61,11 +61,21 @@ def test_constant_regions_are_the_union_of_constant_squares(height, width, seed)
 
 @pytest.mark.parametrize("quality", QUALITIES)
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_rim_is_as_clean_as_the_middle(channels, quality):
-    error = denoise(white((24, 97, 96, channels)), 1, channel_axis=-1, quality=quality) ** 2
-    middle = error[:, 24:-24, 24:-24].mean()
-    for edge in (error[:, 0], error[:, -1], error[:, :, 0], error[:, :, -1]):
-        assert 10 * np.log10(edge.mean() / middle) < 3
+def test_the_rim_loses_little_by_being_at_the_border(channels, quality):
+    """A pixel at the border has half the neighbours, which can double its error, or add 3 dB."""
+    clean, noisy = photo(channels, 320), noisy_photo(channels, 320, 25)
+    rim = np.pad(np.zeros((61, 60), bool), 2, constant_values=True)
+
+    def parts(image):
+        return np.stack([image[y : y + 65, x : x + 64] for y in (20, 120, 220) for x in (20, 220)])
+
+    alone = np.stack([denoise(part, 25, quality=quality) for part in parts(noisy)])
+    inside, truth = parts(denoise(noisy, 25, quality=quality)), parts(clean)
+    assert psnr(alone[:, rim], truth[:, rim]) > psnr(inside[:, rim], truth[:, rim]) - 2.5
+    flat = denoise(white((8, 97, 96, channels)), 1, channel_axis=-1, quality=quality)
+    assert (
+        max(edge.std() for edge in (flat[:, 0], flat[:, -1], flat[:, :, 0], flat[:, :, -1])) < 0.12
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
