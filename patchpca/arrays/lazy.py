@@ -74,7 +74,7 @@ def denoise(
     return axes.assemble(result, image).astype(image.dtype).rechunk(image.chunks)
 
 
-def lazy_map(sigma_map: Array | None) -> da.Array | None:
+def lazy_map(sigma_map: Array | None) -> Array | None:
     if isinstance(sigma_map, torch.Tensor):
         sigma_map = sigma_map.detach().cpu().double().numpy()
     if sigma_map is None or array_types.is_lazy(sigma_map):

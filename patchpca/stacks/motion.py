@@ -89,7 +89,7 @@ def _flow(
     )
     if guess is not None:
         guess = cv2.copyMakeBorder(guess, *margins, cv2.BORDER_REPLICATE)
-    flow = np.ascontiguousarray(search.calc(first, second, guess)[:height, :width])  # type: ignore[call-overload]
+    flow = np.ascontiguousarray(search.calc(first, second, guess)[:height, :width])  # type: ignore[arg-type]
     # The search follows the noise where nothing moves, and spills over the edges of what does.
     moved, still = (
         cv2.blur(np.square(one - reference), _COMPARED) for one in (_sampled(other, flow), other)
@@ -127,7 +127,7 @@ class Motion:
             return image, weight
         back = -_sampled(self.flow, -self.flow, cv2.INTER_NEAREST)
         there = _sampled(self.flow, back, cv2.INTER_NEAREST)
-        shown = cv2.inRange(there + back, (-_ROUND_TRIP,) * 2, (_ROUND_TRIP,) * 2)  # type: ignore[call-overload]
+        shown = cv2.inRange(there + back, (-_ROUND_TRIP,) * 2, (_ROUND_TRIP,) * 2)
         weight = _sampled(weight, back, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
         return _sampled(image, resized(2 * back, image)), cv2.copyTo(weight, shown)
 
@@ -152,5 +152,5 @@ def _sampled(
     method: int = cv2.INTER_CUBIC,
     border: int = cv2.BORDER_REPLICATE,
 ) -> np.ndarray:
-    moved = cv2.remap(image, flow, None, method | cv2.WARP_RELATIVE_MAP, borderMode=border)  # type: ignore[call-overload]
+    moved = cv2.remap(image, flow, None, method | cv2.WARP_RELATIVE_MAP, borderMode=border)
     return moved.reshape(image.shape)

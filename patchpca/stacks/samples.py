@@ -4,6 +4,7 @@ Layers are read in fixed groups, so that an array, its chunks and a stream all g
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -28,7 +29,7 @@ _SAME_NOISE, _OTHER_NOISE = 1.25, 1.8
 # Neighbours that differ by less than this share of their noise's variance have the same noise.
 _REPEATED = 0.35
 # Neighbours are unrelated if they surely have less than this share of their detail in common.
-RELATED, STANDARD_ERRORS = 0.4, 4
+_RELATED, STANDARD_ERRORS = 0.55, 3.5
 
 
 def mosaics_of(stack: Stack, most: int = _LAYER_BLOCKS) -> Stack:
@@ -132,21 +133,27 @@ def _log_finest(noise: PlaneNoise, channels: int) -> float:
     return 2 * math.log(noise.sigma) + math.log(share) if noise.sigma and share else -math.inf
 
 
-def edge_pairs(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """(layers, n) twice: steps between 2×2 squares, and the next steps along the same edges.
+def edge_pairs(blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """(layers, n) twice: steps between squares, and the next steps along the same edges.
 
-    The two have their picture in common and not their noise, so their products need no σ.
+    The two have their picture in common and not their noise, so their products need no σ. There is
+    a pair for squares of 2×2 pixels, and one for 8×8, which shows a smooth picture.
     """
-    rows = blocks[..., ::2, :] + blocks[..., 1::2, :]
-    squares = rows[..., ::2] + rows[..., 1::2]
-    steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0)
-    steps /= steps.abs().amax().clamp_min(torch.finfo(steps.dtype).tiny)
-    return steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
+    squares = blocks
+    for side in (2, 4, 8):
+        rows = squares[..., ::2, :] + squares[..., 1::2, :]
+        squares = rows[..., ::2] + rows[..., 1::2]
+        if side != 4:
+            steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0)
+            steps /= steps.abs().amax().clamp_min(torch.finfo(steps.dtype).tiny)
+            yield steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
 
 
 def are_related(blocks: Tensor) -> np.ndarray:
-    first, second = edge_pairs(blocks)
-    own, energy = (first * second).mean(1), first.square().mean(1)
-    shared = (first[1:] * second[:-1] + first[:-1] * second[1:]).mean(1)
-    own, error = own[1:] + own[:-1], (energy[1:] + energy[:-1]) / math.sqrt(first.shape[1])
-    return ((shared >= RELATED * own) | (own - shared < STANDARD_ERRORS * error)).numpy()
+    related = torch.ones(len(blocks) - 1, dtype=torch.bool)
+    for first, second in edge_pairs(blocks):
+        own, energy = (first * second).mean(1), first.square().mean(1)
+        shared = (first[1:] * second[:-1] + first[:-1] * second[1:]).mean(1)
+        own, error = own[1:] + own[:-1], (energy[1:] + energy[:-1]) / math.sqrt(first.shape[1])
+        related &= (shared >= _RELATED * own) | (own - shared < STANDARD_ERRORS * error)
+    return related.numpy()

@@ -37,6 +37,7 @@ TILE, SHORTEST_SIDE = 2**24, 256  # numbers in a tile, and pixels along it, with
 # With this many bands, the others predict all of one but its noise, unless what they leave is
 # more than this multiple of the σ that the band shows alone.
 _MANY_BANDS, _UNPREDICTED = 12, 1.25
+_RELATED = 0.4  # the least correlation of the detail in two bands that are mixed
 _SHARED = 0.75  # if they leave less than this multiple, they have some of its noise too
 _PIXELS_A_BAND = 8  # that such a prediction needs
 _FEWEST_ALONG = 4  # blocks along a side, below which its last pixels are too many to leave out
@@ -88,17 +89,22 @@ def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
     return noises
 
 
+def _have_in_common(first: Tensor, second: Tensor) -> Tensor:
+    """(bands, bands), from their `edge_pairs`."""
+    shared, energy = first @ second.T / first.shape[1], first.square().mean(1)
+    own = shared.diagonal().clamp_min(0)
+    error = (energy.outer(energy) / first.shape[1]).sqrt()
+    least = (_RELATED * own.outer(own).sqrt()).maximum(samples.STANDARD_ERRORS * error)
+    return (shared + shared.T).abs() / 2 > least
+
+
 def components_of(blocks: Tensor, noises: np.ndarray) -> Components:
     """Bands that have nothing in common, or no noise, are not mixed."""
     scales = _scales(noises)
     blocks = blocks / scales[:, None, None, None, None]
-    first, second = samples.edge_pairs(blocks)
-    shared, energy = first @ second.T / first.shape[1], first.square().mean(1)
-    own = shared.diagonal().clamp_min(0)
-    error = (energy.outer(energy) / first.shape[1]).sqrt()
-    least = (samples.RELATED * own.outer(own).sqrt()).maximum(samples.STANDARD_ERRORS * error)
     noisy = torch.tensor([0 < noise.sigma < math.inf for noise in noises])
-    related = ((shared + shared.T).abs() / 2 > least) & noisy & noisy[:, None]
+    fine, coarse = (_have_in_common(*pair) for pair in samples.edge_pairs(blocks))
+    related = (fine | coarse) & noisy & noisy[:, None]
     related.fill_diagonal_(True)
     for _ in range(len(noises).bit_length()):  # through one another, too
         related = related.float() @ related.float() > 0

@@ -209,7 +209,7 @@ def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     planes = _planar(slab)
     results = torch.from_numpy(slab).view(planes.shape)
     results[:1] = middle.denoised(planes[:1], sigma, effort.mean)
-    for some in cut(slice(1, len(frames)), CPU_TILE // sigma.numel() + 1):
+    for some in cut(slice(1, len(frames)), max(CPU_TILE // sigma.numel(), 1)):
         results[some] = middle.denoised(planes[some], sigma, effort.changes)
     for result in results[1:].numpy():
         fade_faint_parts(result, _FAINT**2 * variance)

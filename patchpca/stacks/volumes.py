@@ -169,5 +169,7 @@ def _denoise_run(
                 tile, spans = read(parts, 0)
         shown = Shown(tile, own, units_for(tile, own[0].sigma, settings), settings)
         x = shown.pixels()
-        on_device = (one.to(settings.device) for one in (x, shown.variance(x)))
-        shown.write(x, _denoised(*on_device, shape, settings).to(device), target.within(*spans))
+        variance = shown.variance(x).to(settings.device)
+        result = _denoised(x.to(settings.device), variance, shape, settings)
+        shown.write(x, result.to(device), target.within(*spans))
+        del shown, x, variance, result  # or they would be held while the next tile is read

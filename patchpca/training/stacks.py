@@ -46,7 +46,8 @@ class TrainableSlabs(TrainableCascade):
                 one[..., None].expand(*one.shape, mixed.shape[3])
                 for one in (precision, hidden_bias, head_bias)
             )
-            operands = Operands(mixed, levels, precision, *shared, hidden_bias, head, head_bias)
+            rule = precision, *shared, hidden_bias, head, head_bias
+            operands = Operands._make((mixed, levels, *rule))
             removed = removed_by_pass(operands, cut.grid.offset)
             removed = removed.unflatten(3, (len(slabs), -1)).movedim(3, 0).flatten(2)
             removed = (self.mix.T @ removed).view(slabs.shape).flatten(0, 1)

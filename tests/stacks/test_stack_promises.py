@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.ndimage import gaussian_filter
 from stack_cases import ALONG, clean_stack, gain, pan, rms, unrelated, volume, with_noise
 
 from patchpca import AdaptivePatchPCA, Noise, denoise, estimate_noise
@@ -20,8 +21,9 @@ def test_it_beats_layer_by_layer_with_no_sigma(kind):
     assert gain(denoise(noisy, **ALONG[kind]), denoise(noisy, channel_axis=None), clean) > 1.5
 
 
-def test_unrelated_layers_are_no_worse_than_alone(kind):
-    noisy = with_noise(clean := unrelated())
+@pytest.mark.parametrize("blur", [0, 8])
+def test_unrelated_layers_are_no_worse_than_alone(kind, blur):
+    noisy = with_noise(clean := gaussian_filter(unrelated(), (0, blur, blur)))
     assert gain(denoise(noisy, **ALONG[kind]), denoise(noisy, channel_axis=None), clean) > -0.1
 
 
