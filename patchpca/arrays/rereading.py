@@ -30,7 +30,8 @@ def read_again(image: da.Array, after: Sequence[Any]) -> da.Array:
         tasks.setdefault(
             (name, *index), Task((name, *index), _first, TaskRef((image.name, *index)))
         )
-    layers = HighLevelGraph.from_collections(name, tasks, [image, done])
+    needed: Any = [image, done]
+    layers = HighLevelGraph.from_collections(name, tasks, needed)
     return da.Array(layers, name, image.chunks, meta=image)
 
 

@@ -72,7 +72,7 @@ def store(source: da.Array, array: Any) -> None:
     """Compute `source` into the Zarr `array`, on a cluster if one is connected."""
     target: Any = _Target(array, uuid.uuid4().hex)
     scheduler: Any = get_scheduler()
-    fitting = _BYTES_AT_ONCE // (math.prod(source.chunksize) * source.itemsize)
+    fitting = _BYTES_AT_ONCE // int(math.prod(source.chunksize) * source.itemsize)
     with worker_pool(min(source.npartitions, fitting)) as pool:  # it waits for its tasks to end
         try:
             da.store(source, target, lock=False, scheduler=scheduler or pool)

@@ -125,7 +125,8 @@ class Writer:
             return self._mux(file, streams, frames)
 
     def _add_main(self, file: Any) -> Any:
-        old, first = self._reader.stream, self._reader.first
+        old: Any = self._reader.stream
+        first = self._reader.first
         rate = old.guessed_rate or old.average_rate or 25
         threads = min(torch.get_num_threads(), _MOST_THREADS)
         options = encoders.options(self.encoder, self._container, old, first, threads)
