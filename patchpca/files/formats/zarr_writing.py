@@ -17,6 +17,7 @@ import dask.array as da
 from dask.base import get_scheduler
 from zarr.core.sync import sync
 
+from patchpca.files.memory import return_free_memory
 from patchpca.files.threads import worker_pool
 
 _BYTES_AT_ONCE = 2**25  # of chunks under way, whose work takes many times as much
@@ -56,6 +57,8 @@ class _Target:
         try:
             with settling():
                 self.array[place] = values
+            if values.nbytes > _BYTES_AT_ONCE // 4:
+                return_free_memory()
         finally:
             with _changed:
                 _under_way[self.token] -= 1

@@ -1,8 +1,6 @@
 """A video on its way from a reader, through the denoiser, to a writer."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ import patchpca
 from patchpca.files import comparison
 from patchpca.files.denoised import DenoiseOptions
 from patchpca.files.document import Metadata, Raster, ReadOptions
+from patchpca.files.memory import return_free_memory
 
 try:
     from patchpca.files.video import encoders, planes, reading, writing
@@ -80,14 +79,8 @@ class DenoisedVideo:
                 metadata = Metadata(orientation=_ORIENTATIONS.get(frame.rotation, 1))
                 self.comparison = comparison.compare(before, _rgb(frame), raster, metadata)
             advance(reader.share_done(frame))
-            _return_free_memory()
+            return_free_memory()
             yield frame
-
-
-def _return_free_memory() -> None:
-    """glibc keeps the gaps between frames of different lifetimes, and they fill half its heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _rgb(frame: Any) -> np.ndarray:
