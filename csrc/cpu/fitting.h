@@ -27,20 +27,23 @@ class FittingPass {
         std::fill_n(s.coefficients + c * n * kStrip, kStrip, 0.0f);
       }
       energies(s, energy);
-      product(w_.pool, kFeatures, kFeatures, m_, Strips{energy}, FINISH(f, lane, sum) {
-        store(s.pooled + f * kStrip + lane, sum + kEnergyFloor);
-        store(s.layer(0) + f * kStrip + lane, logarithm(sum + kEnergyFloor));
-      });
+      product(
+          w_.pool, kFeatures, kFeatures, m_, Strips{energy}, FINISH(f, lane, sum) {
+            store(s.pooled + f * kStrip + lane, sum + kEnergyFloor);
+            store(s.layer(0) + f * kStrip + lane, logarithm(sum + kEnergyFloor));
+          });
       for (int l = 0; l < kHiddenLayers; ++l)
-        product(w_.hidden + l * kFeatures * kFeatures, kFeatures, kFeatures, kFeatures,
-                Strips{s.layer(l)}, FINISH(f, lane, sum) {
-                  const Vec bias = load(of_crop(w_.hidden_bias, l * kFeatures + f, lane));
-                  const int at = f * kStrip + lane;
-                  store(s.layer(l + 1) + at, load(s.layer(l) + at) + at_least(sum + bias, 0));
-                });
-      product(w_.head, m_, m_, kFeatures, Strips{s.layer(kHiddenLayers)}, FINISH(j, lane, sum) {
-        store(s.t + j * kStrip + lane, sum + load(of_crop(w_.head_bias, j, lane)));
-      });
+        product(
+            w_.hidden + l * kFeatures * kFeatures, kFeatures, kFeatures, kFeatures,
+            Strips{s.layer(l)}, FINISH(f, lane, sum) {
+              const Vec bias = load(of_crop(w_.hidden_bias, l * kFeatures + f, lane));
+              const int at = f * kStrip + lane;
+              store(s.layer(l + 1) + at, load(s.layer(l) + at) + at_least(sum + bias, 0));
+            });
+      product(
+          w_.head, m_, m_, kFeatures, Strips{s.layer(kHiddenLayers)}, FINISH(j, lane, sum) {
+            store(s.t + j * kStrip + lane, sum + load(of_crop(w_.head_bias, j, lane)));
+          });
       for (int c = 0; c < channels_; ++c) {
         for (int i = 0, at = c * n * kStrip; i < n * kStrip; i += kLanes, at += kLanes)
           store(spectrum_ + i,
@@ -82,7 +85,8 @@ class FittingPass {
           gather(a_.removed, c, true, patch_);
           along_rows(synthesis_t_, patch_, half_);
           along_columns(synthesis_t_, half_, other);
-          for (int j = 0; j < n; ++j) EACH_VECTOR(lane) {
+          for (int j = 0; j < n; ++j)
+            EACH_VECTOR(lane) {
               const int i = j * kStrip + lane, at = c * n * kStrip + i;
               const Vec t = load(s.t + at), removed_share = share(t, load(energy + at));
               const Vec removed = load(s.coefficients + at) * removed_share;
@@ -100,20 +104,23 @@ class FittingPass {
         product(head_t, kFeatures, kFeatures, m_, Strips{d_t}, StoreStrips{d_h});
         for (int l = kHiddenLayers - 1; l >= 0; --l) {
           float* d_sum = d_sums + (l * kChunk + k) * narrow;
-          for (int f = 0; f < kFeatures; ++f) EACH_VECTOR(lane) {
+          for (int f = 0; f < kFeatures; ++f)
+            EACH_VECTOR(lane) {
               const int at = f * kStrip + lane;
               const Vec passed =
                   load(s.layer(l + 1) + at) > load(s.layer(l) + at) ? load(d_h + at) : Vec{};
               store(d_sum + at, passed);
               add(of_crop(d.hidden_bias, l * kFeatures + f, lane), passed);
             }
-          product(hidden_t[l], kFeatures, kFeatures, kFeatures, Strips{d_sum},
-                  FINISH(f, lane, sum) { add(d_h + f * kStrip + lane, sum); });
+          product(
+              hidden_t[l], kFeatures, kFeatures, kFeatures, Strips{d_sum},
+              FINISH(f, lane, sum) { add(d_h + f * kStrip + lane, sum); });
         }
         for (int i = 0; i < narrow; i += kLanes)
           store(d_pooled + i, load(d_h + i) / load(s.pooled + i));
-        product(pool_t, m_, m_, kFeatures, Strips{d_pooled},
-                FINISH(j, lane, sum) { add(d_energy + j * kStrip + lane, sum); });
+        product(
+            pool_t, m_, m_, kFeatures, Strips{d_pooled},
+            FINISH(j, lane, sum) { add(d_energy + j * kStrip + lane, sum); });
         EACH_VECTOR(lane) {
           const int64_t patch = places_[lane / kLanes].patch;
           const Vec of_patch = load(w_.patch_precision + patch);
@@ -266,7 +273,8 @@ class FittingPass {
   template <int Rows>
   static INLINE void outer_block(Operand left, Operand right, int cols, int count, float* into) {
     Vec sum[Rows][4] = {};
-    for (int k = 0; k < count; ++k) EACH_VECTOR(lane) {
+    for (int k = 0; k < count; ++k)
+      EACH_VECTOR(lane) {
         Vec factor[Rows];
         UNROLL for (int i = 0; i < Rows; ++i) factor[i] =
             load(left.first + i * left.across + k * left.along + lane);

@@ -50,7 +50,7 @@ class _Demosaicking(NamedTuple):
             step = (raw.roll(1, dim) - raw.roll(-1, dim)).abs() + 2 * curvature.abs()
             roughness.append(step + _either_side(step, 1, 1 - dim) + 1e-7)
         across = (self.steering * (roughness[0] / roughness[1]).log()).sigmoid()
-        green = torch.lerp(torch.lerp(*guesses, across), raw, masks[1])
+        green = torch.lerp(torch.lerp(guesses[0], guesses[1], across), raw, masks[1])
         others = (raw - self.guidance * green) * masks[::2]
         for dim in (1, 2):
             others = others + _either_side(others, 1, dim)

@@ -5,7 +5,7 @@ leave alone: clean and finely textured pictures, patterns, print, stars and scat
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -212,13 +212,13 @@ class Simulator:
         bad = chance.rand(chance.pick({1: 1, self.channels: 1}), *shape) < density
         size, spread = chance.log_uniform(1, 300), chance.rand(*pair.noisy.shape)
         kind = chance.pick({"hot": 3, "marked": 2, "dead": 1, "both": 1})
-        values = {
+        outliers: dict[str, Any] = {
             "hot": pair.noisy + size * spread ** chance.uniform(1, 3),
             "marked": size * chance.pick({-1: 2, 1: 1}),
             "dead": 0.0,
             "both": spread.round(),
-        }[kind]
-        noisy, clean = (torch.where(bad, values, x) for x in pair[:2])
+        }
+        noisy, clean = (torch.where(bad, outliers[kind], x) for x in pair[:2])
         return Pair(noisy, clean, pair.clipped and kind in ("dead", "both"))
 
     def _with_constant_region(self, pair: Pair) -> Pair:
@@ -226,7 +226,8 @@ class Simulator:
         region = smooth_field(chance, pair.noisy.shape[1], 1 + chance.below(4))
         region = region > chance.uniform(-0.7, 1)
         value = chance.pick({0.0: 2, 1.0: 1, 0.5: 0.5})
-        return Pair(*(x.masked_fill(region, value) for x in pair[:2]), pair.clipped)
+        noisy, clean = (x.masked_fill(region, value) for x in pair[:2])
+        return Pair(noisy, clean, pair.clipped)
 
 
 # How often each kind is drawn, in grey and in colour.

@@ -18,7 +18,7 @@ class Solid:
     def __init__(self, chance: Chance, photos: Sequence[Tensor]) -> None:
         """`photos` are (1, H, W), from 0 to 1."""
         self.chance, self.photos = chance, photos
-        spacing = 1 if chance.happens(0.55) else chance.log_uniform(0.7, 5)
+        spacing = 1.0 if chance.happens(0.55) else chance.log_uniform(0.7, 5)
         self.spacing = torch.tensor([spacing, 1, 1])
         whole, half = torch.fft.fftfreq(SIDE), torch.fft.rfftfreq(SIDE)
         self.frequencies = torch.stack(torch.meshgrid(whole, whole, half, indexing="ij"), 3)
