@@ -43,7 +43,11 @@ def untraced(*tensors: Tensor) -> bool:
 
 def transformed() -> bool:
     """Whether forward-mode AD or a `torch.func` transform is active."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or under_torch_func()
+
+
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def raw_stream(index: int) -> int:
@@ -57,11 +61,7 @@ def reuse_key(x: Tensor) -> int | None:
     Tracing must see them being made. A CUDA graph must own them, and another stream might read
     them before they are written.
     """
-    if (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if torch.compiler.is_compiling() or type(x) is not Tensor or under_torch_func():
         return None
     if not x.is_cuda:
         return 0

@@ -12,7 +12,7 @@ from patchpca.arrays import simd_launch
 from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
-from patchpca.models.adaptive import shipped_model
+from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.clipping import TONE_REACH
 from patchpca.noise.description import CELL, PlaneNoise
@@ -93,7 +93,10 @@ def denoised(
         shown = pixels.float()
         sigma = sigma.float() if isinstance(sigma, Tensor) else sigma
     shape = noise.shape(channels, max(settings.chroma, 1))
-    curve = None if noise.curve is None else noise.curve.in_units(*units[:2]).knots()
+    curve = None
+    # Under one σ a prior is a single filter, which is many times faster than going patch by patch.
+    if noise.curve is not None and (isinstance(model, AdaptivePatchPCA) or noise.curve.is_uneven()):
+        curve = noise.curve.in_units(*units[:2]).knots()
     x, result = model.on_pixels(shown.to(device), sigma, shape, curve)
     if shown is not pixels or pixels.device != device:
         x, result = pixels.to(units.dtype), result.to(pixels.device).to(units.dtype)
@@ -105,13 +108,19 @@ def adjusted(
 ) -> Tensor:
     """A model's `result` for `x`, with its tone restored and with `chroma` and `grain` applied."""
     channels, model = x.shape[1], settings.model
+    colour_noise = _colour_part(x - result, noise) if settings.chroma < 1 and channels > 1 else None
     if (model is None or model.allows_retouching) and noise.limits is not None and channels == 3:
         low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
         result = with_tone_restored(x, result, (low, high))
-    if settings.chroma < 1 and channels > 1:
-        removed = x - result
-        result = result.add(removed - removed.mean(1, keepdim=True), alpha=1 - settings.chroma)
+    if colour_noise is not None:
+        result = result.add(colour_noise, alpha=1 - settings.chroma)
     return result.lerp(x, settings.grain) if settings.grain else result
+
+
+def _colour_part(removed: Tensor, noise: PlaneNoise) -> Tensor:
+    """Each channel counts in units of its own noise, or a strong one's would swamp a weak one."""
+    gains = 1 if noise.gains is None else removed.new_tensor(noise.gains)[:, None, None]
+    return removed - (removed / gains).mean(1, keepdim=True) * gains
 
 
 def retouch_flat_parts(

@@ -77,7 +77,7 @@ class AdaptivePatchPCA(Denoiser):
         """The passes for white noise, with tensors of `dtype`."""
         for index, grid in enumerate(self.grids):
             names = (*self.rule_type.fields(), "feedback", "context")
-            stored = (self._buffers[f"{name}_{index}"] for name in names)
+            stored = self._tensors(tuple(f"{name}_{index}" for name in names))
             *rule, feedback, context = (
                 one if one is None or one.dtype == dtype else one.to(dtype) for one in stored
             )

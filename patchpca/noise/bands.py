@@ -33,7 +33,7 @@ def colour_axes(channels: int) -> Tensor:
 
 
 def white_spectrum(channels: int) -> Tensor:
-    return F.pad(torch.ones(channels, len(RINGS)), (0, 2))
+    return F.pad(torch.ones(channels, len(RINGS), device="cpu"), (0, 2))
 
 
 def ring_weights(radius: np.ndarray) -> np.ndarray:
@@ -78,4 +78,4 @@ def total_variance(spectrum: Tensor) -> Tensor:
 
 @cache
 def _pixel_shares() -> Tensor:
-    return band_shares(torch.ones(1, 1, 1), 1)[0]
+    return band_shares(torch.ones(1, 1, 1, device="cpu"), 1)[0]

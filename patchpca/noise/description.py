@@ -19,15 +19,6 @@ CELL = 4
 _CORRELATED, _STRIPED, _UNEVEN = 2.5, 0.05, 2.0
 
 
-def interpolated(brightness: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    """Linear between `knots` (K, ...), which ascend, and level outside them."""
-    result = values[0].expand_as(brightness)
-    for start, width, rise in zip(knots, knots.diff(dim=0), values.diff(dim=0), strict=False):
-        along = (brightness - start) / width.clamp_min(torch.finfo(width.dtype).tiny)
-        result = torch.addcmul(result, along.clamp(0, 1), rise)
-    return result
-
-
 class Curve(NamedTuple):
     """Variance, as a multiple of σ², against brightness. It is linear between the knots."""
 
@@ -38,6 +29,11 @@ class Curve(NamedTuple):
     def in_units(self, offset: float, scale: float) -> "Curve":
         """The same for pixels that are given as (value − offset) / scale."""
         return Curve((self.brightness - offset) / scale, self.variance, self.slope * scale)
+
+    def is_uneven(self) -> bool:
+        """Whether the variance clearly changes. An estimate is never quite level."""
+        inner = self.variance[1:-1]
+        return bool(self.slope or (inner.size and inner.max() > _UNEVEN * inner.min()))
 
     def knots(self) -> Tensor:
         """(2, knots), for a model. The slope becomes one more knot, very far away."""
@@ -89,10 +85,8 @@ class PlaneNoise:
                 found.add("correlated")
             if self.spectrum[0, len(RINGS) :].max() > _STRIPED * rings[0].mean():
                 found.add("striped")
-        if self.curve is not None:
-            inner = self.curve.variance[1:-1]
-            if self.curve.slope or (inner.size and inner.max() > _UNEVEN * inner.min()):
-                found.add("varies with brightness")
+        if self.curve is not None and self.curve.is_uneven():
+            found.add("varies with brightness")
         return found
 
 

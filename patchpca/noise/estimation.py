@@ -18,6 +18,7 @@ from patchpca.noise.description import Curve, PlaneNoise
 from patchpca.noise.estimator import Estimator, knots_of, plane_inputs
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of
 from patchpca.precision import LARGEST_VALUE, no_autocast
+from patchpca.torch_private import under_torch_func
 
 # The log energy of chroma, relative to luma's, below which the channels differ by rounding alone.
 _NO_CHROMA = -17
@@ -27,6 +28,8 @@ _FINEST_NOISE = 2e-5
 _WILDEST = 38
 # Less noise than this share of the typical detail is none, so that drawings come back exactly.
 _NEGLIGIBLE = 0.006
+# Channels are divided by their gains, so one with no noise gets this share of the lowest other.
+_CLEAN_GAIN = 0.1
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
@@ -44,6 +47,11 @@ class _Summary(NamedTuple):
 @torch.no_grad()
 def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
     """A `PlaneNoise` for each of `planes` (..., c, H, W), with `alpha` (..., 1, H, W) if any."""
+    if under_torch_func():
+        raise ValueError(
+            "noise cannot be estimated under a torch.func transform: "
+            "call estimate_noise outside it, and pass the result as sigma"
+        )
     noises = np.empty(planes.shape[:-3], object)
     for index in np.ndindex(noises.shape):
         own_alpha = None if alpha is None else blocks_of(alpha[index[:-1]])
@@ -85,6 +93,8 @@ def _of_any_range(blocks: Tensor) -> PlaneNoise:
 
 
 def _of_blocks(blocks: Tensor) -> PlaneNoise:
+    if blocks.shape[1] not in (1, 3):
+        return _of_separate_channels(blocks)
     channels, summary, kept = blocks.shape[1], _summarised(blocks), 1.0
     if len(summary.values):
         reach, level = np.abs(summary.values).max(), summary.levels.max().item() / 2
@@ -107,6 +117,19 @@ def _of_blocks(blocks: Tensor) -> PlaneNoise:
         return PlaneNoise(0.0)
     # Filled pixels carry hardly any noise of their own.
     return replace(noise, sigma=noise.sigma / math.sqrt(kept))
+
+
+def _of_separate_channels(blocks: Tensor) -> PlaneNoise:
+    """For a caller's model that is neither grey nor RGB. Its channels' noise is independent."""
+    each = [_of_blocks(channel.contiguous()) for channel in blocks.split(1, 1)]
+    spectra = [one.spectrum for one in each if one.spectrum is not None]
+    if not spectra:
+        return PlaneNoise(0.0)
+    sigmas = np.array([one.sigma for one in each])
+    sigma = math.hypot(*sigmas) / math.sqrt(len(each))
+    gains = np.where(sigmas > 0, sigmas, _CLEAN_GAIN * sigmas[sigmas > 0].min()) / sigma
+    spectrum = np.mean(spectra, 0).repeat(len(each), 0)
+    return PlaneNoise(sigma, spectrum, gains, _of_blocks(blocks.mean(1, keepdim=True)).curve)
 
 
 @cache

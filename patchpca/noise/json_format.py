@@ -1,4 +1,4 @@
-"""Noise files: JSON, with one entry for each plane. docs/denoising.md describes the fields."""
+"""Noise files: JSON, with one entry for each plane. docs/noise.md describes the fields."""
 
 import json
 import os

@@ -9,14 +9,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from patchpca.array_types import Array, as_tensor
-from patchpca.precision import float64_device
+from patchpca.precision import as_signed, float64_device
 from patchpca.torch_private import untraced
 
 BLOCK = 16
 MOST_BLOCKS = 512
 _GOLDEN = (math.sqrt(5) - 1) / 2
-# torch cannot index its wider unsigned types on every device.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _IN_NUMPY = (torch.uint8, torch.uint16, torch.int16, torch.int32, torch.float32, torch.float64)
 
 
@@ -46,8 +44,7 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
         down, across = both.to(planes.device, non_blocking=planes.is_cuda).split(
             [len(rows), len(cols)]
         )
-        signed = planes.view(_SIGNED.get(planes.dtype, planes.dtype))
-        return signed[..., down[:, None], across].view(planes.dtype)
+        return as_signed(planes)[..., down[:, None], across].view(planes.dtype)
     if len(rows) * planes.shape[-1] <= len(cols) * planes.shape[-2] * 4:
         return planes[..., rows, :][..., cols]
     return planes[..., cols][..., rows, :]

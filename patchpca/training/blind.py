@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, total_variance
-from patchpca.noise.description import CELL, interpolated
+from patchpca.noise.description import CELL
 from patchpca.noise.estimator import Reading
 from patchpca.training.examples import Examples
 from patchpca.training.loop import squared_errors
@@ -48,7 +48,7 @@ def description_loss(reading: Reading, batch: Examples) -> Tensor:
     )
     channels = _log_error(gains * total_variance(spectrum)[:, None], batch.channel_variance, floors)
     usable = ~batch.brightness.isnan()
-    curve = interpolated(batch.brightness.nan_to_num().T, batch.knots.T, reading.log_curve.exp().T)
+    curve = _interpolated(batch.brightness.nan_to_num().T, batch.knots.T, reading.log_curve.exp().T)
     found, floor = curve.T * overall[:, None], floor.expand_as(usable)
     blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
     return rings + 0.5 * (stripes + channels + blocks)
@@ -57,7 +57,7 @@ def description_loss(reading: Reading, batch: Examples) -> Tensor:
 def denoised(model: TrainableCascade, reading: Reading, batch: Examples, turn: bool) -> Tensor:
     noisy = batch.clean + batch.noise
     brightness = F.avg_pool2d(noisy.mean(0).permute(2, 0, 1), CELL).permute(1, 2, 0)
-    variance = interpolated(brightness, batch.knots.T, reading.log_curve.exp().T)
+    variance = _interpolated(brightness, batch.knots.T, reading.log_curve.exp().T)
     shape = NoiseShape(reading.log_spectrum.exp() + _FAINTEST, reading.log_gains.exp())
     return model(noisy, variance, shape, turn)
 
@@ -72,3 +72,12 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
     floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.02, 1) + 0.02 * noise
     harm = ((after + floor) / (before + floor)).log().relu().mean()
     return ((after.mean(0) + floor) / (noise + floor)).log().mean() + _HARM * harm
+
+
+def _interpolated(brightness: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """Linear between `knots` (K, ...), which ascend, and level outside them."""
+    result = values[0].expand_as(brightness)
+    for start, width, rise in zip(knots, knots.diff(dim=0), values.diff(dim=0), strict=False):
+        along = (brightness - start) / width.clamp_min(torch.finfo(width.dtype).tiny)
+        result = torch.addcmul(result, along.clamp(0, 1), rise)
+    return result

@@ -117,6 +117,21 @@ def test_a_prior_takes_estimated_noise():
     assert found > given - 0.1
 
 
+def test_a_prior_stays_one_filter_under_even_noise():
+    prior, noisy = PatchPCA.load("rgb", 3, value_range=(0, 255)), noisy_photo()
+    wanted = denoise(noisy, estimate_noise(noisy).sigma, model=prior)
+    np.testing.assert_array_equal(denoise(noisy, model=prior), wanted)
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_noise_is_estimated_for_a_model_of_any_channel_count(channels):
+    clean = np.dstack([photo(), photo(1)[::-1]])[..., :channels]
+    noisy, images = clean + 15 * white(clean.shape), torch.from_numpy(clean).permute(2, 0, 1)
+    for model in (PatchPCA.fit(images, 3), AdaptivePatchPCA.fit(images, "fast", steps=2)):
+        found, given = (psnr(denoise(noisy, s, model=model), clean) for s in (None, 15))
+        assert found > given - 0.3 and given > psnr(noisy, clean) + 1
+
+
 def test_an_adaptive_model_replaces_the_shipped_one():
     image, grey = noisy_photo(3, 48), AdaptivePatchPCA.load("gray", "fast")
     wanted = denoise(image, quality="fast", color=False)

@@ -9,7 +9,7 @@ import torch
 from array_cases import blotchy, noisy_photo, photo, psnr, white
 from skimage.restoration import calibrate_denoiser
 
-from patchpca import denoise
+from patchpca import denoise, estimate_noise
 
 
 def test_the_thread_count_changes_no_bit():
@@ -24,6 +24,25 @@ def test_the_thread_count_changes_no_bit():
         torch.set_num_threads(before)
     np.testing.assert_array_equal(results[1], results[0])
     np.testing.assert_array_equal(results[2], results[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 15, "chroma": 2}])
+def test_torchs_default_device_does_not_matter(options):
+    image = noisy_photo(3, 32)
+    with torch.device("meta"):
+        found = denoise(image, **options)
+    np.testing.assert_array_equal(found, denoise(image, **options))
+
+
+def test_torch_func_needs_the_noise_to_be_given():
+    x = torch.from_numpy(noisy_photo(1, 24))
+    noise, leaf = estimate_noise(x), x.clone().requires_grad_()
+    (wanted,) = torch.autograd.grad(denoise(leaf).square().mean(), leaf)
+    torch.testing.assert_close(
+        torch.func.grad(lambda y: denoise(y, noise).square().mean())(x), wanted
+    )
+    with pytest.raises(ValueError, match="call estimate_noise"):
+        torch.func.grad(lambda y: denoise(y).sum())(x)
 
 
 def test_calls_from_threads():

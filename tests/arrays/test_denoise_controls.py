@@ -33,9 +33,16 @@ def test_more_chroma_removes_colour_blotches_and_leaves_luma():
 @pytest.mark.parametrize("chroma", [0, 0.4])
 def test_less_chroma_keeps_colour_noise_and_denoises_luma_as_before(chroma):
     noisy = noisy_photo(3, 64)
-    plain = denoise(noisy)
+    plain = denoise(noisy, 15)
     wanted = plain + (1 - chroma) * colour(noisy - plain)
-    assert_same_to_rounding(denoise(noisy, chroma=chroma), wanted)
+    assert_same_to_rounding(denoise(noisy, 15, chroma=chroma), wanted)
+
+
+@pytest.mark.parametrize("chroma", [0, 0.5, 3])
+def test_chroma_spills_no_noise_between_bands_of_unequal_scale(chroma):
+    noisy, clean, scales = noisy_photo(), photo(), np.array([1, 100, 0.01])
+    result = denoise(noisy * scales, chroma=chroma) / scales
+    assert ((result - clean).std((0, 1)) < (noisy - clean).std((0, 1))).all()
 
 
 @pytest.mark.parametrize("chroma", [0, 3])
