@@ -92,14 +92,15 @@ class AdaptivePatchPCA(Denoiser):
         if not self._on_host:
             host = [conditioning.on_host(one) for one in self.passes()]
             self._on_host = [(one, conditioning.shares_of(one)) for one in host]
-        spectrum, gains = (tensor.to(dtype) for tensor in shape)
+        spectrum, gains = shape.spectrum.to(dtype), shape.gains.to(dtype)
         if like.is_cuda and spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
             # On a GPU these small products would take more launches than the denoising does.
-            host = [conditioning.for_spectrum(*each, spectrum, gains) for each in self._on_host]
+            shape = NoiseShape(spectrum, gains, shape.chroma)
+            host = [conditioning.for_spectrum(*each, shape) for each in self._on_host]
             return conditioning.uploaded(host, passes)
-        spectrum, gains = spectrum.to(like.device), gains.to(like.device)
+        shape = NoiseShape(spectrum.to(like.device), gains.to(like.device), shape.chroma)
         return [
-            conditioning.for_spectrum(one, shares.to(like), spectrum, gains)
+            conditioning.for_spectrum(one, shares.to(like), shape)
             for one, (_, shares) in zip(passes, self._on_host, strict=True)
         ]
 

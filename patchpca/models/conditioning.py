@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca.models.cascade import Pass
-from patchpca.noise.bands import band_shares, colour_axes
+from patchpca.noise.bands import NoiseShape, band_shares, colour_axes
 from patchpca.rules import SeparableRule
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 
@@ -30,15 +30,19 @@ def shares_of(one: Pass) -> Tensor:
     return band_shares(atoms, one.grid.scale)
 
 
-def for_spectrum(one: Pass, shares: Tensor, spectrum: Tensor, gains: Tensor) -> Pass:
-    """`spectrum` (N, C, BANDS) is the noise of the channels divided by `gains` (N, C)."""
-    rule, axes = one.rule, one.rule.mix
+def for_spectrum(one: Pass, shares: Tensor, shape: NoiseShape) -> Pass:
+    rule, axes, gains = one.rule, one.rule.mix, shape.gains
     if isinstance(rule, SeparableRule):
         rule = replace(rule, mix=rule.mix / gains[:, None], unmix=rule.unmix * gains[..., None])
     else:  # its colour axes have to stay orthonormal, so it sees the gains as part of the noise
         axes = axes * gains[:, None]
-    along_axes = (axes @ colour_axes(gains.shape[1]).to(axes).T).square() @ spectrum
-    return with_variances(one._replace(rule=rule), (along_axes @ shares.T).flatten(1))
+    along_axes = (axes @ colour_axes(gains.shape[1]).to(axes).T).square()
+
+    def variances(spectrum: Tensor) -> Tensor:
+        return (along_axes @ spectrum @ shares.T).flatten(1)
+
+    to_remove = None if shape.chroma == 1 else variances(shape.to_remove())
+    return with_variances(one._replace(rule=rule), variances(shape.spectrum), to_remove)
 
 
 def on_host(one: Pass) -> Pass:
@@ -66,9 +70,14 @@ def for_autocovariance(one: Pass, autocovariance: Tensor) -> Pass:
     return with_variances(one, relative)
 
 
-def with_variances(one: Pass, relative: Tensor) -> Pass:
+def with_variances(one: Pass, relative: Tensor, to_remove: Tensor | None = None) -> Pass:
+    """`relative` is each component's true variance, and `to_remove` a larger one to act on.
+
+    The hidden layers are always told the true one. Told of extra colour noise, they blur luma too.
+    """
     relative = relative.clamp_min(_FAINTEST)
-    changes: dict[str, Any] = {"profile": one.rule.profile * relative.sqrt()}
+    to_remove = relative if to_remove is None else to_remove.clamp_min(_FAINTEST)
+    changes: dict[str, Any] = {"profile": one.rule.profile * to_remove.sqrt()}
     if one.context is not None:
         shift = noise_code(relative, one.rule.pool) @ one.context
         bias = one.rule.hidden_bias

@@ -25,6 +25,11 @@ class NoiseShape(NamedTuple):
 
     spectrum: Tensor  # (N or 1, C, BANDS), of the channels divided by their gains
     gains: Tensor  # (N or 1, C)
+    chroma: float = 1  # how many times the colour noise is to be removed
+
+    def to_remove(self) -> Tensor:
+        """The spectrum with `chroma` applied."""
+        return torch.cat([self.spectrum[:, :1], self.spectrum[:, 1:] * self.chroma**2], 1)
 
 
 def colour_axes(channels: int) -> Tensor:

@@ -64,9 +64,10 @@ class PlaneNoise:
             return None
         spectrum = white_spectrum(channels) if self.spectrum is None else self.spectrum
         gains = np.ones(channels) if self.gains is None else self.gains
-        factors = np.array([1] + [chroma**2] * (channels - 1))[:, None]
-        parts = np.asarray(spectrum) * factors, gains
-        return NoiseShape(*(torch.tensor(part[None], device="cpu") for part in parts))
+        parts = [
+            torch.tensor(np.asarray(one, float)[None], device="cpu") for one in (spectrum, gains)
+        ]
+        return NoiseShape(parts[0], parts[1], chroma)
 
     def of_channel(self, index: int) -> "PlaneNoise":
         if self.spectrum is None:

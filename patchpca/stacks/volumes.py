@@ -95,7 +95,7 @@ def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings
     gains = torch.ones(channels) if shape is None else shape.gains[0].float()
     result, rounds = x.clone(), rounds_of(settings.quality)
     for index, axis in enumerate(colour_axes(channels)):
-        spectrum = None if shape is None else shape.spectrum[0, index].float()
+        spectrum = None if shape is None else shape.to_remove()[0, index].float()
         if spectrum is not None and not spectrum.any():
             continue
         along = x[:, 0] if channels == 1 else torch.einsum("c,dchw->dhw", (axis / gains).to(x), x)

@@ -22,10 +22,11 @@ def test_grain_is_a_share_of_what_was_removed(grain):
     assert_same_to_rounding(denoise(noisy, grain=grain), smooth + grain * (noisy - smooth))
 
 
-def test_more_chroma_removes_colour_blotches_and_leaves_luma():
+@pytest.mark.parametrize("quality", ["fast", "balanced", "best"])
+def test_more_chroma_removes_colour_blotches_and_leaves_luma(quality):
     clean = photo()
     noisy = clean + 4 * white(clean.shape) + 6 * colour(blotchy(clean.shape, 1))
-    plain, strong = (denoise(noisy, 4, chroma=chroma) - clean for chroma in (1, 4))
+    plain, strong = (denoise(noisy, 4, chroma=chroma, quality=quality) - clean for chroma in (1, 4))
     assert colour(strong).std() < 0.7 * colour(plain).std()
     assert strong.mean(-1).std() < 1.1 * plain.mean(-1).std()
 
