@@ -1,5 +1,9 @@
 """`denoise` and `estimate_noise`."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,7 +20,24 @@ from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
 
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
 
+
+def _outside_graphs(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Keep `torch.compile` out: it would cut the call into dozens of graphs, and lose the fusion.
+
+    `torch.compiler.disable` as a decorator would import the compiler, which takes seconds.
+    """
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return call
+
+
+@_outside_graphs
 def denoise(
     image: Array,
     sigma: float | Noise | np.ndarray | Tensor | None = None,
@@ -90,6 +111,7 @@ def denoise(
     return eager.denoise(image, axes, sigma, sigma_map, settings)
 
 
+@_outside_graphs
 def estimate_noise(
     image: Array,
     *,

@@ -45,6 +45,19 @@ def test_torch_func_needs_the_noise_to_be_given():
         torch.func.grad(lambda y: denoise(y).sum())(x)
 
 
+def test_a_compiled_caller_compiles_only_its_own_steps():
+    graphs, x = [], torch.from_numpy(noisy_photo(1, 24))
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda y: denoise(y + 1) * 2, backend=counting)
+    for _ in range(2):
+        assert torch.equal(compiled(x), denoise(x + 1) * 2)
+    assert len(graphs) == 2
+
+
 def test_calls_from_threads():
     images = [noisy_photo(3, 64, sigma) for sigma in range(5, 45, 5)]
     with ThreadPoolExecutor(4) as pool:
