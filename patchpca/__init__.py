@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from patchpca import diffusion, ops
+    from patchpca import diffusion, ops, stacks
     from patchpca.arrays import denoise, estimate_noise
     from patchpca.models.adaptive import AdaptivePatchPCA
     from patchpca.models.fixed import PatchPCA
@@ -20,6 +20,7 @@ __all__ = [
     "diffusion",
     "estimate_noise",
     "ops",
+    "stacks",
 ]
 
 # Loaded on first use, so that the command line can answer without importing torch.

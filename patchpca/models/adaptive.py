@@ -47,6 +47,7 @@ class AdaptivePatchPCA(Denoiser):
                 with torch.inference_mode(False):
                     kept = None if tensor is None else tensor.detach().contiguous().clone()
                 self.register_buffer(f"{name}_{index}", kept)
+        self.register_load_state_dict_pre_hook(_refuse_other_tensors)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -200,6 +201,18 @@ class AdaptivePatchPCA(Denoiser):
             for index, (scale, stride, *offset) in enumerate(settings["grids"])
         ]
         return cls(passes, backend)
+
+
+def _refuse_other_tensors(
+    model: AdaptivePatchPCA, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Without this, the tensors whose shapes happen to fit would be copied before the error."""
+    names = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    if foreign := names - model.state_dict().keys():
+        raise RuntimeError(
+            f"the state holds {min(foreign)}, so it is that of a model with another rule or other "
+            "passes: write that model with save, and open the file with load"
+        )
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Fitting the adaptive model: clean crops, the optimiser and the loop."""
+"""Fitting the models: crops, simulated noise, the optimiser and the recipe."""
 
 # Here, so that the command line can show them without importing torch.
 DEFAULT_STEPS = 2500

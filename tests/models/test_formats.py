@@ -77,6 +77,16 @@ def test_a_state_dict_reproduces_the_model_or_is_refused(make):
     assert torch.equal(twin(x, 0.1), source(x, 0.1))
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_the_state_of_a_released_model_is_refused_and_changes_nothing(strict):
+    old = AdaptivePatchPCA.load(Path(__file__).parent / "formats/1-adaptive.safetensors")
+    model, x = AdaptivePatchPCA.load("rgb"), torch.rand(1, 3, 20, 20)
+    before = model(x, 0.1)
+    with pytest.raises(RuntimeError, match="open the file with load"):
+        model.load_state_dict(dict(old.named_buffers()), strict=strict)
+    assert torch.equal(model(x, 0.1), before)
+
+
 def test_tensors_alone_define_a_prior_but_not_an_adaptive_model():
     source, prior, x = (
         PatchPCA.load("gray", 3, (0, 1)),
