@@ -133,8 +133,8 @@ def memory(args: argparse.Namespace) -> None:
     for count in LENGTHS:
         report(f"1080p, {count} frames", count, partial(stream, count))
     with tempfile.TemporaryDirectory() as folder:
-        counts = da.random.default_rng(0).integers(900, 1100, STORE, np.uint16, chunks=STORE_CHUNK)
-        counts.to_zarr(f"{folder}/in.zarr")
+        counts = da.random.default_rng(0).poisson(1000, STORE, chunks=STORE_CHUNK)
+        counts.astype(np.uint16).to_zarr(f"{folder}/in.zarr")
         result = patchpca.denoise(da.from_zarr(f"{folder}/in.zarr"), z_axis=0)
         report("1024×1024×512 Zarr", STORE[0], partial(result.to_zarr, f"{folder}/out.zarr"))
 

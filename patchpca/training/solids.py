@@ -26,7 +26,7 @@ class Solid:
     def drawn(self) -> Tensor:
         """(48, 48, 48), with a standard deviation of about 0.2."""
         chance = self.chance
-        kinds = {self._tissue: 5, self._extruded: 3, self._grains: 1, self._fibres: 1}
+        kinds = {self._tissue: 5.0, self._extruded: 3, self._grains: 1, self._fibres: 1}
         kinds[self._beads] = 0.8
         volume = _standardised(chance.pick(kinds)())
         for _ in range(chance.below(3)):
