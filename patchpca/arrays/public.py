@@ -20,7 +20,8 @@ from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def _outside_graphs(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

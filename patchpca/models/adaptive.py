@@ -82,7 +82,7 @@ class AdaptivePatchPCA(Denoiser):
             *rule, feedback, context = (
                 one if one is None or one.dtype == dtype else one.to(dtype) for one in stored
             )
-            yield Pass(grid, self.rule_type(*rule), feedback, context)  # type: ignore[arg-type]
+            yield Pass(grid, self.rule_type(*rule), feedback, context)
 
     def passes_for(self, shape: NoiseShape | None, dtype: torch.dtype) -> list[Pass]:
         """The passes for noise of this shape, which is white if it is None."""
