@@ -55,6 +55,7 @@ def _failure(device: torch.device, _channels: int) -> Failure | None:
     assert inside is not None
 
     def run() -> Tensor:
-        return with_kernels(torch.zeros_like(x, device=device), x.to(device)).cpu()
+        moved = x.to(device)
+        return with_kernels(torch.zeros_like(moved), moved).cpu()
 
     return self_check.compared("search for constant regions", device, run, x * inside, 0)
