@@ -14,7 +14,7 @@ from patchpca.training.trainable import TrainableCascade
 # Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
 _NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2.5 / 255) ** 2
 _FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
-_HARM = 0.4  # making a channel worse costs this much more than improving it gains
+_HARM = 0.5  # making a channel worse costs this much more than improving it gains
 
 
 def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:

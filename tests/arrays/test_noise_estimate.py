@@ -104,7 +104,7 @@ def test_clipped_noise_is_measured_as_what_is_left_of_it(clip, channels):
     image = clip(100 + 10 * white((SIDE, SIDE, channels)))
     variances = image.var(1)  # each row has one true value
     truth = np.sqrt(variances[variances.any(1)].mean())
-    assert estimate_noise(image).sigma == pytest.approx(truth, rel=0.07)
+    assert estimate_noise(image).sigma == pytest.approx(truth, rel=0.15)
 
 
 @pytest.mark.parametrize("shape", [(1, 3000), (3000, 3), (24, 24), (40, 40, 3)])

@@ -43,13 +43,13 @@ def test_each_quality_beats_the_one_before(name):
     ("name", "quality", "floors"),
     [
         ("rgb", None, (32.92, 28.46, 25.63)),
-        ("rgb", "fast", (35.70, 31.16, 27.80)),
-        ("rgb", "balanced", (35.83, 31.30, 28.00)),
-        ("rgb", "best", (36.02, 31.64, 28.42)),
+        ("rgb", "fast", (35.89, 31.41, 28.09)),
+        ("rgb", "balanced", (36.00, 31.62, 28.36)),
+        ("rgb", "best", (36.22, 31.96, 28.78)),
         ("gray", None, (31.44, 27.20, 24.55)),
-        ("gray", "fast", (33.92, 29.06, 25.72)),
-        ("gray", "balanced", (34.20, 29.54, 26.26)),
-        ("gray", "best", (34.47, 29.89, 26.63)),
+        ("gray", "fast", (34.06, 29.34, 26.09)),
+        ("gray", "balanced", (34.34, 29.80, 26.64)),
+        ("gray", "best", (34.51, 30.06, 26.88)),
     ],
 )
 def test_each_shipped_model_reaches_its_floor_in_decibels(name, quality, floors):
