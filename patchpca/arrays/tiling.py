@@ -92,6 +92,8 @@ def denoised_tiles(planes: Planes, settings: Settings) -> Iterator[Tile]:
 def _tiles(height: int, width: int, pixels: int, reach: Reach | None) -> Iterator[tuple[Span, ...]]:
     if reach is None or height * width <= pixels:
         return product(spans(height, height), spans(width, width))
+    # Smaller tiles leave less behind in the allocator, and cost little while their halo is thin.
+    pixels = min(max(pixels // 2, (10 * reach.halo) ** 2), pixels)
 
     def cut(size: int, other: int) -> Iterator[Span]:
         count = math.ceil(size / max(math.isqrt(pixels), pixels // other))

@@ -63,11 +63,17 @@ _EFFORTS = {
 }
 
 
+def _is_grey(noise: PlaneNoise) -> bool:
+    """Whether the channels share one noise, as those of grey stored as RGB do."""
+    return noise.spectrum is not None and len(noise.spectrum) > 1 and not noise.spectrum[1:].any()
+
+
 @lru_cache(maxsize=16)
 def _model_for(noise: PlaneNoise, channels: int, settings: Settings) -> AdaptivePatchPCA:
     """A shipped model, adapted to the shape of a noise that many frames share."""
     model = shipped_model(channels, settings.quality, settings.backend, settings.device)
     assert isinstance(model, AdaptivePatchPCA)
+    noise = noise.of_channel(0) if _is_grey(noise) else noise
     if (shape := noise.shape(channels, max(settings.chroma, 1))) is None:
         return model
     return AdaptivePatchPCA(model.passes_for(shape, torch.float32), settings.backend)
@@ -97,7 +103,7 @@ class _Frame:
         variance = self.shown.variance(x)
         # One channel costs less, and loses more by having fewer passes.
         quality = self.settings.quality
-        quality = quality if x.shape[1] == 1 else _EFFORTS[quality].draft
+        quality = quality if x.shape[1] == 1 or _is_grey(self.given) else _EFFORTS[quality].draft
         self.draft = interleaved(self.denoised(x, variance.sqrt(), quality)[0].numpy())
         self.sketch = sketch_of(self.draft, math.sqrt(variance[..., ::8, ::8].median()))
         self.variance = resized(variance[0, 0].numpy(), self.sketch.grey)
@@ -105,8 +111,11 @@ class _Frame:
 
     def denoised(self, x: Tensor, sigma: Tensor, quality: str) -> Tensor:
         """Planes (N, c, H, W) whose noise has the shape of this frame's."""
-        model = _model_for(self.given, x.shape[1], replace(self.settings, quality=quality))
-        return model.on_pixels(x.to(self.settings.device), sigma, None, None)[1].cpu()
+        grey = _is_grey(self.given)
+        seen = x.mean(1, keepdim=True) if grey else x
+        model = _model_for(self.given, seen.shape[1], replace(self.settings, quality=quality))
+        result = model.on_pixels(seen.to(self.settings.device), sigma, None, None)[1].cpu()
+        return x - seen + result if grey else result
 
     def add(self, change: np.ndarray, weight: np.ndarray) -> None:
         self.weight += weight
