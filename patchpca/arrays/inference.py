@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.arrays import simd_launch
+from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
 from patchpca.models.base import Denoiser, Units
+from patchpca.noise.accelerated import with_tone_restored
 from patchpca.noise.clipping import TONE_REACH
 from patchpca.noise.description import CELL, PlaneNoise
-from patchpca.noise.fused import with_tone_restored
 from patchpca.precision import has_float64
 
 
@@ -132,7 +132,9 @@ def retouch_flat_parts(
     """
     if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
         offset = (
-            simd_launch.offset_undershoots if simd_launch.serves(result, x) else offset_undershoots
+            simd_regions.offset_undershoots
+            if simd_regions.serves(result, x)
+            else offset_undershoots
         )
         offset(x, result, -units.offset / units.scale, 1 / units.scale)
     restore_regions(result, x, seen)

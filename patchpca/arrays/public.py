@@ -93,9 +93,9 @@ def denoise(
     settings = checked_settings(image, strength, chroma, grain, quality, model, device, backend)
     survive_forks()
     if (z_axis, time_axis) != (None, None) or color == "spectral":
-        from patchpca.stacks import layout, whole
+        from patchpca.stacks import stack_axes, whole
 
-        found = layout.read_layout(image, channel_axis, color, z_axis, time_axis)
+        found = stack_axes.read_stack_axes(image, channel_axis, color, z_axis, time_axis)
         return whole.denoise(image, sigma, found, settings)
     axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
     if chroma > 1 and axes.joint > 1 and not isinstance(model, AdaptivePatchPCA | None):
@@ -136,9 +136,9 @@ def estimate_noise(
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
     survive_forks()
     if (z_axis, time_axis) != (None, None) or color == "spectral":
-        from patchpca.stacks import layout, whole
+        from patchpca.stacks import stack_axes, whole
 
-        found = layout.read_layout(image, channel_axis, color, z_axis, time_axis)
+        found = stack_axes.read_stack_axes(image, channel_axis, color, z_axis, time_axis)
         return whole.estimate_noise(image, found)
     axes = read_axes(image, channel_axis, color)
     if array_types.is_lazy(image):

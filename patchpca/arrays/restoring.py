@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from patchpca.arrays import simd_launch
+from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import constant_regions
 from patchpca.ops import self_check
 from patchpca.ops.backends import Failure
@@ -16,8 +16,8 @@ from patchpca.ops.dispatch import triton_serves
 def restore_regions(result: Tensor, x: Tensor, seen: Tensor) -> None:
     """Copy `x` into `result` in the constant regions of `seen`, which has NaN in x's holes."""
     alike = result.stride() == seen.stride() and seen.stride(3) == 1
-    if simd_launch.serves(result, x, seen):
-        simd_launch.copy_regions(result, seen)
+    if simd_regions.serves(result, x, seen):
+        simd_regions.copy_regions(result, seen)
     elif alike and triton_serves(_failure, seen, x, result):
         with_kernels(result, seen)
     elif (inside := constant_regions(seen.detach())) is not None:

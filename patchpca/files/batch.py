@@ -84,7 +84,7 @@ class Batch:
         return Outcome(job, denoised.sigma, noisy.summary(format), denoised.comparison)
 
     def _denoise_video(self, job: Job, until_reported: ExitStack) -> Outcome:
-        from patchpca.files.video.denoised import DenoisedVideo
+        from patchpca.files.video.transcoding import DenoisedVideo
 
         denoised = DenoisedVideo(job.source, job.format, self.read_options, self.denoise_options)
         with ExitStack() as output, closing(denoised):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import Array
-from patchpca.noise import fused, shipped
+from patchpca.noise import accelerated, shipped
 from patchpca.noise.bands import RINGS
 from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import Curve, PlaneNoise
@@ -140,8 +140,10 @@ def shipped_estimator(channels: int, device: torch.device) -> Estimator:
 
 def _summarised(blocks: Tensor) -> _Summary:
     channels = blocks.shape[1]
-    found, (rows, brightness, levels) = fused.described(blocks)
-    pooled = fused.pooled(shipped_estimator(channels, blocks.device), rows, ~brightness.isnan())
+    found, (rows, brightness, levels) = accelerated.described(blocks)
+    pooled = accelerated.pooled(
+        shipped_estimator(channels, blocks.device), rows, ~brightness.isnan()
+    )
     parts = [pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)]
     if not blocks.is_cpu:
         together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()
@@ -160,7 +162,9 @@ def _described(summary: _Summary) -> PlaneNoise:
     pooled, levels, values, _ = summary
     channels = len(levels)
     estimator = shipped_estimator(channels, pooled.device)
-    outputs = fused.plane_outputs(estimator, plane_inputs(pooled, pooled.new_tensor([len(values)])))
+    outputs = accelerated.plane_outputs(
+        estimator, plane_inputs(pooled, pooled.new_tensor([len(values)]))
+    )
     log_variance, log_spectrum, log_gains, log_curve, clipped = (
         one.numpy()[0].astype(float) for one in estimator.read(outputs, levels[None])
     )

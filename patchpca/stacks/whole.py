@@ -12,11 +12,11 @@ from patchpca.arrays.inference import Settings
 from patchpca.arrays.sigma_map import as_map
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.stacks import methods
-from patchpca.stacks.layout import Layout
 from patchpca.stacks.stack import Target
+from patchpca.stacks.stack_axes import StackAxes
 
 
-def denoise(image: Array, sigma: Any, layout: Layout, settings: Settings) -> Array:
+def denoise(image: Array, sigma: Any, layout: StackAxes, settings: Settings) -> Array:
     if settings.model is not None:
         raise ValueError(
             "z_axis, time_axis and color='spectral' run the shipped models: omit model"
@@ -34,9 +34,9 @@ def denoise(image: Array, sigma: Any, layout: Layout, settings: Settings) -> Arr
     if 0 in image.shape:
         return image.clone() if isinstance(image, Tensor) else image.copy()
     if array_types.is_lazy(image):
-        from patchpca.stacks import lazy
+        from patchpca.stacks import chunked
 
-        result = lazy.denoise(arranged, layout, given, sigma_map, settings)
+        result = chunked.denoise(arranged, layout, given, sigma_map, settings)
         return layout.restored(result).astype(image.dtype).rechunk(image.chunks)
 
     if isinstance(image, Tensor):
@@ -53,7 +53,7 @@ def denoise(image: Array, sigma: Any, layout: Layout, settings: Settings) -> Arr
     return array_types.in_byte_order_of(image, out)
 
 
-def estimate_noise(image: Array, layout: Layout) -> Noise:
+def estimate_noise(image: Array, layout: StackAxes) -> Noise:
     image = layout.arranged(image)
     indices, stacks = zip(*layout.stacks(image), strict=True)
     if array_types.is_lazy(image):

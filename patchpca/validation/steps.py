@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.arrays import simd_launch as retouching
+from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import constant_regions
 from patchpca.arrays.undershoots import offset_undershoots
-from patchpca.noise import clipping, simd_launch
+from patchpca.noise import clipping, simd_steps
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimation import shipped_estimator
 from patchpca.noise.estimator import features, plane_inputs
@@ -36,7 +36,7 @@ def _estimate(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> lis
         blocks[0], blocks[1, 0, 3, 4], blocks[2, -1, 15, 15] = 7, torch.nan, -torch.inf
         blocks[3, -1], blocks[4, :, :12], blocks[5] = 9, 0, blocks[5].round().clamp_max(200)
         blocks[6, :, 0, 0] = -9999
-    found, found_features = simd_launch.described(blocks)
+    found, found_features = simd_steps.described(blocks)
     expected = statistics(blocks)
     rows, brightness, levels = features(expected)
     usable, estimator = ~brightness.isnan(), shipped_estimator(shape[1], blocks.device)
@@ -50,8 +50,8 @@ def _estimate(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> lis
         "features": (found_features.blocks, rows),
         "brightness": (found_features.brightness, brightness),
         "levels": (found_features.levels, levels),
-        "pooled blocks": (simd_launch.pooled(estimator, rows, usable), pooled),
-        "reading": (simd_launch.plane_outputs(estimator, inputs), estimator.plane_outputs(inputs)),
+        "pooled blocks": (simd_steps.pooled(estimator, rows, usable), pooled),
+        "reading": (simd_steps.plane_outputs(estimator, inputs), estimator.plane_outputs(inputs)),
     }
     # Most are logarithms of energies, and a faint one has lost digits beside a strong one.
     return [_within(1024 * _EPS, name, *pair) for name, pair in pairs.items()]
@@ -63,7 +63,7 @@ def _estimate_in_float64(shape: tuple[int, ...]) -> list[Result]:
 
 def _tone(shape: tuple[int, ...]) -> list[Result]:
     noisy, clean = _photo(shape)
-    found = simd_launch.with_tone_restored(noisy, clean.clone(), (5, 250))
+    found = simd_steps.with_tone_restored(noisy, clean.clone(), (5, 250))
     return [_within(8 * _EPS, "tone", found, clipping.with_tone_restored(noisy, clean, (5, 250)))]
 
 
@@ -76,7 +76,7 @@ def _regions(shape: tuple[int, ...]) -> list[Result]:
     chance = _random(shape, 2)
     x[chance < 1e-4], x[chance > 1 - 1e-4] = 5, torch.nan
     found = torch.full_like(x, -1)
-    retouching.copy_regions(found, x)
+    simd_regions.copy_regions(found, x)
     inside = constant_regions(x)
     expected = torch.full_like(x, -1) if inside is None else x.where(inside, -1)
     return [Result("constant regions", distance(found, expected), 0)]
@@ -85,7 +85,7 @@ def _regions(shape: tuple[int, ...]) -> list[Result]:
 def _undershoots(shape: tuple[int, ...]) -> list[Result]:
     x = 3 + 2.0 * (_random(shape, 0) < torch.linspace(0, 0.2, shape[3]))
     found, expected = (2.8 + _random(shape, 1) for _ in range(2))
-    retouching.offset_undershoots(x, found, 3, 2)
+    simd_regions.offset_undershoots(x, found, 3, 2)
     offset_undershoots(x, expected, 3, 2)
     return [_within(8 * _EPS, "undershoots", found, expected)]
 

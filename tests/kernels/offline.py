@@ -18,7 +18,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from patchpca.arrays import restoring
-from patchpca.noise import triton_launch as noise_launch
+from patchpca.noise import triton_steps
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
 from patchpca.rules import SeparableRule
@@ -104,8 +104,8 @@ def usual_launches(capability):
                 model = adaptive_model(channels, stride)
                 model.backend = "triton"
                 model(torch.zeros(1, channels, 250, 250), 0.1)
-            noise_launch.described(torch.zeros(512, channels, 16, 16))
-        noise_launch.with_tone_restored(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
+            triton_steps.described(torch.zeros(512, channels, 16, 16))
+        triton_steps.with_tone_restored(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
         restoring.with_kernels(*torch.zeros(2, 1, 3, 250, 250))
         for dtype in (torch.uint8, torch.uint16, torch.bfloat16, torch.float32):
             run_sides(torch.zeros(1, 3, 250, 250, dtype=dtype))
@@ -167,8 +167,8 @@ def count_compilations(capability):
             separable(x, torch.ones(x.shape))
             run_sides(x)
             restoring.with_kernels(x, x)
-            noise_launch.described(torch.zeros(len(x), 1, 16, 16))
-            noise_launch.with_tone_restored(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
+            triton_steps.described(torch.zeros(len(x), 1, 16, 16))
+            triton_steps.with_tone_restored(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
         counts.append({name: len(found) for name, found in versions.items()})

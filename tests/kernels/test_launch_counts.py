@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 from patchpca import denoise, geometry
 from patchpca.arrays import restoring
 from patchpca.models.adaptive import shipped_model
-from patchpca.noise import blocks, clipping, estimation, fused
+from patchpca.noise import accelerated, blocks, clipping, estimation
 from patchpca.noise.sampling import as_blocks, mosaic_of
 from patchpca.ops import dispatch
 from patchpca.ops.backends import triton_launch
@@ -33,8 +33,8 @@ CACHES = (
     blocks.matrices_for,
     clipping.shipped_network,
     estimation.shipped_estimator,
-    fused._estimate_failure,
-    fused._tone_failure,
+    accelerated._estimate_failure,
+    accelerated._tone_failure,
     restoring._failure,
 )
 

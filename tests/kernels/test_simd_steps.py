@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from patchpca import denoise, estimate_noise
-from patchpca.arrays import simd_launch
+from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import constant_regions
 from patchpca.noise import clipping
 from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
@@ -64,7 +64,7 @@ def test_regions_among_specks_of_any_density_are_the_same(seed):
         box[...] = draw.choice([draw.random(box.shape), np.full(box.shape, 2.0)])
     x = torch.from_numpy(image)[..., 1:-2, 2:-1]
     found, inside = torch.full(x.shape, -1.0), constant_regions(x)
-    simd_launch.copy_regions(found, x)
+    simd_regions.copy_regions(found, x)
     assert torch.equal(found, torch.full(x.shape, -1.0) if inside is None else x.where(inside, -1))
 
 

@@ -8,7 +8,7 @@ from skimage import data
 
 from patchpca.arrays import restoring
 from patchpca.arrays.regions import constant_regions
-from patchpca.noise import clipping, fused, triton_launch
+from patchpca.noise import accelerated, clipping, triton_steps
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimator import features
 from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
@@ -47,7 +47,7 @@ def test_statistics_and_features(channels, scale):
     expected = statistics(blocks)
     for part in (expected.local, expected.shapes):  # nothing reads those of an unusable block
         part[expected.values[:, 0].isnan()] = math.nan
-    found, rows = triton_launch.described(blocks.to(DEVICE))
+    found, rows = triton_steps.described(blocks.to(DEVICE))
     assert_alike(found, expected, 2e-4)
     assert_alike(rows, features(expected), 2e-4)
 
@@ -66,7 +66,7 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
         return None
 
     monkeypatch.setattr(triton_runner, "start", with_plain_statistics)
-    _, rows = triton_launch.described(blocks.to(DEVICE))
+    _, rows = triton_steps.described(blocks.to(DEVICE))
     assert_alike(rows, features(expected), 2e-4 if count > 1 else 1e-3)
 
 
@@ -74,14 +74,14 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
 def test_tone_correction_with_random_weights(monkeypatch, shape):
     network = clipping.ToneNetwork().requires_grad_(False)
     monkeypatch.setattr(clipping, "shipped_network", lambda device: network)
-    monkeypatch.setattr(triton_launch, "shipped_network", network.to)
+    monkeypatch.setattr(triton_steps, "shipped_network", network.to)
     clean = torch.linspace(-5, 20, math.prod(shape[2:])).view(shape[2:]).expand(shape)
     noisy = (clean + 4 * torch.randn(shape)).clamp(-2, 17)
     noisy[..., 0, 0] = -2
     denoised = noisy.lerp(clean.clamp(-1, 17.5), 0.9)
     expected = clipping.with_tone_restored(noisy, denoised, (-2, 17))
     assert (expected - denoised).abs().max() > 1e-3
-    found = triton_launch.with_tone_restored(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
+    found = triton_steps.with_tone_restored(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
     torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)
 
 
@@ -114,7 +114,7 @@ def test_constant_regions(tall):
 
 
 @pytest.mark.parametrize(
-    "failure", [fused._estimate_failure, fused._tone_failure, restoring._failure]
+    "failure", [accelerated._estimate_failure, accelerated._tone_failure, restoring._failure]
 )
 def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, failure):
     assert failure.__wrapped__(DEVICE, 3) is None

@@ -15,9 +15,9 @@ from patchpca.arrays.sigma_map import check_values
 from patchpca.geometry import Span
 from patchpca.models.slabs import SLAB, halo_of
 from patchpca.stacks import methods
-from patchpca.stacks.layout import Layout
 from patchpca.stacks.methods import Kind, Reading
 from patchpca.stacks.stack import Stack, Target
+from patchpca.stacks.stack_axes import StackAxes
 
 # Shorter chunks are merged, or the halo would be most of the work.
 FEWEST_SLICES, FEWEST_FRAMES, SHORTEST_SIDE = 64, 32, 512
@@ -25,7 +25,7 @@ FEWEST_SLICES, FEWEST_FRAMES, SHORTEST_SIDE = 64, 32, 512
 
 def denoise(
     image: da.Array,
-    layout: Layout,
+    layout: StackAxes,
     given: np.ndarray | None,
     sigma_map: Array | None,
     settings: Settings,

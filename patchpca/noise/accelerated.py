@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from patchpca.noise import clipping, simd_launch, triton_launch
+from patchpca.noise import clipping, simd_steps, triton_steps
 from patchpca.noise.blocks import Statistics, statistics
 from patchpca.noise.estimator import Estimator, Features, features
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
@@ -24,9 +24,9 @@ _LIMITS = 0.0, 255.0
 def described(blocks: Tensor) -> tuple[Statistics, Features]:
     """The `statistics` of `blocks`, and their `features`."""
     if simd_serves(blocks, dtypes=(torch.float32, torch.float64)):
-        return simd_launch.described(blocks)
+        return simd_steps.described(blocks)
     has_kernel = len(blocks) <= MOST_BLOCKS and triton_serves(_estimate_failure, blocks)
-    return triton_launch.described(blocks) if has_kernel else _described(blocks)
+    return triton_steps.described(blocks) if has_kernel else _described(blocks)
 
 
 def _described(blocks: Tensor) -> tuple[Statistics, Features]:
@@ -37,21 +37,21 @@ def _described(blocks: Tensor) -> tuple[Statistics, Features]:
 def pooled(estimator: Estimator, rows: Tensor, usable: Tensor) -> Tensor:
     """`Estimator.pooled` for one plane. The kernel's sums are the same on any thread count."""
     if simd_serves(rows):
-        return simd_launch.pooled(estimator, rows, usable)
+        return simd_steps.pooled(estimator, rows, usable)
     return estimator.pooled(rows[None], usable[None])
 
 
 def plane_outputs(estimator: Estimator, inputs: Tensor) -> Tensor:
     if simd_serves(inputs):
-        return simd_launch.plane_outputs(estimator, inputs)
+        return simd_steps.plane_outputs(estimator, inputs)
     return estimator.plane_outputs(inputs)
 
 
 def with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
     """As in `clipping`, but it may overwrite `denoised`."""
     if simd_serves(noisy, denoised):
-        return simd_launch.with_tone_restored(noisy, denoised, limits)
-    module = triton_launch if triton_serves(_tone_failure, noisy, denoised) else clipping
+        return simd_steps.with_tone_restored(noisy, denoised, limits)
+    module = triton_steps if triton_serves(_tone_failure, noisy, denoised) else clipping
     return module.with_tone_restored(noisy, denoised, limits)
 
 
@@ -72,7 +72,7 @@ def _estimate_failure(device: torch.device, channels: int) -> Failure | None:
     return self_check.compared(
         "noise estimate",
         device,
-        lambda: numbers(triton_launch.described(blocks.to(device))),
+        lambda: numbers(triton_steps.described(blocks.to(device))),
         numbers(_described(blocks)),
         _TOLERANCE,
     )
@@ -85,7 +85,7 @@ def _tone_failure(device: torch.device, channels: int) -> Failure | None:
     return self_check.compared(
         "tone correction",
         device,
-        lambda: triton_launch.with_tone_restored(
+        lambda: triton_steps.with_tone_restored(
             noisy.to(device), denoised.to(device), _LIMITS
         ).cpu(),
         clipping.with_tone_restored(noisy, denoised, _LIMITS),

@@ -13,7 +13,7 @@ from patchpca.stacks.methods import Kind
 from patchpca.stacks.stack import Stack
 
 
-class Layout(NamedTuple):
+class StackAxes(NamedTuple):
     kind: Kind
     moved: int | None  # the axis that is brought to the front, if it lay among the image's own
     axes: Axes  # once that is done
@@ -57,9 +57,9 @@ def _spread(array: Array, shape: tuple[int, ...]) -> Array:
     return array.expand(shape) if isinstance(array, Tensor) else np.broadcast_to(array, shape)
 
 
-def read_layout(
+def read_stack_axes(
     image: Array, channel_axis: ChannelAxis, color: Color, z_axis: int | None, time_axis: int | None
-) -> Layout:
+) -> StackAxes:
     if sum((z_axis is not None, time_axis is not None, color == "spectral")) > 1:
         raise ValueError(
             "give only one of z_axis, time_axis and color='spectral'; any other axes are a batch"
@@ -69,7 +69,7 @@ def read_layout(
         if channel_axis == "auto" and count > 2:
             channel_axis = -3 if isinstance(image, Tensor) else -1
         axes = read_axes(image, channel_axis, False)
-        return Layout("spectra", None, axes, axes.planes(image).ndim - 4)
+        return StackAxes("spectra", None, axes, axes.planes(image).ndim - 4)
 
     name, axis = ("time_axis", time_axis) if z_axis is None else ("z_axis", z_axis)
     assert axis is not None
@@ -91,7 +91,7 @@ def read_layout(
     channel = None if axes.channel is None else others[axes.channel]
     batch = [index for index in range(count) if index != channel][:-2]
     if axis in batch:
-        return Layout(kind, None, axes._replace(channel=channel), batch.index(axis))
+        return StackAxes(kind, None, axes._replace(channel=channel), batch.index(axis))
     if channel is not None:
         channel += channel < axis
-    return Layout(kind, axis, axes._replace(channel=channel), 0)
+    return StackAxes(kind, axis, axes._replace(channel=channel), 0)
