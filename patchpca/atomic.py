@@ -20,7 +20,7 @@ def atomic_path(path: Path, overwrite: bool = True, source: Path | None = None) 
 
     The block may make a file or a folder there. What it replaces passes on its owner, permissions
     and extended attributes, and a symbolic link is written through. The result is no more open
-    than `source`, the file that it is made from.
+    than `source`, the file or folder that it is made from.
     """
     if not overwrite:
         check_unused(path)
@@ -44,7 +44,7 @@ def atomic_path(path: Path, overwrite: bool = True, source: Path | None = None) 
         if target.exists() and target.is_dir() == partial.is_dir():
             permissions.inherit(partial, target)
         if source:
-            permissions.restrict(partial, source)
+            permissions.restrict_to_all(partial, source)
         if target.is_dir() and partial.is_dir():
             _swap_folder(partial, target)
         else:

@@ -41,6 +41,16 @@ def restrict(path: Path, source: Path) -> None:
         path.chmod(status.st_mode & ~excess)
 
 
+def restrict_to_all(path: Path, source: Path) -> None:
+    """`restrict` by `source` and, if it is a folder, by each kind of permission inside it."""
+    kinds = {}
+    for entry in filter(Path.exists, source.rglob("*")):
+        status = entry.stat()
+        kinds[status.st_mode, status.st_gid] = entry
+    for entry in (source, *kinds.values()):
+        restrict(path, entry)
+
+
 def _access_list(path: Path) -> bytes | None:
     with suppress(OSError, AttributeError):
         return os.getxattr(path, _ACCESS_LIST)

@@ -52,6 +52,15 @@ def test_private_folder_gives_a_private_folder(denoise):
     assert (mode("out"), mode("out/private")) == (0o755, 0o700)
 
 
+@pytest.mark.parametrize(("target", "expected"), [("b.zarr", 0o700), ("b.npy", 0o600)])
+def test_private_chunks_in_an_open_store_stay_private(denoise, target, expected):
+    pytest.importorskip("zarr")
+    denoise("in/a.npy", "a.zarr")
+    Path("a.zarr/c/0/0").chmod(0o600)
+    denoise("a.zarr", target)
+    assert (mode("a.zarr"), mode(target)) == (0o755, expected)
+
+
 def test_access_list_does_not_open_the_output_to_a_group(denoise):
     entries = [(1, 6, -1), (2, 4, 12345), (4, 0, -1), (16, 4, -1), (32, 0, -1)]  # one more reader
     access = b"\2\0\0\0" + b"".join(struct.pack("<2Hi", *entry) for entry in entries)
