@@ -137,6 +137,17 @@ def test_truncated_files_are_refused(denoise, refuse, name):
         assert "truncated" in refuse(name, name, "--overwrite")
 
 
+def test_bayer_mosaic_is_refused_until_it_is_debayered(denoise, refuse):
+    fits.writeto("raw.fits", VOLUME[0], fits.Header({"BAYERPAT": "RGGB"}))
+    assert "debayer it first" in refuse("raw.fits", "out.fits")
+    for pixels, pattern in ((VOLUME[:3], "RGGB"), (VOLUME[0], "NONE")):
+        fits.writeto("in.fits", pixels, fits.Header({"BAYERPAT": pattern}), overwrite=True)
+        denoise("in.fits", "out.fits", "--overwrite")
+        assert is_smoothed(
+            fits.getdata("out.fits"), pixels, CLEAN[:3] if pixels.ndim > 2 else CLEAN[0]
+        )
+
+
 def test_a_fits_cut_inside_a_later_header_is_refused(refuse):
     fits.HDUList([fits.PrimaryHDU(VOLUME[0]), fits.ImageHDU(VOLUME[1])]).writeto("in.fits")
     Path("in.fits").write_bytes(content("in.fits")[: 3 * 2880 + 400])
