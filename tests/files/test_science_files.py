@@ -148,6 +148,12 @@ def test_bayer_mosaic_is_refused_until_it_is_debayered(denoise, refuse):
         )
 
 
+@pytest.mark.parametrize("name", ["a.hdr", "a.img"])
+def test_a_pair_of_files_is_named_as_such(refuse, name):
+    nibabel.save(nibabel.Nifti1Pair(VOLUME.T, np.eye(4)), name)
+    assert ".hdr/.img pair" in refuse(name, "out.nii")
+
+
 def test_a_fits_cut_inside_a_later_header_is_refused(refuse):
     fits.HDUList([fits.PrimaryHDU(VOLUME[0]), fits.ImageHDU(VOLUME[1])]).writeto("in.fits")
     Path("in.fits").write_bytes(content("in.fits")[: 3 * 2880 + 400])

@@ -37,6 +37,7 @@ _OTHERS = {
     "DeltaVision": ("dv", "OME-TIFF"),
 }
 _SIGNATURES = {rb"\xff\x0a|....JXL ": "JPEG XL"}
+_PAIR = (".hdr", ".img")
 _OTHER_VIDEOS = (".mpg", ".mpeg", ".vob", ".mxf", ".wmv", ".flv", ".ogv")
 
 
@@ -63,6 +64,8 @@ def explain(path: Path, start: bytes) -> str:
     for signature, format in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             return _convert(format, _OTHERS[format][1])
+    if path.suffix in _PAIR and all(path.with_suffix(suffix).exists() for suffix in _PAIR):
+        return "it is half of a .hdr/.img pair, which cannot be read: convert it to .nii first"
     if advice := advice_for_name(path):
         return advice
     if path.suffix.lower() in _OTHER_VIDEOS:
