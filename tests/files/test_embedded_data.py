@@ -64,6 +64,19 @@ def test_exif_and_xmp_thumbnails_are_dropped(denoise, source, target):
         )
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_exif_in_a_pngs_text_is_kept_without_its_thumbnail(denoise, zipped):
+    exif, keyword, text = exif_with_thumbnail(), "Raw profile type exif", PngImagePlugin.PngInfo()
+    text.add_text(keyword, f"\nexif\n{len(exif):8}\n{exif.hex()}\n", zip=zipped)
+    IMAGE.save("a.png", pnginfo=text)
+    for target in ("b.jpg", "b.png"):
+        denoise("a.png", target)
+        with Image.open("a.png") as before, Image.open(target) as after:
+            assert before.getexif() and exif_fields(after) == exif_fields(before)
+    length, digits = after.info[keyword].split("\n", 3)[2:]
+    assert int(length) == len(bytes.fromhex(digits)) and THUMBNAIL not in bytes.fromhex(digits)
+
+
 def test_other_thumbnails_of_a_jpeg_are_dropped(denoise):
     jfif = segment(0xE0, b"JFIF\0\1\2\1\0\x48\0\x48\2\1" + b"pixels")
     extra = segment(0xE0, b"JFXX\0\x10" + THUMBNAIL) + segment(0xED, b"Photoshop 3.0\0" + RESOURCES)

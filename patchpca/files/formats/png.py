@@ -4,6 +4,7 @@ import logging
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +26,7 @@ _UNSPECIFIED = 2
 _SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}  # by the header's kind of pixel
 _LONGEST_METADATA = 2**27
 _XMP = b"XML:com.adobe.xmp\0"
+_EXIF_KEYWORDS = (b"Raw profile type exif", b"Raw profile type APP1")
 _FRAME_CONTROL = struct.Struct(">5I2H2B")
 # Chunks that the standard calls unsafe to copy, but that say nothing of how pixels are stored.
 _STILL_TRUE = b"gAMA cHRM sRGB iCCP cICP mDCV cLLI tIME sPLT sCAL pCAL sTER".split()
@@ -73,7 +75,7 @@ def _metadata(chunks: list[Chunk]) -> Metadata:
     icc = _inflated(named[b"iCCP"].partition(b"\0")[2][1:]) if b"iCCP" in named else None
     x, y, in_metres = struct.unpack(">2IB", named.get(b"pHYs", bytes(9)))
     return ifd.metadata(
-        named.get(b"eXIf"),
+        named.get(b"eXIf") or next(filter(None, map(_exif_in_text, chunks)), None),
         next(filter(None, map(_xmp, chunks)), None),
         (x * _INCH, y * _INCH) if in_metres else None,
         icc=icc,
@@ -89,6 +91,23 @@ def _xmp(chunk: Chunk) -> bytes | None:
         return None
     text = body[len(_XMP) + 2 :].split(b"\0", 2)[2]
     return _inflated(text) if body[len(_XMP)] else text
+
+
+def _exif_in_text(chunk: Chunk) -> bytes | None:
+    """GIMP and ImageMagick store EXIF as lines of text: a name, a length, then hexadecimal."""
+    kind, (keyword, _, text) = chunk[0], chunk[1].partition(b"\0")
+    if kind in (b"tEXt", b"zTXt") and keyword in _EXIF_KEYWORDS:
+        with suppress(ValueError, IndexError, zlib.error):  # damaged text is copied as it is
+            digits = (_inflated(text[1:]) if kind == b"zTXt" else text).split(b"\n", 3)[3]
+            exif = bytes.fromhex(digits.decode()).removeprefix(ifd.EXIF_PREFIX)
+            return exif if exif.startswith((b"II", b"MM")) else None
+    return None
+
+
+def _exif_as_text(exif: bytes) -> Chunk:
+    body = ifd.EXIF_PREFIX + exif
+    text = "\n".join(["", "exif", f"{len(body):8}", body.hex("\n", -36), ""])
+    return b"zTXt", _EXIF_KEYWORDS[0] + bytes(2) + zlib.compress(text.encode())
 
 
 def _inflated(data: bytes) -> bytes:
@@ -136,6 +155,8 @@ def _kept(chunks: list[Chunk], new_header: bytes) -> Iterator[Chunk]:
         safe_to_copy = kind[:1].islower() and kind[3:].islower()
         if kind == b"eXIf":
             yield kind, thumbnails.drop_from_exif(body.removeprefix(ifd.EXIF_PREFIX))
+        elif (exif := _exif_in_text((kind, body))) and exif != thumbnails.drop_from_exif(exif):
+            yield _exif_as_text(thumbnails.drop_from_exif(exif))
         elif (xmp := _xmp((kind, body))) and xmp != thumbnails.drop_from_xmp(xmp):
             yield kind, _XMP + bytes(4) + thumbnails.drop_from_xmp(xmp)
         elif safe_to_copy or kind in _STILL_TRUE or (kind == b"sBIT" and stored_alike):
