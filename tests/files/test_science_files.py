@@ -137,17 +137,6 @@ def test_truncated_files_are_refused(denoise, refuse, name):
         assert "truncated" in refuse(name, name, "--overwrite")
 
 
-def test_bayer_mosaic_is_refused_until_it_is_debayered(denoise, refuse):
-    fits.writeto("raw.fits", VOLUME[0], fits.Header({"BAYERPAT": "RGGB"}))
-    assert "debayer it first" in refuse("raw.fits", "out.fits")
-    for pixels, pattern in ((VOLUME[:3], "RGGB"), (VOLUME[0], "NONE")):
-        fits.writeto("in.fits", pixels, fits.Header({"BAYERPAT": pattern}), overwrite=True)
-        denoise("in.fits", "out.fits", "--overwrite")
-        assert is_smoothed(
-            fits.getdata("out.fits"), pixels, CLEAN[:3] if pixels.ndim > 2 else CLEAN[0]
-        )
-
-
 @pytest.mark.parametrize("name", ["a.hdr", "a.img"])
 def test_a_pair_of_files_is_named_as_such(refuse, name):
     nibabel.save(nibabel.Nifti1Pair(VOLUME.T, np.eye(4)), name)

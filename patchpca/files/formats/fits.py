@@ -21,7 +21,6 @@ except ImportError as error:
 _STORED = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}  # by BITPIX
 _TYPES = "u1 i1 u2 i2 u4 i4 u8 i8 f4 f8"
 _MOST_AXES = 999
-_BAYER_PATTERNS = ("RGGB", "BGGR", "GRBG", "GBRG")
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
@@ -36,11 +35,6 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     if lacks_data or (size > end and b"XTENSION".startswith(file.read(8))):
         raise ValueError("it is truncated")
     images = _science_images(units)
-    if any(map(_is_mosaic, images)):
-        raise ValueError(
-            "it is a colour camera's raw mosaic, as its BAYERPAT says: debayer it first, and "
-            "denoise the result"
-        )
     axes = [options.axes or "Q" * (len(image.shape) - 2) + "YX" for image in images]
     rasters = [_raster(*pair, options) for pair in zip(images, axes, strict=True)]
     options.check_size((sum(int(np.prod(image.shape)) for image in images), 1))
@@ -66,12 +60,6 @@ def _science_images(units: Any) -> list[Any]:
         raise ValueError("it holds no image")
     named = [image for image in images if image.name == "SCI"]
     return named or [image for image in images if kind(image) == kind(images[0])]
-
-
-def _is_mosaic(image: Any) -> bool:
-    """A debayered image may still name its pattern, but it has a plane for each colour."""
-    pattern = str(image.header.get("BAYERPAT")).strip().upper()
-    return pattern in _BAYER_PATTERNS and image.shape[-3:-2] != (3,)
 
 
 def _scaling(header: Any) -> Scaling:
