@@ -19,7 +19,8 @@ test: .venv/installed-dev
 # The tests that lean most on other libraries, on the minimum versions in pyproject.toml.
 # The native modules are those that .venv built: they serve every version of torch.
 test-oldest: .venv/installed-dev .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -n auto --maxprocesses 8 $(OLDEST_TESTS)
+	PYTHONPATH="$(CURDIR)" OMP_NUM_THREADS=1 \
+		.venv-oldest/bin/python -m pytest -n auto --maxprocesses 8 $(OLDEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -152,9 +152,11 @@ class AdaptivePatchPCA(Denoiser):
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
 
     def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
+        if not untraced(*inputs):  # first, since torch 2.11 cannot compile what follows
+            return False
         weights = [tensor for one in passes for tensor in (*one.rule, one.feedback)]
         return (
-            untraced(*inputs, *(tensor for tensor in weights if tensor is not None))
+            untraced(*(tensor for tensor in weights if tensor is not None))
             and self.backend != "reference"
             and not passes[0].rule.mix.is_meta
             and can_fuse(passes)
