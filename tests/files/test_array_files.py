@@ -307,3 +307,23 @@ def test_workers_must_see_the_files(tmp_path):
         pytest.raises(FileNotFoundError, match="not every worker"),
     ):
         check_shared(tmp_path / "on another disk")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "version", "attributes"),
+    [
+        ("i2", 3, {"_FillValue": -9}),
+        ("f4", 3, {"_FillValue": "AAAAAAAAIsA="}),
+        ("f4", 2, {"_ARRAY_DIMENSIONS": ["y", "x"]}),
+    ],
+)
+def test_missing_pixels_of_a_zarr_keep_their_mark(denoise, dtype, version, attributes):
+    random = np.random.default_rng(0)
+    pixels, missing = random.normal(100, 20, (96, 96)).astype(dtype), random.random((96, 96)) < 0.05
+    pixels[missing] = -9
+    options = {"zarr_format": version, "attributes": attributes, "chunks": (48, 48)}
+    zarr.create_array("in.zarr", data=pixels, fill_value=-9 if version == 2 else 0, **options)
+    denoise("in.zarr", "out.zarr")
+    result = zarr.open("out.zarr")[:]
+    assert result.dtype == dtype and np.array_equal(result == -9, missing)
+    assert result[~missing].std() < 5

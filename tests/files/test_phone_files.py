@@ -137,3 +137,11 @@ def test_heic_thumbnail_is_dropped(denoise):
     pillow_heif.from_pillow(Image.fromarray(noisy(128, 128, 3))).save("a.heic", thumbnails=[64])
     denoise("a.heic", "b.heic")
     assert [pillow_heif.open_heif(f"{n}.heic").info["thumbnails"] for n in "ab"] == [[64], []]
+
+
+def test_a_second_picture_in_an_avif_is_not_lost(refuse):
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 4), np.uint8)
+    with_alpha = bytes(imagecodecs.avif_encode(pixels, 90))
+    # Without the reference that makes it an alpha, the second item is a picture of its own.
+    Path("two.avif").write_bytes(with_alpha.replace(b"auxl", b"none", 1))
+    assert "further pictures" in refuse("two.avif", "two.avif", "--overwrite")

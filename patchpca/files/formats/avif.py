@@ -50,7 +50,8 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     )
     kept = [box for box in own if box.kind in _STILL_TRUE]
     document = photo("AVIF", shape, lambda: imagecodecs.avif_decode(data), metadata, kept, bits)
-    return replace(document, dropped=isobmff.extras(data))
+    further = ("further pictures",) * (isobmff.picture_count(data) > 1)
+    return replace(document, dropped=isobmff.extras(data) + further)
 
 
 def write(path: Path, document: Document) -> None:

@@ -67,6 +67,23 @@ def extras(data: bytes) -> tuple[str, ...]:
     return ("gain or depth map",) * has_maps + ("film",) * (b"mpvd" in top or b"moov" in top)
 
 
+def picture_count(data: bytes) -> int:
+    """How many items are pictures of their own, and not a tile, an alpha or a thumbnail."""
+    meta = dict(boxes(dict(boxes(data))[b"meta"][4:]))
+    container = dict(boxes(meta[b"iprp"]))
+    sizes = {at for at, box in enumerate(boxes(container[b"ipco"]), 1) if box.kind == b"ispe"}
+    pictures = {item for item, numbers in _associations(container[b"ipma"]) if sizes & {*numbers}}
+    references = meta.get(b"iref", _VERSION)
+    size = 4 if references[0] else 2
+    for kind, body in boxes(references[4:]):
+        if kind in (b"auxl", b"thmb"):
+            pictures.discard(int.from_bytes(body[:size]))
+        elif kind == b"dimg":
+            starts = range(size + 2, len(body), size)
+            pictures -= {int.from_bytes(body[at : at + size]) for at in starts}
+    return len(pictures)
+
+
 def with_metadata(encoded: bytes, added: list[Box], exif: bytes | None, xmp: bytes | None) -> bytes:
     """A still picture as libavif writes it, with more properties and with EXIF and XMP."""
     top = dict(boxes(encoded))

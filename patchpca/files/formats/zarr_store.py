@@ -1,10 +1,13 @@
 """Zarr arrays and OME-Zarr images, streamed through Dask a few chunks at a time."""
 
+import base64
 import math
 import os
 import shutil
+import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -50,6 +53,7 @@ def read(path: Path, options: ReadOptions) -> Document:
         options.check_size((*chunks, 1))
         lazy = da.from_array(array, chunks, name=False, inline_array=True)
         raster = axis_letters.to_raster(axes, array.shape, array.dtype, lazy.copy, options.along)
+        raster = replace(raster, nodata=_nodata(array))
         if level:
             scale = raster.shape[-2] / rasters[-level].shape[-2]
             raster = replace(raster, scale=min(scale, math.nextafter(1, 0)))
@@ -63,6 +67,17 @@ def read(path: Path, options: ReadOptions) -> Document:
         return members[0].axes, shapes[0]
 
     return Document("Zarr", rasters, axes_and_shape, original=Original(path, members))
+
+
+def _nodata(array: Any) -> float | None:
+    """The value that marks missing pixels, as xarray stores it. NaN needs no marking."""
+    by_xarray = array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in array.attrs
+    value = array.attrs.get("_FillValue")
+    if isinstance(value, str) and value.endswith("="):
+        (value,) = struct.unpack("<d", base64.b64decode(value))
+    elif value is None and by_xarray:  # other writers have a fill of 0, which is a real value
+        value = array.fill_value or None
+    return float(value) if isinstance(value, Real) and not math.isnan(value) else None
 
 
 def _images(root: Any) -> list[tuple[str, Any, Any, int]]:
