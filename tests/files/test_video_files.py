@@ -311,7 +311,7 @@ def test_mistakes_are_named(refuse, arguments, message):
 
 def test_the_missing_extra_is_named(refuse, monkeypatch):
     make("in.mp4")
-    for name in ("denoised", "encoders"):
+    for name in ("transcoding", "encoders"):
         monkeypatch.delitem(sys.modules, f"patchpca.files.video.{name}", raising=False)
         monkeypatch.delattr(f"patchpca.files.video.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "av", None)
