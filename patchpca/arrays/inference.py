@@ -12,7 +12,7 @@ from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
-from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
+from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.accelerated import with_tone_restored
 from patchpca.noise.clipping import TONE_REACH
@@ -95,7 +95,7 @@ def denoised(
     shape = noise.shape(channels, max(settings.chroma, 1))
     curve = None
     # Under one σ a prior is a single filter, which is many times faster than going patch by patch.
-    if noise.curve is not None and (isinstance(model, AdaptivePatchPCA) or noise.curve.is_uneven()):
+    if noise.curve is not None and (model.adapts_to_noise or noise.curve.is_uneven()):
         curve = noise.curve.in_units(*units[:2]).knots()
     x, result = model.on_pixels(shown.to(device), sigma, shape, curve)
     if shown is not pixels or pixels.device != device:

@@ -15,7 +15,6 @@ from patchpca.arrays.arguments import checked_settings
 from patchpca.arrays.planes import ChannelAxis, Color, read_axes
 from patchpca.arrays.sigma_map import as_map
 from patchpca.forking import survive_forks
-from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
@@ -98,7 +97,7 @@ def denoise(
         found = stack_axes.read_stack_axes(image, channel_axis, color, z_axis, time_axis)
         return whole.denoise(image, sigma, found, settings)
     axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
-    if chroma > 1 and axes.joint > 1 and not isinstance(model, AdaptivePatchPCA | None):
+    if chroma > 1 and axes.joint > 1 and model is not None and not model.adapts_to_noise:
         raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
     if (sigma_map := as_map(sigma, image, axes)) is not None:
         sigma = 1.0

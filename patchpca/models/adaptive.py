@@ -36,6 +36,7 @@ class AdaptivePatchPCA(Denoiser):
     """
 
     allows_retouching = True
+    adapts_to_noise = True
 
     def __init__(self, passes: Sequence[Pass], backend: str = "auto") -> None:
         super().__init__(backend)

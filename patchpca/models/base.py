@@ -40,6 +40,8 @@ class Denoiser(FullPrecisionModule, ABC):
     channels: int
     # Whether `denoise` may correct the tone of the model's result and put constant regions back.
     allows_retouching: ClassVar[bool]
+    # Whether it adapts to a `NoiseShape`, and costs no more under a σ that varies.
+    adapts_to_noise: ClassVar[bool] = False
 
     def __init__(self, backend: str) -> None:
         super().__init__()
