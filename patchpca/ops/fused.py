@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.geometry import Crop, covering_axis, source_indices
+from patchpca.geometry import Crop
 from patchpca.ops import checks, dispatch, shrink_op
 from patchpca.ops.backends import Coarse, Dither, Fusion, ShrinkCall, torch_eager
 from patchpca.ops.backends.torch_eager.fused import COLOUR as COLOUR
@@ -17,8 +17,7 @@ from patchpca.ops.backends.torch_eager.fused import EVEN as EVEN
 from patchpca.ops.backends.torch_eager.fused import HOLE as HOLE
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX as SURVEY_BOX
 from patchpca.rules import Rule
-from patchpca.rules.adaptive import ADAPTIVE_PATCH
-from patchpca.rules.separable import SEPARABLE_STRIDE
+from patchpca.rules.separable import SEPARABLE_STRIDE, patch_axis
 
 # 2³² over the plastic number and over its square. Their multiples spread evenly in two dimensions.
 _ROW_STEP, _COL_STEP = 0xC13FA9A9, 0x91E10DA5
@@ -87,9 +86,8 @@ def shrink(
     indices, leads = [], []
     for dim, start in enumerate(offset, 2):
         checks.whole_number("offset", start, 0, SEPARABLE_STRIDE - 1)
-        axis = covering_axis(x.shape[dim], ADAPTIVE_PATCH, SEPARABLE_STRIDE, start)
-        stop = axis.extent(ADAPTIVE_PATCH, SEPARABLE_STRIDE) - axis.lead
-        indices.append(source_indices(x, dim, -axis.lead, stop, "reflect"))
+        axis, pixels = patch_axis(x, dim, start)
+        indices.append(pixels)
         leads.append(axis.lead)
     rule = type(rule)(*(tensor.contiguous() for tensor in rule))
     crop = Crop(*leads, *x.shape[2:])

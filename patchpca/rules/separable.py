@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.geometry import PatchGrid
+from patchpca.geometry import Axis, PatchGrid, covering_axis, source_indices
 from patchpca.rules.adaptive import (
     ADAPTIVE_PATCH,
     ENERGY_FLOOR,
@@ -22,6 +22,13 @@ from patchpca.rules.base import Rule
 # csrc/args.h repeats these for the native kernels, and a test compares the two.
 SEPARABLE_STRIDE = 4
 HIDDEN_LAYERS = 2
+
+
+def patch_axis(x: Tensor, dim: int, offset: int) -> tuple[Axis, Tensor]:
+    """The patches along one axis of `x`, and the pixel that each extended position shows."""
+    axis = covering_axis(x.shape[dim], ADAPTIVE_PATCH, SEPARABLE_STRIDE, offset)
+    end = axis.extent(ADAPTIVE_PATCH, SEPARABLE_STRIDE) - axis.lead
+    return axis, source_indices(x, dim, -axis.lead, end, "reflect")
 
 
 def mirrored(half: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A stock of simulated examples, reduced to what fitting needs so that many fit in memory."""
 
-from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -39,12 +38,10 @@ class Examples(NamedTuple):
 
     @classmethod
     def simulate(cls, simulator: Simulator, count: int) -> Self:
-        return cls.of((_example(simulator) for _ in iter(int, 1)), count)
-
-    @classmethod
-    def of(cls, examples: Iterable["Examples | None"], count: int) -> Self:
         stock: list[Tensor] = []
-        for index, example in zip(range(count), filter(None, examples), strict=False):
+        for index in range(count):
+            while (example := _example(simulator)) is None:
+                pass  # the picture was constant
             stock = stock or [field.new_empty((count, *field.shape)) for field in example]
             for whole, field in zip(stock, example, strict=True):
                 whole[index] = field

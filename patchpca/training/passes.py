@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.geometry import Axis, covering_axis, source_indices
 from patchpca.ops.backends import simd
 from patchpca.rules.adaptive import ADAPTIVE_PATCH, ENERGY_FLOOR, FEATURES, OWN_SHARE
-from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE
+from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, patch_axis
 
 NATIVE_BATCH = 16  # the native code takes multiples of this many crops
 _WIDEST_STRIP = 64
@@ -33,13 +32,6 @@ class Operands(NamedTuple):
     hidden_bias: Tensor  # (2, 32, B)
     head: Tensor  # (32, m)
     head_bias: Tensor  # (m, B)
-
-
-def patch_axis(x: Tensor, dim: int, offset: int) -> tuple[Axis, Tensor]:
-    """The patches along one axis of `x`, and the pixel that each extended position shows."""
-    axis = covering_axis(x.shape[dim], ADAPTIVE_PATCH, SEPARABLE_STRIDE, offset)
-    end = axis.extent(ADAPTIVE_PATCH, SEPARABLE_STRIDE) - axis.lead
-    return axis, source_indices(x, dim, -axis.lead, end, "reflect")
 
 
 def removed_by_pass(operands: Operands, offset: tuple[int, int]) -> Tensor:

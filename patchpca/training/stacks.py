@@ -8,10 +8,11 @@ from torch import Tensor
 from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.slabs import CUTS, PASSES, SLAB
+from patchpca.rules.separable import patch_axis
 from patchpca.training.chance import Chance
 from patchpca.training.filters import luma
 from patchpca.training.loop import LEARNING_RATE, Progress, descend
-from patchpca.training.passes import NATIVE_BATCH, Operands, patch_axis, removed_by_pass
+from patchpca.training.passes import NATIVE_BATCH, Operands, removed_by_pass
 from patchpca.training.solids import SIDE, Solid
 from patchpca.training.trainable import TrainableCascade
 

@@ -13,8 +13,8 @@ from patchpca.models.conditioning import noise_code
 from patchpca.noise.bands import NoiseShape, band_shares
 from patchpca.noise.description import CELL
 from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
-from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, SeparableRule
-from patchpca.training.passes import Operands, patch_axis, removed_by_pass
+from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, SeparableRule, patch_axis
+from patchpca.training.passes import Operands, removed_by_pass
 
 
 class TrainableCascade(nn.Module):

@@ -7,11 +7,12 @@ import torch
 from patchpca import AdaptivePatchPCA
 from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
 from patchpca.ops.backends import simd
+from patchpca.rules.separable import patch_axis
 from patchpca.training import scenes
 from patchpca.training.chance import Chance
 from patchpca.training.examples import _spectrum
 from patchpca.training.loop import grids_for
-from patchpca.training.passes import Operands, patch_axis, removed_by_pass, removed_in_torch
+from patchpca.training.passes import Operands, removed_by_pass, removed_in_torch
 from patchpca.training.simulator import KINDS, Simulator
 from patchpca.training.trainable import TrainableCascade
 
