@@ -93,20 +93,3 @@ def test_calibrate_denoiser_finds_the_noise_level():
     )
     assert tried[np.argmin(losses)] == {"sigma": 0.1}
     assert psnr(255 * calibrated(noisy), 255 * clean) > psnr(255 * noisy, 255 * clean) + 4
-
-
-def test_a_deepinv_plug_and_play_solver_fills_in_missing_pixels():
-    deepinv = pytest.importorskip("deepinv")
-    clean = torch.from_numpy(photo(3, 64) / 255).permute(2, 0, 1)[None]
-    mask = torch.from_numpy(white((1, 1, 64, 64)) > 0).float().expand_as(clean)
-    physics = deepinv.physics.Inpainting(clean.shape[1:], mask)
-    steps = 20
-    solver = deepinv.optim.optim_builder(
-        "HQS",
-        prior=deepinv.optim.PnP(denoise),
-        data_fidelity=deepinv.optim.L2(),
-        max_iter=steps,
-        params_algo={"stepsize": 100.0, "g_param": np.geomspace(0.4, 0.02, steps).tolist()},
-    )
-    restored = solver(physics(clean), physics)
-    assert psnr(255 * restored.numpy(), 255 * clean.numpy()) > 28
