@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from patchpca.diffusion.latents import fit_latent_prior
 from patchpca.diffusion.networks import load_vae
+from patchpca.diffusion.vaes import fit_latent_prior
 from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
 from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
 from patchpca.training.filters import luma

@@ -10,8 +10,9 @@ from patchpca import diffusion, files
 from patchpca.cli.bars import counting, tracked
 from patchpca.cli.parsing import height_and_width
 from patchpca.diffusion.inputs import check_prior, cover
-from patchpca.diffusion.latents import is_latent, pixels_per_latent
+from patchpca.diffusion.latents import is_latent
 from patchpca.diffusion.networks import load_pipeline, load_vae
+from patchpca.diffusion.vaes import pixels_per_latent
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops.dispatch import best_device
 

@@ -2,13 +2,15 @@
 
 from patchpca.diffusion.adapters import as_edm, as_unet, from_unet
 from patchpca.diffusion.editing import align, perturb
-from patchpca.diffusion.latents import check_vae, decode, encode, fit_latent_prior
+from patchpca.diffusion.latents import LatentSpace
 from patchpca.diffusion.layout import preview
 from patchpca.diffusion.networks import generate
 from patchpca.diffusion.sampler import sample
 from patchpca.diffusion.seeds import noise, search
+from patchpca.diffusion.vaes import check_vae, decode, encode, fit_latent_prior
 
 __all__ = [
+    "LatentSpace",
     "align",
     "as_edm",
     "as_unet",
