@@ -1,6 +1,5 @@
 """`patchpca preview`, `align` and `search`."""
 
-import math
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,7 +21,7 @@ Reference = Annotated[
 ]
 Prior = Annotated[
     str | None,
-    typer.Option(help="rgb, gray, sd-vae or a file from `patchpca fit`. [default: rgb]"),
+    typer.Option(help="rgb, gray, sd-vae, sdxl-vae or a file from `patchpca fit`. [default: rgb]"),
 ]
 Size = Annotated[
     str | None,
@@ -72,11 +71,12 @@ def preview(
 
     from patchpca import diffusion
     from patchpca.cli.canvas import Canvas
+    from patchpca.diffusion.sheets import grouped_sheet
 
     canvas, listed = Canvas(prior, size, vae, network), list(chain(*ranges))
     noise = diffusion.noise(listed, canvas.shape)
     groups = _tiles(canvas, noise, [f"seed {seed}" for seed in listed], steps, raw)
-    _write_sheet(output, groups, overwrite)
+    _write_sheet(output, grouped_sheet(groups), overwrite)
 
 
 def align(
@@ -110,6 +110,7 @@ def align(
 
     from patchpca import diffusion, files
     from patchpca.cli.canvas import Canvas
+    from patchpca.diffusion.sheets import grouped_sheet
 
     weights = files.read_picture(mask, 1) if mask else None
     canvas = Canvas(prior, size, vae, network)
@@ -119,7 +120,7 @@ def align(
     if sheet:
         both, labels = torch.cat([noise, edited]), [f"seed {seed}", f"edited, {strength:g}"]
         before, after = _tiles(canvas, both, labels, steps)
-        _write_sheet(sheet, [[("reference", picture), *before, *after]], overwrite)
+        _write_sheet(sheet, grouped_sheet([[("reference", picture), *before, *after]]), overwrite)
 
 
 def search(
@@ -143,6 +144,7 @@ def search(
     from patchpca import diffusion
     from patchpca.cli.bars import tracked
     from patchpca.cli.canvas import Canvas
+    from patchpca.diffusion.sheets import search_sheet
 
     canvas = Canvas(prior, size, vae, network)
     picture, candidates = canvas.read(reference), tracked(chain(*ranges), "Seeds", count(ranges))
@@ -151,8 +153,9 @@ def search(
         say(f"{seed} {score:.3f}")
     if sheet:
         noise = diffusion.noise([seed for seed, _ in best], canvas.shape)
-        groups = _tiles(canvas, noise, [f"seed {seed}: {score:.2f}" for seed, score in best], steps)
-        _write_sheet(sheet, [[("reference", picture)] * len(groups[0]), *groups], overwrite)
+        generations = canvas.generations(noise, steps) if network else None
+        drawn = search_sheet(picture, best, canvas.layouts(noise), generations)
+        _write_sheet(sheet, drawn, overwrite)
 
 
 def _tiles(
@@ -167,13 +170,10 @@ def _tiles(
     return groups
 
 
-def _write_sheet(path: Path, groups: list[list[tuple[str, "Tensor"]]], overwrite: bool) -> None:
+def _write_sheet(path: Path, sheet: "Tensor", overwrite: bool) -> None:
     from patchpca import files
-    from patchpca.diffusion.sheets import contact_sheet
 
-    width = len(groups[0])
-    columns = width * math.ceil(math.sqrt(len(groups) / width))
-    files.write_picture(path, contact_sheet(list(chain(*groups)), columns), overwrite)
+    files.write_picture(path, sheet, overwrite)
     complain(f"wrote {path}")
 
 

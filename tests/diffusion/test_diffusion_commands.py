@@ -56,7 +56,7 @@ def test_search_lists_the_best_seed_first(run):
     lines = run("search photos/2.png --seeds 0-99 --top 3 --sheet best.png").splitlines()
     assert len(lines) == 3
     assert lines[0].split()[0] == "2"
-    assert Image.open("best.png").size == (268, 300)
+    assert Image.open("best.png").size == (4 * 260 + 4, 2 * 280 + 4)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,8 @@ def test_a_network_sets_the_size_and_adds_generations(run, diffusers, make_unet)
     run("align photos/0.png --network net --steps 2")
     assert torch.load("noise.pt").shape == (1, 3, 16, 16)
     assert Image.open("noise.png").size == (5 * 132 + 4, 152)
+    run("search photos/0.png --network net --steps 2 --seeds 0-3 --top 1")
+    assert Image.open("search.png").size == (3 * 260 + 4, 2 * 280 + 4)
     assert "4 channels and the network has 3" in run("preview --network net --prior sd-vae", 1)
     assert "multiple of 2" in run("preview --network net --size 15", 1)
 
