@@ -5,6 +5,7 @@ from patchpca.diffusion.editing import align, perturb
 from patchpca.diffusion.latents import LatentSpace
 from patchpca.diffusion.layout import preview
 from patchpca.diffusion.networks import generate
+from patchpca.diffusion.pipelines import noise_shape, pipeline_kwargs
 from patchpca.diffusion.sampler import sample
 from patchpca.diffusion.seeds import noise, search
 from patchpca.diffusion.vaes import check_vae, decode, encode, fit_latent_prior
@@ -21,7 +22,9 @@ __all__ = [
     "from_unet",
     "generate",
     "noise",
+    "noise_shape",
     "perturb",
+    "pipeline_kwargs",
     "preview",
     "sample",
     "search",

@@ -1,6 +1,7 @@
 """Denoisers in the calling conventions of EDM and diffusers, and back."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -8,13 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchpca.diffusion.inputs import check_is_prior
+from patchpca.diffusion.inputs import check_is_prior, class_names
+from patchpca.diffusion.tokens import FLUX_1, FLUX_2
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 from patchpca.precision import working_dtype
 
 # Flow models and zero-terminal-SNR schedules start with no signal at all. This keeps σ finite.
 _LEAST_SIGNAL = 1e-4
+_FLUX_TIMESTEPS = 1000  # FLUX's transformers take the timestep divided by this
+
+# Other networks of diffusers scale or reverse the timestep, or negate their prediction.
+_NETWORKS = {
+    "UNet2DModel": None,
+    "UNet2DConditionModel": None,
+    "DiTTransformer2DModel": None,
+    "SD3Transformer2DModel": None,
+    "FluxTransformer2DModel": FLUX_1,
+    "Flux2Transformer2DModel": FLUX_2,
+}
 
 
 def as_edm(prior: PatchPCA, resolution: int = 64) -> "EDMNetwork":
@@ -24,23 +37,34 @@ def as_edm(prior: PatchPCA, resolution: int = 64) -> "EDMNetwork":
 
 
 def as_unet(
-    prior: PatchPCA, scheduler: Any, sample_size: int | tuple[int, int] = 64
+    prior: PatchPCA,
+    scheduler: Any,
+    sample_size: int | tuple[int, int] = 64,
+    *,
+    packed: bool = False,
 ) -> "PriorUNet":
-    """The prior as the `unet` of a diffusers pipeline that uses `scheduler`.
+    """The prior as the `unet` or `transformer` of a diffusers pipeline that uses `scheduler`.
 
     Prompts and other conditions are ignored. For latents, DDIM needs `clip_sample=False`.
+    `packed` is for FLUX.1, whose pipeline packs 2×2 latents into each token.
     """
     _check_network_prior(prior, "diffusers")
-    return PriorUNet(prior, NoiseLevels(scheduler), sample_size)
+    return PriorUNet(prior, NoiseLevels(scheduler), sample_size, packed)
 
 
 def from_unet(unet: Any, scheduler: Any, **conditions: Any) -> "UNetDenoiser":
-    """A diffusers UNet as a `denoiser(x, sigma)`, for σ a number, 0-d, (N,) or (N, 1, 1, 1).
+    """A diffusers network as a `denoiser(x, sigma)`, for σ a number, 0-d, (N,) or (N, 1, 1, 1).
 
-    `scheduler` is the one that it came with. `conditions`, such as `encoder_hidden_states`, go to
-    every call.
+    It is a UNet, or the transformer of DiT, SD3 or FLUX, and `scheduler` is the one that it came
+    with. `conditions`, such as `encoder_hidden_states`, go to every call. x is (N, C, H, W) for
+    FLUX too: the tokens and their `img_ids` and `txt_ids` are made here.
     """
-    return UNetDenoiser(unet, NoiseLevels(scheduler), conditions)
+    names = class_names(unet)
+    known = next((name for name in names if name in _NETWORKS), None)
+    # A module that is not diffusers' own is called as a UNet.
+    if known is None and "ModelMixin" in names:
+        raise ValueError(f"{names[0]} is not supported: use one of {', '.join(_NETWORKS)}")
+    return UNetDenoiser(unet, NoiseLevels(scheduler), conditions, known)
 
 
 def _check_network_prior(prior: PatchPCA, convention: str) -> None:
@@ -63,6 +87,8 @@ class NoiseLevels:
         checks.choice(
             "prediction_type", self.prediction, ("epsilon", "v_prediction", "sample", "flow")
         )
+        if config.get("invert_sigmas"):
+            raise ValueError(f"this {name} counts time backwards, which is not supported")
         if self.is_flow:
             self.sigma_min, self.sigma_max = 1 / (self.steps - 1), math.inf
             return
@@ -123,16 +149,25 @@ class UNetOutput(NamedTuple):
 
 class PriorUNet(nn.Module):
     def __init__(
-        self, prior: PatchPCA, levels: NoiseLevels, sample_size: int | tuple[int, int]
+        self, prior: PatchPCA, levels: NoiseLevels, sample_size: int | tuple[int, int], packed: bool
     ) -> None:
         super().__init__()
         self.prior, self.levels = prior, levels
+        self.tokens = FLUX_1 if packed else FLUX_2
+        channels = prior.channels * self.tokens.side**2
+        # From `time_cond_proj_dim` on, these are what pipelines ask a network about its conditions.
+        # SDXL's checks that 6 sizes of 256 numbers and a pooled prompt of 1,280 fit `in_features`.
         self.config = SimpleNamespace(
-            in_channels=prior.channels,
-            out_channels=prior.channels,
+            in_channels=channels,
+            out_channels=channels,
             sample_size=sample_size,
+            patch_size=1,
             time_cond_proj_dim=None,
+            addition_time_embed_dim=256,
+            joint_attention_dim=4096,
+            guidance_embeds=False,
         )
+        self.add_embedding = SimpleNamespace(linear_1=SimpleNamespace(in_features=6 * 256 + 1280))
 
     @property
     def device(self) -> torch.device:
@@ -142,21 +177,44 @@ class PriorUNet(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.prior.mean.dtype
 
-    def forward(
-        self, sample: Tensor, timestep: float | Tensor, *conditions: Any, **ignored: Any
-    ) -> UNetOutput:
+    def cache_context(self, *names: Any, **state: Any) -> AbstractContextManager[None]:
+        """FLUX's pipelines call their transformer inside this. There is nothing to cache."""
+        return nullcontext()
+
+    def forward(self, *given: Any, **named: Any) -> UNetOutput:
+        """UNets get the sample and the timestep first. Transformers get them by name."""
+        sample = given[0] if given else named.get("sample", named.get("hidden_states"))
+        timestep = given[1] if len(given) > 1 else named["timestep"]
+        if (positions := named.get("img_ids")) is not None:
+            if positions.shape[-1] != self.tokens.axes:
+                raise ValueError("`as_unet` needs packed=True for FLUX.1, and only for that")
+            latents = self.tokens.unpack(sample, positions)
+            prediction = self._predict(latents, _FLUX_TIMESTEPS * timestep.float())
+            return UNetOutput(self.tokens.pack(prediction))
+        is_prompted_transformer = len(given) < 2 and "encoder_hidden_states" in named
+        if self.levels.is_flow and is_prompted_transformer and "pooled_projections" not in named:
+            raise ValueError(
+                "`as_unet` can replace the transformer of SD3 and FLUX only: other flow pipelines "
+                "count time in their own ways"
+            )
+        return UNetOutput(self._predict(sample, timestep))
+
+    def _predict(self, sample: Tensor, timestep: float | Tensor) -> Tensor:
         x = sample.to(working_dtype(sample.dtype))
         sigma = x.new_tensor(self.levels.sigma(_per_image(timestep))).view(-1, 1, 1, 1)
         alpha, a, b = self.levels.weights(sigma)
         x = x / alpha
         image = self.prior(x, sigma)
         noise = (x - image) / sigma.clamp_min(torch.finfo(x.dtype).eps)
-        return UNetOutput((a * image + b * noise).to(sample.dtype))
+        return (a * image + b * noise).to(sample.dtype)
 
 
 class UNetDenoiser(nn.Module):
-    def __init__(self, unet: Any, levels: NoiseLevels, conditions: dict[str, Any]) -> None:
+    def __init__(
+        self, unet: Any, levels: NoiseLevels, conditions: dict[str, Any], kind: str | None
+    ) -> None:
         super().__init__()
+        self.kind = kind
         self.unet, self.levels, self.conditions = unet, levels, conditions
         self.sigma_min, self.sigma_max = levels.sigma_min, levels.sigma_max
 
@@ -165,11 +223,24 @@ class UNetDenoiser(nn.Module):
         sigma = work.new_tensor(sigmas).view(-1, 1, 1, 1)
         alpha, a, b = self.levels.weights(sigma)
         timestep = work.new_tensor(self.levels.timestep(sigmas)).expand(len(x))
-        output = self.unet(
-            (alpha * work).to(self.unet.dtype), timestep, **self.conditions | conditions
+        output = self._predict(
+            (alpha * work).to(self.unet.dtype), timestep, self.conditions | conditions
         )
         # A network with a learned variance returns it as further channels.
-        prediction = output.sample[:, : x.shape[1]]
+        prediction = output[:, : x.shape[1]]
         # Solve prediction = a·image + b·(x − image)/σ for the image.
         image = (b * work - sigma * prediction) / (b - a * sigma)
         return torch.where(sigma > 0, image, work).to(x.dtype)
+
+    def _predict(self, sample: Tensor, timestep: Tensor, conditions: dict[str, Any]) -> Tensor:
+        if self.kind is None:
+            return self.unet(sample, timestep, **conditions).sample
+        if (tokens := _NETWORKS[self.kind]) is None:
+            return self.unet(sample, timestep=timestep, **conditions).sample
+        positions = tokens.positions(sample)
+        words = positions.new_zeros(conditions["encoder_hidden_states"].shape[1], tokens.axes)
+        # FLUX.2 numbers the prompt's tokens along a fourth axis.
+        words[:, 3:] = torch.arange(len(words), device=words.device)[:, None]
+        conditions = {"txt_ids": words} | conditions | {"img_ids": positions}
+        output = self.unet(tokens.pack(sample), timestep=timestep / _FLUX_TIMESTEPS, **conditions)
+        return tokens.unpack(output.sample, positions)

@@ -58,6 +58,11 @@ def check_prior(prior: PatchPCA, name: str, channels: int) -> None:
         raise ValueError(f"the prior has {prior.channels} channels and the {name} has {channels}")
 
 
+def class_names(model: object) -> list[str]:
+    """The names of a model's class and its bases, seen through `torch.compile`'s wrapper."""
+    return [kind.__name__ for kind in type(getattr(model, "_orig_mod", model)).__mro__]
+
+
 def cover(images: Tensor, size: Sequence[int]) -> Tensor:
     """Crop the centre of (N, C, H, W) to the aspect of `size`, and resize it to `size`."""
     height, width = images.shape[2:]

@@ -95,9 +95,13 @@ class LatentSpace:
     @torch.no_grad()
     def _encode(self, images: Tensor) -> Tensor:
         latents = torch.cat([self._encoder(one) for one in images.split(1)])
-        if not latents.isfinite().all():
-            raise ValueError(f"the VAE '{self.name}' overflows: load it in float32")
-        return latents.to(images)
+        return without_overflow(latents, self.name).to(images)
+
+
+def without_overflow(output: Tensor, vae: str) -> Tensor:
+    if not output.isfinite().all():
+        raise ValueError(f"the VAE '{vae}' overflows: load it in float32")
+    return output
 
 
 def height_and_width(size: Size, multiple: int, model: str) -> tuple[int, int]:

@@ -37,7 +37,7 @@ def load_pipeline(name: str) -> Any:
     if pipelines.load_config(name).get("unet", [None])[-1] != "UNet2DModel":
         raise ValueError(
             f"'{name}' has no unconditional UNet: run its pipeline yourself, with the noise as "
-            "`latents=`"
+            "`latents=` from `pipeline_kwargs`"
         )
     return pipelines.from_pretrained(name)
 

@@ -149,3 +149,27 @@ def test_generate_clips_only_if_the_scheduler_does(diffusers, small_rgb, noise, 
 def test_generate_refuses_other_timesteps(diffusers, make_unet, noise, name, message):
     with pytest.raises(ValueError, match=message):
         diffusion.generate(make_unet(), getattr(diffusers, name)(), noise, 2)
+
+
+@torch.no_grad()
+def test_from_unet_takes_dit(diffusers, noise):
+    dit = diffusers.DiTTransformer2DModel(2, 4, 3, 6, 1, sample_size=16, norm_num_groups=1).eval()
+    scheduler, labels = diffusers.DDIMScheduler(), torch.tensor([1, 2])
+    signal = scheduler.alphas_cumprod[300]
+    sigma, x = (1 / signal - 1).sqrt(), noise / signal.sqrt()
+    expected = x - sigma * dit(noise, torch.tensor([300, 300]), labels).sample[:, :3]
+    found = diffusion.from_unet(dit, scheduler, class_labels=labels)(x, sigma)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_transformers_that_count_time_otherwise_are_refused(diffusers, small_rgb, noise):
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    with torch.device("meta"):
+        aura = diffusers.AuraFlowTransformer2DModel(num_mmdit_layers=1, num_single_dit_layers=1)
+    with pytest.raises(ValueError, match="AuraFlowTransformer2DModel is not supported"):
+        diffusion.from_unet(aura, scheduler)
+    # As AuraFlow's pipeline calls its transformer, with time from 1 to 0.
+    with pytest.raises(ValueError, match="SD3 and FLUX only"):
+        diffusion.as_unet(small_rgb, scheduler)(noise, encoder_hidden_states=noise, timestep=1.0)
+    with pytest.raises(ValueError, match="counts time backwards"):
+        diffusion.as_unet(small_rgb, diffusers.FlowMatchEulerDiscreteScheduler(invert_sigmas=True))

@@ -33,7 +33,12 @@ def test_latents_are_shifted_and_scaled_as_in_pipelines(make_vae, pictures, conf
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("VQModel", (3, 16, 24)), ("AutoencoderTiny", (4, 2, 3))]
+    ("kind", "shape"),
+    [
+        ("VQModel", (3, 16, 24)),
+        ("AutoencoderTiny", (4, 2, 3)),
+        ("AsymmetricAutoencoderKL", (4, 16, 24)),
+    ],
 )
 def test_other_autoencoders_and_grey_pictures(diffusers, kind, shape):
     vae = getattr(diffusers, kind)()
@@ -78,3 +83,68 @@ def test_wrong_sizes_are_named(latent_prior, pictures, make_vae):
     reference = diffusion.encode(pictures[0], vae, 16)
     with pytest.raises(ValueError, match="latents are 8×8 and the noise is 16×16"):
         diffusion.align(torch.zeros(4, 16, 16), reference, latent_prior)
+
+
+def test_sanas_autoencoder_is_only_scaled(diffusers, pictures):
+    blocks = {"block_out_channels": (8, 8), "layers_per_block": (1, 1), "qkv_multiscales": ((), ())}
+    sides = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in blocks.items()}
+    vae = diffusers.AutoencoderDC(latent_channels=4, scaling_factor=0.4, **sides).eval()
+    raw, latents = vae.encode(pictures).latent, diffusion.encode(pictures, vae, 32)
+    torch.testing.assert_close(latents, 0.4 * raw)
+    torch.testing.assert_close(diffusion.decode(latents, vae), vae.decode(raw).sample)
+
+
+@pytest.mark.parametrize(
+    "name", ["AutoencoderKLWan", "AutoencoderKLQwenImage", "AutoencoderKLTemporalDecoder"]
+)
+def test_video_vaes_are_refused_by_name(diffusers, pictures, name):
+    vae = object.__new__(getattr(diffusers, name))
+    torch.nn.Module.__init__(vae)
+    with pytest.raises(ValueError, match=f"{name} is not supported"):
+        diffusion.encode(pictures, vae, 32)
+    with pytest.raises(ValueError, match=f"{name} is not supported"):
+        diffusion.decode(torch.zeros(16, 4, 4), vae)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"latents_mean": [0.1] * 4},
+        {"latents_mean": [0.1] * 4, "latents_std": [2.0] * 4, "shift_factor": 0.1},
+        {"latents_mean": [0.1] * 16, "latents_std": [2.0] * 16, "latent_channels": 16},
+    ],
+)
+def test_scalings_that_pipelines_disagree_on_are_refused(make_vae, pictures, config):
+    with pytest.raises(ValueError, match="not of SDXL's kind"):
+        diffusion.encode(pictures, make_vae(**config), 32)
+
+
+def test_kandinskys_vq_model_is_refused(diffusers, pictures):
+    with pytest.raises(ValueError, match="MoVQ is not supported"):
+        diffusion.encode(pictures, diffusers.VQModel(norm_type="spatial"), 32)
+
+
+def test_a_vae_that_overflows_in_float16_is_upcast_or_named(make_vae, pictures):
+    def overflowing(force_upcast):
+        vae = make_vae(force_upcast=force_upcast).requires_grad_(False)
+        for layer in (vae.encoder.conv_in, vae.decoder.conv_in):
+            layer.weight.mul_(6e4 / layer.weight.abs().max())
+        return vae.half()
+
+    vae, exact = overflowing(True), overflowing(True).float()
+    latents = diffusion.encode(pictures, vae, 32)
+    torch.testing.assert_close(latents, diffusion.encode(pictures, exact, 32))
+    torch.testing.assert_close(diffusion.decode(latents, vae), diffusion.decode(latents, exact))
+    assert vae.dtype == torch.float16
+    with pytest.raises(ValueError, match="overflows: load it in float32"):
+        diffusion.encode(pictures, overflowing(False), 32)
+    with pytest.raises(ValueError, match="overflows: load it in float32"):
+        diffusion.decode(100 * latents, overflowing(False))
+
+
+def test_an_offloaded_vae(make_vae, pictures):
+    offloaded = pytest.importorskip("accelerate").cpu_offload(make_vae(), "cpu")
+    assert offloaded.device.type == "meta"
+    latents = diffusion.encode(pictures, offloaded, 32)
+    torch.testing.assert_close(latents, diffusion.encode(pictures, make_vae(), 32))
+    torch.testing.assert_close(*(diffusion.decode(latents, v) for v in (offloaded, make_vae())))
