@@ -14,13 +14,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from patchpca.diffusion.networks import load_vae
-from patchpca.diffusion.vaes import fit_latent_prior
+from patchpca.diffusion.vaes import latent_space
 from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
 from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
 from patchpca.training.filters import luma
 from patchpca.training.recipe import Recipe
 from patchpca.training.stacks import VOLUME_STEPS, fit_volume_model
 
+_VAES = {"sd-vae": "stabilityai/sd-vae-ft-mse", "sdxl-vae": "stabilityai/sdxl-vae"}
 _PARTS = (*QUALITIES, "noise")
 NAMES = (
     *SHIPPED_PRIORS,
@@ -49,11 +50,14 @@ def thumbnails(photos: list[Tensor], count: int = 660, side: int = 64) -> Iterat
         yield F.interpolate(crop, (side, side), mode="bilinear", antialias=True) * 2 - 1
 
 
-def fit_sd_vae(photos: list[Tensor], device: str) -> PatchPCA:
-    """Each photo's central square at 384 pixels. bfloat16 halves the time on a recent CPU."""
-    vae = load_vae("stabilityai/sd-vae-ft-mse").to(device)
-    with torch.autocast(vae.device.type, torch.bfloat16):
-        return fit_latent_prior((photo * 2 - 1 for photo in photos), vae, 384)
+def fit_vae_prior(name: str, photos: list[Tensor], device: str) -> PatchPCA:
+    """Each photo's central square at 384 pixels: enough patches for their plain covariance."""
+    vae = load_vae(_VAES[name]).to(device)
+    space = latent_space(vae)
+    # bfloat16 halves the time on a recent CPU. SDXL's VAE is meant to run in float32.
+    with torch.autocast(vae.device.type, torch.bfloat16, enabled=name == "sd-vae"):
+        latents = (space.encode(photo * 2 - 1, 384) for photo in photos)
+        return PatchPCA.fit(latents, 15, metadata=space.identity)
 
 
 class Refit:
@@ -64,8 +68,8 @@ class Refit:
 
     def write(self, name: str, path: Path) -> None:
         kind, _, part = name.partition("-")
-        if name == "sd-vae":
-            fit_sd_vae(self.photos, self.device).save(path)
+        if name in _VAES:
+            fit_vae_prior(name, self.photos, self.device).save(path)
         elif name == "volume":
             fit_volume_model(self.photos, math.ceil(VOLUME_STEPS * self.effort)).save(path)
         elif not part:

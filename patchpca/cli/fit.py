@@ -13,6 +13,11 @@ from patchpca.training import DEFAULT_STEPS, SMALLEST_SIDE
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from patchpca import PatchPCA
+
+# With fewer patches than this for each number in a patch, the covariance is nearly singular.
+_PATCHES_PER_NUMBER = 2
+
 
 def fit(
     inputs: Annotated[list[Path], typer.Argument(help="Clean pictures, or folders of them.")],
@@ -20,7 +25,10 @@ def fit(
         "prior.safetensors"
     ),
     patch_size: Annotated[
-        int | None, typer.Option(min=1, max=31, help="A patch's side. [default: 15]")
+        int | None,
+        typer.Option(
+            min=1, max=31, help="A patch's side. [default: 15; less for a VAE with over 5 channels]"
+        ),
     ] = None,
     size: Annotated[
         str | None,
@@ -58,13 +66,14 @@ def fit(
     pixels = height_and_width(size) if size else None
     check_output(output, (".safetensors",), overwrite)
 
-    from patchpca import AdaptivePatchPCA, PatchPCA, diffusion, files
+    from patchpca import AdaptivePatchPCA, PatchPCA, files
     from patchpca.cli.bars import counting
     from patchpca.diffusion.networks import load_vae
+    from patchpca.diffusion.vaes import latent_space
     from patchpca.ops.dispatch import best_device
 
     paths, channels = files.find_images(inputs), 1 if gray else 3
-    patch_size, steps = patch_size or 15, steps or DEFAULT_STEPS
+    steps = steps or DEFAULT_STEPS
     output.parent.mkdir(parents=True, exist_ok=True)
     model: PatchPCA | AdaptivePatchPCA
     if adaptive:
@@ -76,14 +85,27 @@ def fit(
     elif vae:
         # A local VAE is recorded by its full path, so that the prior works from any folder.
         name = str(Path(vae).resolve()) if Path(vae.partition("#")[0]).is_dir() else vae
-        autoencoder = load_vae(name).to(best_device())
-        stream = _pictures(paths, min(channels, autoencoder.config.in_channels), None, 1)
-        model = diffusion.fit_latent_prior(stream, autoencoder, pixels or 512, patch_size)
+        space = latent_space(load_vae(name).to(best_device()))
+        stream = _pictures(paths, min(channels, space.picture_channels), None, 1)
+        model = space.fit(stream, pixels or 512, patch_size)
     else:
-        stream = _pictures(paths, channels, pixels, patch_size)
-        model = PatchPCA.fit(stream, patch_size, value_range=(-1, 1))
+        patch_size = patch_size or 15
+        model = _pixel_prior(_pictures(paths, channels, pixels, patch_size), patch_size)
     model.save(output)
     complain(f"wrote {output}")
+
+
+def _pixel_prior(pictures: Iterator["Tensor"], patch_size: int) -> "PatchPCA":
+    from patchpca import PatchPCA
+    from patchpca.models.moments import PatchMoments
+
+    moments = PatchMoments(patch_size).update(pictures)
+    if moments.count < (needed := _PATCHES_PER_NUMBER * len(moments.mean)):
+        raise ValueError(
+            f"too few pictures for a prior: they hold {moments.count:,} patches, and it needs "
+            f"{needed:,}; give more or larger pictures, or a smaller --patch-size"
+        )
+    return PatchPCA.fit(moments, patch_size, value_range=(-1, 1))
 
 
 def _pictures(

@@ -1,15 +1,18 @@
 """A VAE's latent space, whichever library runs the VAE, and the priors that belong to it."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.diffusion.autocovariance import stationary_moments
 from patchpca.diffusion.inputs import as_batch, check_prior, check_range, cover
-from patchpca.models.fixed import PatchPCA
+from patchpca.models.fixed import LARGEST_PATCH, PatchPCA
 from patchpca.models.moments import each_image
 from patchpca.ops import checks
 
@@ -18,6 +21,13 @@ Size = int | tuple[int, int]
 _PROBE_SIDE = 64
 # bfloat16 moves a signature by about 1%, and another encoder by about 100%.
 _SIGNATURE_TOLERANCE = 0.1
+# A default patch holds at most this many numbers, C·p², which keeps a prior's file under 7 MB.
+_PATCH_NUMBERS = 1300
+_PATCH_SIDE = 15
+# Each latent is the corner of one patch, so this many patches for each number in a patch.
+_LATENTS_PER_NUMBER = 8
+# With fewer, one photo's colours and stripes show in every layout, however large the photos are.
+_LEAST_PICTURES = 8
 
 
 class LatentSpace:
@@ -62,6 +72,56 @@ class LatentSpace:
 
     def encode(self, image: Tensor, size: Size) -> Tensor:
         """Pictures cropped and resized to `size`, as latents that remember their VAE."""
+        latents = self._encode(self._fitted(image, size))
+        vars(latents)["vae_identity"] = self.identity
+        return latents
+
+    def fit(
+        self, images: Tensor | Iterable[Tensor], size: Size = 512, patch_size: int | None = None
+    ) -> PatchPCA:
+        """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE.
+
+        By default the patch's side is 15 for 4 channels, 9 for 16 and 3 for 128. Too few pictures
+        are refused before any is encoded.
+        """
+        channels, *sides = self.shape(size)
+        if patch_size is None:
+            patch_size = max(min(math.isqrt(_PATCH_NUMBERS // channels), _PATCH_SIDE, *sides), 1)
+        checks.whole_number("patch_size", patch_size, 1, min(LARGEST_PATCH, *sides))
+        needed = _pictures_needed(channels, patch_size, math.prod(sides))
+        pictures = (self._fitted(image, size) for image in each_image(images))
+        first = list(islice(pictures, needed))
+        if len(first) < needed:
+            raise ValueError(self._too_few(len(first), size, patch_size))
+        latents = (self._encode(picture)[0] for picture in chain(first, pictures))
+        moments = stationary_moments(latents, patch_size)
+        return PatchPCA.fit(moments, patch_size, metadata=self.identity)
+
+    def check(self, prior: PatchPCA) -> None:
+        """Raise unless `prior` was fitted in this latent space."""
+        if not is_latent(prior):
+            raise ValueError("the prior describes pixels, not the latents of a VAE")
+        _check_identity(prior, self.identity)
+
+    def _too_few(self, count: int, size: Size, patch_size: int) -> str:
+        channels, height, width = self.shape(size)
+        factor, needed = (
+            self.pixels_per_latent,
+            _pictures_needed(channels, patch_size, height * width),
+        )
+        message = (
+            f"too few pictures for a prior of this VAE: there are {count}, and at "
+            f"{width * factor}×{height * factor} it needs {needed}"
+        )
+        if count < _LEAST_PICTURES:
+            return message
+        per_place = _LATENTS_PER_NUMBER * channels / count
+        side = factor * math.ceil(patch_size * math.sqrt(per_place))
+        smaller = math.isqrt(count * height * width // (_LATENTS_PER_NUMBER * channels))
+        or_patch = f", or with a patch size of {smaller}" if smaller > 1 else ""
+        return f"{message}; {count} would do at a size of {side}{or_patch}"
+
+    def _fitted(self, image: Tensor, size: Size) -> Tensor:
         images, channels = as_batch("picture", image), self.picture_channels
         check_range("picture", images, (-1, 1))
         if images.shape[1] not in (1, channels):
@@ -69,22 +129,7 @@ class LatentSpace:
                 f"the VAE takes {channels} channels and the picture has {images.shape[1]}"
             )
         pixels = height_and_width(size, self.pixels_per_latent, "this VAE")
-        latents = self._encode(cover(images, pixels).expand(-1, channels, -1, -1))
-        vars(latents)["vae_identity"] = self.identity
-        return latents
-
-    def fit(
-        self, images: Tensor | Iterable[Tensor], size: Size = 512, patch_size: int | None = None
-    ) -> PatchPCA:
-        """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE."""
-        latents = (self.encode(image, size) for image in each_image(images))
-        return PatchPCA.fit(latents, patch_size or 15, metadata=self.identity)
-
-    def check(self, prior: PatchPCA) -> None:
-        """Raise unless `prior` was fitted in this latent space."""
-        if not is_latent(prior):
-            raise ValueError("the prior describes pixels, not the latents of a VAE")
-        _check_identity(prior, self.identity)
+        return cover(images, pixels).expand(-1, channels, -1, -1)
 
     @cached_property
     def _probe(self) -> Tensor:
@@ -96,6 +141,11 @@ class LatentSpace:
     def _encode(self, images: Tensor) -> Tensor:
         latents = torch.cat([self._encoder(one) for one in images.split(1)])
         return without_overflow(latents, self.name).to(images)
+
+
+def _pictures_needed(channels: int, patch_size: int, latents_each: int) -> int:
+    wanted = _LATENTS_PER_NUMBER * channels * patch_size**2
+    return max(math.ceil(wanted / latents_each), _LEAST_PICTURES)
 
 
 def without_overflow(output: Tensor, vae: str) -> Tensor:

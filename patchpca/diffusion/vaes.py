@@ -55,7 +55,10 @@ def decode(latents: Tensor, vae: Any, prior: PatchPCA | None = None) -> Tensor:
 def fit_latent_prior(
     images: Tensor | Iterable[Tensor], vae: Any, size: Size = 512, patch_size: int | None = None
 ) -> PatchPCA:
-    """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE."""
+    """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE.
+
+    It needs 8 pictures or more. By default the patch is 15×15, or smaller for many channels.
+    """
     return latent_space(vae).fit(images, size, patch_size)
 
 

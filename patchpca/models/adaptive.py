@@ -18,7 +18,7 @@ from patchpca.rules import AdaptiveRule, SeparableRule
 from patchpca.torch_private import untraced
 
 QUALITIES = ("fast", "balanced", "best")
-SHIPPED_MODELS = ("rgb", "gray")
+SHIPPED_MODELS = storage.SHIPPED_NAMES["AdaptivePatchPCA"]
 # Within these, σ and its square are far from the ends of float32.
 _PLAIN_SIGMAS = (1e-9, 1e9)
 

@@ -17,7 +17,7 @@ from patchpca.precision import working_dtype
 from patchpca.rules import FixedRule
 
 LARGEST_PATCH = 31
-SHIPPED_PRIORS = ("rgb", "gray", "sd-vae")
+SHIPPED_PRIORS = storage.SHIPPED_NAMES["PatchPCA"]
 _STATE = ("mean", "eigenvalues", "eigenvectors")
 
 Range = tuple[float, float]

@@ -15,6 +15,7 @@ from patchpca.rules import Rule
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights")
+SHIPPED_NAMES = {"PatchPCA": ("rgb", "gray", "sd-vae"), "AdaptivePatchPCA": ("rgb", "gray")}
 
 Source = str | os.PathLike[str]
 SomeRule = TypeVar("SomeRule", bound=Rule)
@@ -63,7 +64,7 @@ def write(
 
 def _open(path: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no model file or shipped model named '{path}'")
+        raise FileNotFoundError(f"there is no model file named '{path}'")
     try:
         with safe_open(path, framework="pt") as file:
             header = json.loads(file.metadata()["patchpca"])
@@ -90,6 +91,11 @@ def read(
     path: Source, kind: str, *rules: type[SomeRule]
 ) -> tuple[type[SomeRule], dict[str, Tensor], dict[str, Any]]:
     """Which of `rules` the file was made for, its tensors, and its settings in today's format."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(
+            f"there is no model file or shipped model named '{path}': the shipped ones are "
+            f"{', '.join(SHIPPED_NAMES[kind])}"
+        )
     header, tensors = _open(path)
     if header["kind"] != kind:
         raise ValueError(f"'{path}' holds a model for {header['kind']}.load, not {kind}.load")

@@ -111,7 +111,11 @@ def test_fit_adaptive(run):
 def test_a_latent_prior_finds_its_vae_and_refuses_another(run, make_vae, monkeypatch):
     make_vae().save_pretrained("model/vae")
     make_vae(1).save_pretrained("other")
-    run("fit photos --vae model#vae --size 32 --patch-size 3")
+    fit = "fit photos --vae model#vae --size 32 --patch-size 3"
+    assert "there are 3, and at 32×32 it needs 8" in run(fit, 1)
+    for seed in range(3, 8):
+        files.write_picture(f"photos/{seed}.png", diffusion.noise(seed, (3, 32, 32))[0].sigmoid())
+    run(fit)
     assert "encodes differently" in run("preview --prior prior.safetensors --vae other", 1)
     monkeypatch.chdir("photos")
     run("align 0.png --prior ../prior.safetensors --size 64x32 --sheet both.png")
@@ -147,6 +151,8 @@ def test_nothing_is_overwritten_unasked(run, line, name):
         ("align photos/0.png --sheet photos/0.png --overwrite", "both an input and an output"),
         ("align missing.png", "missing.png"),
         ("fit photos --size 8", "the fit needs 15"),
+        ("fit photos --size 20", "they hold 108 patches, and it needs 1,350"),
+        ("preview --prior sdxl", "the shipped ones are rgb, gray, sd-vae"),
         ("fit photos --adaptive --patch-size 5", "takes no --vae or --patch-size"),
         ("fit photos --steps 5", "go with --adaptive"),
     ],

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from patchpca import PatchPCA, diffusion
+from patchpca.diffusion.autocovariance import stationary_moments
 
 
 @pytest.fixture(scope="module")
 def pictures(small_rgb):
-    return diffusion.preview(diffusion.noise(range(4), (3, 32, 32)), small_rgb).clamp(-1, 1)
+    return diffusion.preview(diffusion.noise(range(8), (3, 32, 32)), small_rgb).clamp(-1, 1)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,8 @@ def test_other_autoencoders_and_grey_pictures(diffusers, kind, shape):
 
 
 def test_the_prior_is_that_of_the_encoded_pictures(latent_prior, pictures, make_vae):
-    expected = PatchPCA.fit(diffusion.encode(pictures, make_vae(), 32), 3)
+    latents = diffusion.encode(pictures, make_vae(), 32)
+    expected = PatchPCA.fit(stationary_moments(latents, 3), 3)
     torch.testing.assert_close(latent_prior.covariance, expected.covariance)
 
 

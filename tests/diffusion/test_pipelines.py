@@ -161,12 +161,12 @@ def pipelines():
 
 @pytest.fixture(scope="module")
 def pictures(small_rgb):
-    return diffusion.preview(diffusion.noise(range(4), (3, 96, 96)), small_rgb).clamp(-1, 1)
+    return diffusion.preview(diffusion.noise(range(8), (3, 64, 64)), small_rgb).clamp(-1, 1)
 
 
 @pytest.fixture(scope="module")
 def priors(pipelines, pictures):
-    return cache(lambda family: diffusion.fit_latent_prior(pictures, pipelines(family).vae, 96, 3))
+    return cache(lambda family: diffusion.fit_latent_prior(pictures, pipelines(family).vae, 64, 3))
 
 
 @pytest.mark.parametrize("family", FAMILIES + CONTROLLED)

@@ -1,0 +1,90 @@
+"""Fitting a latent prior from few pictures, in a latent space that needs no diffusers."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from patchpca import PatchPCA, diffusion
+from patchpca.diffusion.autocovariance import stationary_moments
+
+
+def linear_space(channels, factor=2, seen=None):
+    weights = torch.randn(channels, 3, factor, factor, generator=torch.Generator().manual_seed(0))
+
+    def encoder(picture):
+        if seen is not None:
+            seen.append(picture.shape)
+        return F.conv2d(picture, weights, stride=factor)
+
+    return diffusion.LatentSpace("linear", encoder)
+
+
+def pictures(count):
+    return diffusion.noise(range(count), (3, 16, 16)).tanh()
+
+
+@pytest.mark.parametrize("patch_size", [1, 2, 5])
+def test_moments_are_those_of_zero_padded_patches_and_of_the_means(patch_size):
+    latents = diffusion.noise(range(4), (3, 5, 7)).double().cumsum(1).cumsum(2).cumsum(3)
+    latents[:, 1] += latents[:, 0].roll((1, 2), (1, 2))  # so that a lag's sign matters
+    means = latents.mean((2, 3))
+    patches = F.unfold(latents - means[:, :, None, None], patch_size, padding=patch_size - 1)
+    flat_patches = means.repeat_interleave(patch_size**2, 1)
+    expected = (patches @ patches.mT).mean(0) / 35 + flat_patches.T.cov(correction=0)
+    moments = stationary_moments(latents, patch_size)
+    torch.testing.assert_close(moments.covariance, expected)
+    torch.testing.assert_close(moments.mean, flat_patches.mean(0))
+
+
+def test_few_small_latents_give_the_layouts_of_their_source(correlation):
+    source = PatchPCA.load("sd-vae", 9)
+    latents = diffusion.sample(source, diffusion.noise(range(8), (4, 32, 32)), 8)[:, :, :12, :12]
+    noise = diffusion.noise(range(100, 108), (4, 32, 32))
+    by_lag, plain = (
+        correlation(*(diffusion.preview(noise, p) for p in (PatchPCA.fit(data, 9), source)), 32)
+        for data in (stationary_moments(latents, 9), latents)
+    )
+    assert by_lag.mean() > 0.9
+    assert plain.mean() < 0.7
+
+
+@pytest.mark.parametrize(("channels", "patch_size"), [(4, 15), (16, 9), (32, 6), (128, 3)])
+def test_ten_pictures_are_enough_for_any_channels(channels, patch_size, monkeypatch):
+    """With as many latents as a real VAE makes of 512×512 pixels."""
+    monkeypatch.setattr(PatchPCA, "fit", lambda moments, *_, **__: moments)
+    moments = linear_space(channels).fit(pictures(10), 64 if channels == 128 else 128)
+    assert moments.patch_size == patch_size
+    assert moments.covariance.numel() * 4 < 7e6
+
+
+def test_too_few_pictures_are_refused_before_any_is_encoded():
+    seen = []
+    with pytest.raises(ValueError, match=r"there are 5, and at 768×512 it needs 8$"):
+        linear_space(4, seen=seen).fit(iter(pictures(5)), (512, 768))
+    assert seen == [(1, 3, 64, 64)]  # the picture that identifies the VAE
+
+
+@pytest.mark.parametrize(("channels", "count", "size"), [(4, 8, 12), (6, 9, 14), (16, 11, 20)])
+def test_each_remedy_that_the_refusal_names_is_the_least_that_works(channels, count, size):
+    space = linear_space(channels)
+    with pytest.raises(ValueError, match="too few pictures") as refusal:
+        space.fit(pictures(count), size, 5)
+    advice = r"needs (\d+); \d+ would do at a size of (\d+), or with a patch size of (\d+)"
+    needed, larger, smaller = map(int, re.search(advice, str(refusal.value)).groups())
+    for enough, short in [
+        ((needed, size, 5), (needed - 1, size, 5)),
+        ((count, larger, 5), (count, larger - 2, 5)),
+        ((count, size, smaller), (count, size, smaller + 1)),
+    ]:
+        space.check(space.fit(pictures(enough[0]), *enough[1:]))
+        with pytest.raises(ValueError, match="too few pictures"):
+            space.fit(pictures(short[0]), *short[1:])
+
+
+def test_every_picture_of_a_stream_counts():
+    space = linear_space(4)
+    prior = space.fit(iter(pictures(12)), 16, 1)
+    expected = PatchPCA.fit(space.encode(pictures(12), 16), 1)
+    torch.testing.assert_close(prior.covariance, expected.covariance)
