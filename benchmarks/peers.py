@@ -1,8 +1,9 @@
 """What people use now, each at its best honest settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -126,42 +127,56 @@ def bm3d(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
     return partial(bm3d_rgb, image, sigma)
 
 
-def bm3dcpu(block_step: int, image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
-    """Both stages of VapourSynth's BM3DCPU, on orthonormal opponent colours.
+_OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 
-    VapourSynth gives a frame one thread, so the image is cut into a strip for each thread.
+
+def _through_bm3dcpu(pictures: Sequence[np.ndarray], sigma: float, **settings: int) -> list[Any]:
+    """Both stages of VapourSynth's BM3DCPU on pictures (3, H, W) in `_OPPONENT` colours.
+
+    σ is in the pictures' units, which run from 0 to 1. The results are VapourSynth's frames.
     """
     import vapoursynth as vs
 
-    core, (height, width, _) = vs.core, image.shape
-    core.num_threads = count = torch.get_num_threads()
-    colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
-    edges = np.linspace(0, height, count + 1).astype(int)
+    def filled(n: int, f: vs.VideoFrame) -> vs.VideoFrame:
+        frame = f.copy()
+        for c in range(3):
+            np.asarray(frame[c])[:] = pictures[n][c]
+        return frame
+
+    core, (_, height, width) = vs.core, pictures[0].shape
+    core.num_threads = torch.get_num_threads()
+    blank = core.std.BlankClip(width=width, height=height, format=vs.YUV444PS, length=len(pictures))
+    noisy = core.std.ModifyFrame(blank, blank, filled)
+    # The plugin's σ is on a scale of 255, and it scores best at 1.55 times the true one.
+    stage = partial(core.bm3dcpu.BM3Dv2, sigma=[1.55 * 255 * sigma] * 3, chroma=True, **settings)
+    final = stage(noisy, stage(noisy))
+    # Not `final.frames()`, which has a large fixed cost on each call.
+    return [future.result() for future in list(map(final.get_frame_async, range(len(pictures))))]
+
+
+def bm3dcpu(block_step: int, image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
+    """VapourSynth gives a frame one thread, so the image is cut into a strip for each thread."""
+    height, width, _ = image.shape
+    edges = np.linspace(0, height, torch.get_num_threads() + 1).astype(int)
     overlap = 16  # a block and about its search range
     rows = min(int(np.diff(edges).max()) + 2 * overlap, height)
     tops = (edges[:-1] - overlap).clip(0, height - rows)
-    # The plugin's σ is on a scale of 255, and it scores best at 1.55 times the true one.
-    settings = {"sigma": [1.55 * 255 * sigma] * 3, "block_step": block_step, "chroma": True}
 
     def run() -> np.ndarray:
-        planes = (colours @ torch.from_numpy(image).view(-1, 3).T).view(3, height, width).numpy()
-
-        def strip(n: int, f: vs.VideoFrame) -> vs.VideoFrame:
-            frame = f.copy()
-            for c in range(3):
-                np.asarray(frame[c])[:] = planes[c, tops[n] : tops[n] + rows]
-            return frame
-
-        blank = core.std.BlankClip(width=width, height=rows, format=vs.YUV444PS, length=count)
-        noisy = core.std.ModifyFrame(blank, blank, strip)
-        final = core.bm3dcpu.BM3D(noisy, core.bm3dcpu.BM3D(noisy, **settings), **settings)
-        out = np.empty_like(planes)
-        # Not `final.frames()`, which has a large fixed cost on each call.
-        pending = [final.get_frame_async(n) for n in range(count)]
-        for future, top, (start, end) in zip(pending, tops, pairwise(edges), strict=True):
-            frame = future.result()
+        planes = (_OPPONENT @ torch.from_numpy(image).view(-1, 3).T).view(3, height, width).numpy()
+        strips = [planes[:, top : top + rows] for top in tops]
+        frames, out = _through_bm3dcpu(strips, sigma, block_step=block_step), np.empty_like(planes)
+        for frame, top, (start, end) in zip(frames, tops, pairwise(edges), strict=True):
             for c in range(3):
                 out[c, start:end] = np.asarray(frame[c])[start - top : end - top]
-        return (torch.from_numpy(out).view(3, -1).T @ colours).view(image.shape).numpy()
+        return (torch.from_numpy(out).view(3, -1).T @ _OPPONENT).view(image.shape).numpy()
 
     return run
+
+
+def vbm3d(clip: np.ndarray, sigma: float) -> np.ndarray:
+    """BM3DCPU across five frames of a clip (T, H, W, 3) from 0 to 255."""
+    planes = torch.einsum("oc,thwc->tohw", _OPPONENT / 255, torch.from_numpy(clip)).contiguous()
+    frames = _through_bm3dcpu(planes.numpy(), sigma / 255, block_step=4, radius=2)
+    out = torch.from_numpy(np.array([[frame[c] for c in range(3)] for frame in frames]))
+    return torch.einsum("oc,tohw->thwc", _OPPONENT * 255, out).numpy()

@@ -23,6 +23,7 @@ from skimage.io import imread
 
 import patchpca
 from benchmarks.machine import with_peak_memory
+from benchmarks.peers import vbm3d
 from benchmarks.quality import QUALITIES, psnr, with_noise
 from patchpca.stacks import denoise_frames
 
@@ -72,7 +73,10 @@ def clips(folder: Path) -> dict[str, np.ndarray]:
 
 def video(args: argparse.Namespace) -> None:
     methods = {"frame by frame": partial(patchpca.denoise, channel_axis=-1)}
-    compare(clips(args.data / "video"), 20, methods | ours(args.qualities, time_axis=0))
+    methods |= ours(args.qualities, time_axis=0)
+    if args.peers:
+        methods["V-BM3D, given σ"] = partial(vbm3d, sigma=20)
+    compare(clips(args.data / "video"), 20, methods)
 
 
 def still(args: argparse.Namespace) -> None:
