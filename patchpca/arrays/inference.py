@@ -62,10 +62,12 @@ def reach_of(model: Denoiser) -> Reach | None:
     return Reach(halo, math.lcm(model.period, CELL))
 
 
-def to_model(tile: Tensor, units: Units) -> Tensor:
+def to_model(
+    tile: Tensor, units: Units, layout: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     if units.rescales:
         tile = (tile.double() - units.offset).div_(units.scale)
-    return tile.to(units.dtype, memory_format=torch.contiguous_format)
+    return tile.to(units.dtype, memory_format=layout)
 
 
 def from_model(result: Tensor, x: Tensor, tile: Tensor, units: Units) -> Tensor:

@@ -45,6 +45,9 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
             [len(rows), len(cols)]
         )
         return as_signed(planes)[..., down[:, None], across].view(planes.dtype)
+    if isinstance(planes, np.ndarray) and min(planes.shape[-2:]) >= BLOCK:  # runs copy faster
+        strips = np.concatenate([planes[..., top : top + BLOCK, :] for top in rows[::BLOCK]], -2)
+        return np.concatenate([strips[..., left : left + BLOCK] for left in cols[::BLOCK]], -1)
     if len(rows) * planes.shape[-1] <= len(cols) * planes.shape[-2] * 4:
         return planes[..., rows, :][..., cols]
     return planes[..., cols][..., rows, :]

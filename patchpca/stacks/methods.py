@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from patchpca.arrays.inference import Settings
-from patchpca.stacks import samples, spectra, volumes
+from patchpca.stacks import persistence, samples, spectra, volumes
 from patchpca.stacks.stack import Stack, Target
 
 Kind = Literal["volume", "video", "spectra"]
@@ -15,9 +15,9 @@ Kind = Literal["volume", "video", "spectra"]
 class Reading(NamedTuple):
     """What samples say about a whole stack."""
 
+    kind: Kind
     noises: np.ndarray  # a `PlaneNoise` for each layer
-    follows: np.ndarray | None = None  # whether a slice is denoised together with the one before
-    components: spectra.Components | None = None
+    links: Any  # the `Components` of bands, or else each layer's `LINK` to the one before
 
 
 def read(
@@ -29,12 +29,15 @@ def read(
         return call(_read_bands)(*spectra.mosaics_of(stack)[:2], size, given)
     groups = []
     for start in range(0, layers, samples.GROUP):
-        part = slice(max(start - 1, 0), start + samples.GROUP)
-        mosaics = samples.mosaics_of(stack.part(part))[:2]
-        own = None if given is None else given[start : part.stop]
+        stop, crops = start + samples.GROUP, None
+        mosaics = samples.mosaics_of(stack.part(slice(max(start - 1, 0), stop)))[:2]
+        if kind == "video" and given is None:
+            recent = stack.part(slice(max(start - persistence.LAG, 0), stop))
+            crops = persistence.crops_of(recent)[:2]
+        own = None if given is None else given[start:stop]
         has_map = stack.sigma_map is not None
-        groups.append(call(_read_group)(*mosaics, size, own, start > 0, kind, has_map))
-    return call(_joined)(*groups)
+        groups.append(call(read_group)(mosaics, crops, size, own, start > 0, has_map))
+    return call(_joined)(kind, *groups)
 
 
 def _read_bands(
@@ -42,41 +45,37 @@ def _read_bands(
 ) -> Reading:
     blocks = samples.blocks_of(Stack(pixels, alpha))
     noises = spectra.noises_of(blocks, size) if given is None else given
-    return Reading(noises, components=spectra.components_of(blocks, noises))
+    return Reading("spectra", noises, spectra.components_of(blocks, noises))
 
 
-def _read_group(
-    pixels: Any,
-    alpha: Any,
+def read_group(
+    mosaics: tuple[Any, ...],
+    crops: tuple[Any, ...] | None,
     size: tuple[int, ...],
     given: np.ndarray | None,
     has_leader: bool,
-    kind: Kind,
-    has_map: bool,
-) -> Reading:
-    """The mosaics start with the last layer of the group before, if it `has_leader`."""
-    blocks = samples.blocks_of(Stack(pixels, alpha))
-    noises = samples.noises_of(blocks[int(has_leader) :], size, given)
-    if kind == "video":  # which frames belong together depends on their motion
-        return Reading(noises)
-    each = np.concatenate([noises[: int(has_leader)], noises])
-    follows = np.logical_and(*samples.neighbours(blocks, each, has_map))
-    return Reading(noises, follows if has_leader else np.append(False, follows))
+    has_map: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The noises and links of a group of slices or frames. The samples are pixels and alpha.
+
+    If it `has_leader`, the mosaics start one layer earlier, and the crops `LAG` layers earlier.
+    """
+    blocks, lead = samples.blocks_of(Stack(*mosaics)), int(has_leader)
+    noises = samples.noises_of(blocks[lead:], size, given)
+    if crops is not None:
+        noises = persistence.capped(noises, Stack(*crops))
+    return noises, samples.links_of(blocks, np.concatenate([noises[:lead], noises]), has_map)[lead:]
 
 
-def _joined(*groups: Reading) -> Reading:
-    noises = np.concatenate([group.noises for group in groups])
-    follows = [group.follows for group in groups if group.follows is not None]
-    return Reading(noises, np.concatenate(follows) if follows else None)
+def _joined(kind: Kind, *groups: tuple[np.ndarray, np.ndarray]) -> Reading:
+    return Reading(kind, *map(np.concatenate, zip(*groups, strict=True)))
 
 
 def denoise(stack: Stack, reading: Reading, target: Target, settings: Settings) -> None:
-    if reading.components is not None:
-        spectra.denoise(stack, reading.noises, reading.components, target, settings)
-    elif reading.follows is not None:
-        volumes.denoise(stack, reading.noises, reading.follows, target, settings)
-    else:
-        from patchpca.stacks import video
+    if reading.kind == "video":
+        from patchpca.stacks import video  # which needs OpenCV
 
-        noises = reading.noises[target.origin[0] :][: len(stack.pixels)]
-        video.denoise(stack, noises, target, settings)
+        method = video.denoise
+    else:
+        method = spectra.denoise if reading.kind == "spectra" else volumes.denoise
+    method(stack, reading.noises, reading.links, target, settings)

@@ -129,7 +129,8 @@ class Motion:
         there = _sampled(self.flow, back, cv2.INTER_NEAREST)
         shown = cv2.inRange(there + back, (-_ROUND_TRIP,) * 2, (_ROUND_TRIP,) * 2)
         weight = _sampled(weight, back, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
-        return _sampled(image, resized(2 * back, image)), cv2.copyTo(weight, shown)
+        moved = _sampled(image, resized(2 * back, image), cv2.INTER_LINEAR)
+        return moved, cv2.copyTo(weight, shown)
 
 
 def motions_from(middle: int, sketches: list[Sketch], is_fine: bool) -> list[Motion]:

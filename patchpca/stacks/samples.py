@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,12 +21,15 @@ from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.stacks.stack import Stack
 
 GROUP = 16  # layers
+# A layer and the one before: whether their noise is of about the same level, whether their pictures
+# are related, and the share of their noise's variance that is the same in both.
+LINK = np.dtype([("like_noise", bool), ("related", bool), ("repeated", np.float32)])
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 # Ratios of the energy of fine detail in flat parts. Layers within the first share one estimate,
 # and neighbours beyond the second are not denoised together.
 _SAME_NOISE, _OTHER_NOISE = 1.25, 1.8
-# Neighbours that differ by less than this share of their noise's variance have the same noise.
-_REPEATED = 0.35
+# Neighbours whose noise seems to have less than this share in common count as independent.
+_REPEATED = 0.65
 # Neighbours are unrelated if they surely have less than this share of their detail in common.
 _RELATED, STANDARD_ERRORS = 0.55, 3.5
 
@@ -49,8 +51,11 @@ def blocks_of(mosaics: Stack) -> Tensor:
         for one in mosaics[:2]
     )
     assert pixels is not None
-    if as_tensor(mosaics.pixels).is_floating_point():
-        pixels.masked_fill_(pixels.abs() >= largest_value(pixels), math.nan)
+    largest = largest_value(pixels)
+    if as_tensor(mosaics.pixels).is_floating_point() and not (
+        -largest < pixels.amin() and pixels.amax() < largest
+    ):
+        pixels.masked_fill_(pixels.abs() >= largest, math.nan)
     return pixels if alpha is None else pixels.masked_fill_(alpha == 0, math.nan)
 
 
@@ -103,23 +108,23 @@ def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
     return logs.where(flatter, math.nan).nanmean(1).nan_to_num(-math.inf)
 
 
-class Neighbours(NamedTuple):
-    """One entry for each layer but the last, about it and the next."""
-
-    have_like_noise: np.ndarray  # which is of about the same level, and drawn anew
-    are_related: np.ndarray
-
-
-def neighbours(blocks: Tensor, noises: np.ndarray, has_map: bool) -> Neighbours:
+def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
+    """A `LINK` for each layer. The first one's is all zeros."""
     detail = _finest(blocks)
     levels = _log_levels(detail)
-    varies = (detail.abs() > 0).any(2)
-    apart = _log_levels(detail.diff(dim=0) / math.sqrt(2), varies[1:] | varies[:-1])
-    expected = levels.new_tensor([_log_finest(noise, blocks.shape[2]) for noise in noises])
-    repeated = apart < levels.minimum(expected)[1:] + math.log(_REPEATED)
     noisy = torch.tensor([noise.sigma > 0 for noise in noises])
-    alike = (levels.diff().abs() < math.log(_OTHER_NOISE)) & noisy[1:] & noisy[:-1]
-    return Neighbours((alike if has_map else alike & ~repeated).numpy(), are_related(blocks))
+    links = np.zeros(len(blocks), LINK)
+    links["like_noise"][1:] = (
+        (levels.diff().abs() < math.log(_OTHER_NOISE)) & noisy[1:] & noisy[:-1]
+    )
+    links["related"][1:] = are_related(blocks)
+    if not has_map:
+        varies = ((detail[1:].abs() + detail[:-1].abs()) > 0).any(2)  # which no hole does
+        apart = _log_levels(detail.diff(dim=0) / math.sqrt(2), varies)
+        expected = levels.new_tensor([_log_finest(noise, blocks.shape[2]) for noise in noises])
+        repeated = 1 - (apart - levels.minimum(expected)[1:]).exp()
+        links["repeated"][1:] = repeated.where(repeated > _REPEATED, 0)
+    return links
 
 
 @cache

@@ -104,11 +104,11 @@ class Shown:
         self.holes = holes_in(x, tile.alpha) if findings.has(fused.HOLE) else None
         self._filled = None if self.holes is None else fill_holes(x, self.holes, FILL_DEPTH)
 
-    def pixels(self) -> Tensor:
+    def pixels(self, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
         """Converted anew each time, since most types take less memory than float32 does."""
         if self._filled is None:
-            return inference.to_model(self.tile.pixels, self.units)
-        return self._filled
+            return inference.to_model(self.tile.pixels, self.units, layout)
+        return self._filled.contiguous(memory_format=layout)
 
     def variance(self, x: Tensor) -> Tensor:
         """(layers, 1, H, W): that of the noise at each of the `pixels`."""

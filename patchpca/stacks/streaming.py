@@ -12,8 +12,8 @@ from patchpca.arrays.arguments import checked_settings
 from patchpca.arrays.inference import Settings
 from patchpca.arrays.planes import Color, read_axes
 from patchpca.forking import survive_forks
-from patchpca.noise.description import Noise, noise_of_planes
-from patchpca.stacks import samples
+from patchpca.noise.description import Noise, PlaneNoise, noise_of_planes
+from patchpca.stacks import methods, persistence, samples
 from patchpca.stacks.stack import Stack
 
 
@@ -59,6 +59,33 @@ def _alike(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield frame.copy()
 
 
+class _Reader:
+    """Reads one group of frames after another, as `methods.read` reads those of an array."""
+
+    def __init__(self, given: PlaneNoise | None) -> None:
+        self.given = given
+        self.mosaics: list[Stack] = []
+        self.crops: list[Stack] = []
+
+    def read(self, frames: list[Stack]) -> Iterator[tuple[PlaneNoise, np.void]]:
+        """Each frame's noise and link."""
+        has_leader, crops, given = bool(self.mosaics), None, None
+        self.mosaics = [*self.mosaics[-1:], *map(samples.mosaics_of, frames)]
+        if self.given is None:
+            self.crops = [*self.crops[-persistence.LAG :], *map(persistence.crops_of, frames)]
+            crops = _joined(self.crops)
+        else:
+            given = np.full(len(frames), self.given)
+        size = frames[0].pixels.shape[2:]
+        found = methods.read_group(_joined(self.mosaics), crops, size, given, has_leader)
+        return zip(*found, strict=True)
+
+
+def _joined(frames: list[Stack]) -> tuple[np.ndarray | None, ...]:
+    parts = zip(*frames, strict=True)
+    return tuple(None if part[0] is None else np.concatenate(part) for part in parts)
+
+
 def _denoised(
     frames: Iterator[np.ndarray], sigma: float | Noise | None, color: Color, settings: Settings
 ) -> Iterator[np.ndarray]:
@@ -72,29 +99,28 @@ def _denoised(
     given = None if sigma is None else noise_of_planes(sigma, shape)
     films = [Film(settings) for _ in range(shape[0])]
     waiting: deque[np.ndarray] = deque()
+    readers = [_Reader(None if given is None else given[index]) for index in range(len(films))]
 
     def layer(frame: np.ndarray, channels: int) -> Stack:
         alpha = axes.visibility(frame)
         return Stack(axes.planes(frame)[channels][None], None if alpha is None else alpha[None])
-
-    def noises_of(group: deque[np.ndarray], channels: int) -> np.ndarray:
-        mosaics = (samples.mosaics_of(layer(frame, channels)) for frame in group)
-        blocks = torch.cat([samples.blocks_of(mosaic) for mosaic in mosaics])
-        own = None if given is None else np.full(len(group), given[channels])
-        return samples.noises_of(blocks, shape[-2:], own)
 
     def written() -> Iterator[np.ndarray]:
         while len(waiting) > len(films[0].frames):
             yield array_types.in_byte_order_of(first, waiting.popleft())
 
     while group := deque(islice(frames, samples.GROUP)):
-        for noises in zip(*[noises_of(group, index) for index in range(len(films))], strict=True):
+        readings = [
+            reader.read([layer(frame, channels) for frame in group])
+            for channels, reader in enumerate(readers)
+        ]
+        while group:
             frame = group.popleft()
             waiting.append(out := array_types.empty_like(frame))
             if axes.has_alpha:
                 axes.alpha(out)[...] = axes.alpha(frame)
-            for channels, (film, noise) in enumerate(zip(films, noises, strict=True)):
-                film.add(layer(frame, channels), noise, layer(out, channels).pixels)
+            for channels, (film, reading) in enumerate(zip(films, readings, strict=True)):
+                film.add(layer(frame, channels), *next(reading), layer(out, channels).pixels)
             yield from written()
     for film in films:
         film.finish()

@@ -57,7 +57,7 @@ class _Effort(NamedTuple):
 
 
 _EFFORTS = {
-    "fast": _Effort(4, "fast", "fast", "fast", False),
+    "fast": _Effort(6, "fast", "fast", "fast", False),
     "balanced": _Effort(4, "fast", "balanced", "fast", False),
     "best": _Effort(2, "balanced", "best", "balanced", True),
 }
@@ -90,8 +90,8 @@ class _Frame:
             strengthened(noise, settings),
             layer.as_tensors(torch.device("cpu")),
         )
-        self.blocks = _sample(self.layer)
         self.follows = False  # whether it is denoised together with the frame before
+        self.repeated = 0.0  # the share of its noise that is that frame's too
         self.change: np.ndarray | None = None  # the windows' weighted changes to the draft
 
     def make_draft(self, like: "_Frame | None") -> None:
@@ -143,13 +143,6 @@ def _planar(images: np.ndarray) -> Tensor:
     return torch.from_numpy(images).movedim(-1, -3)
 
 
-def _sample(layer: Stack) -> Tensor:
-    arrays = Stack(
-        *(one if one is None or one.dtype == torch.bfloat16 else one.numpy() for one in layer[:2])
-    )
-    return samples.blocks_of(samples.mosaics_of(arrays, _SAMPLED_BLOCKS))
-
-
 class Film:
     """Takes frames one by one, and writes each once the last window that holds it is done."""
 
@@ -161,17 +154,13 @@ class Film:
         self._beyond = 0  # frames by which the window reaches past the last one
 
     @torch.no_grad()
-    def add(self, layer: Stack, noise: PlaneNoise, out: Array | None) -> None:
+    def add(self, layer: Stack, noise: PlaneNoise, link: np.void, out: Array | None) -> None:
         """`layer` holds one frame. `out` (1, c, H, W) is None if only its neighbours are wanted."""
         frame = _Frame(layer, noise, out, self.settings)
-        if not self.frames:
-            frame.make_draft(None)
-        else:
-            last = self.frames[-1]
-            blocks, noises = torch.cat([last.blocks, frame.blocks]), np.array([last.given, noise])
-            (alike,), (related,) = samples.neighbours(blocks, noises, layer.sigma_map is not None)
-            frame.make_draft(last if alike else None)
-            frame.follows = alike and (related or _related_by_motion(last, frame))
+        last = self.frames[-1] if self.frames and link["like_noise"] else None
+        frame.make_draft(last)
+        frame.follows = last is not None and (link["related"] or _related_by_motion(last, frame))
+        frame.repeated = float(link["repeated"])
         self.frames.append(frame)
         self._advance()
 
@@ -196,7 +185,19 @@ class Film:
 
 def _related_by_motion(last: _Frame, frame: _Frame) -> bool:
     (moved,) = Motion(last.sketch, frame.sketch, False).aligned(frame.draft)
-    return samples.are_related(_sample(Stack(_planar(np.stack([last.draft, moved])))))[0]
+    both = Stack(np.moveaxis(np.stack([last.draft, moved]), 3, 1))
+    return samples.are_related(samples.blocks_of(samples.mosaics_of(both, _SAMPLED_BLOCKS)))[0]
+
+
+def _plane_variances(waves: np.ndarray, frames: list[_Frame]) -> np.ndarray:
+    """The noise to remove from each plane, as a multiple of a frame's.
+
+    What frames repeat adds up in the first planes. The others keep a frame's whole noise, since a
+    codec that repeats the finest noise may renew the rest.
+    """
+    fading = np.cumsum([math.log(max(frame.repeated, 1e-9)) for frame in frames])
+    correlation = np.exp(-np.abs(fading - fading[:, None]))
+    return ((waves @ correlation) * waves).sum(1).clip(1)
 
 
 def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
@@ -205,21 +206,24 @@ def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     slab, drafts = np.empty((len(frames), *middle.draft.shape), np.float32), []
     variance = np.zeros_like(middle.variance)
     for plane, frame, motion in zip(slab, frames, motions, strict=True):
-        noisy = interleaved(frame.shown.pixels()[0].numpy())
+        noisy = frame.shown.pixels(torch.channels_last)[0].permute(1, 2, 0).numpy()
         plane[:], draft = motion.aligned(noisy, frame.draft)
         drafts.append(draft)
         variance += motion.aligned_sketch(frame.variance) / len(frames)
     trusts = _set_aside_what_stands_out(slab, drafts, variance)
 
     waves = torch.from_numpy(dct_matrix(len(frames))).float()
+    levels = (
+        torch.tensor(np.sqrt(_plane_variances(waves.numpy(), frames))).float().view(-1, 1, 1, 1)
+    )
     sigma = _SMOOTHED * torch.from_numpy(resized(np.sqrt(variance), middle.draft))[None, None]
     _mix(waves, slab)
     # Each plane's memory is used again for its result, in which the channels lie apart.
     planes = _planar(slab)
     results = torch.from_numpy(slab).view(planes.shape)
-    results[:1] = middle.denoised(planes[:1], sigma, effort.mean)
+    results[:1] = middle.denoised(planes[:1], sigma * levels[:1], effort.mean)
     for some in cut(slice(1, len(frames)), max(CPU_TILE // sigma.numel(), 1)):
-        results[some] = middle.denoised(planes[some], sigma, effort.changes)
+        results[some] = middle.denoised(planes[some], sigma * levels[some], effort.changes)
     for result in results[1:].numpy():
         fade_faint_parts(result, _FAINT**2 * variance)
     _mix(waves.T, slab)
@@ -254,11 +258,15 @@ def _mix(matrix: Tensor, slab: np.ndarray) -> None:
         part.copy_(matrix @ part)
 
 
-def denoise(stack: Stack, noises: np.ndarray, target: Target, settings: Settings) -> None:
-    """Frames are never cut, so `target` keeps all rows and columns."""
-    film, wanted = Film(settings, target.origin[0]), target.keep[0]
-    for index, noise in enumerate(noises):
+def denoise(
+    stack: Stack, noises: np.ndarray, links: np.ndarray, target: Target, settings: Settings
+) -> None:
+    """`noises` and `links` are those of the whole clip. `target` keeps all rows and columns."""
+    first, wanted = target.origin[0], target.keep[0]
+    film = Film(settings, first)
+    for index in range(len(stack.pixels)):
         own = index - wanted.start
         out = target.out[own : own + 1] if wanted.start <= index < wanted.stop else None
-        film.add(stack.part(slice(index, index + 1)), noise, out)
+        layer = stack.part(slice(index, index + 1))
+        film.add(layer, noises[first + index], links[first + index], out)
     film.finish()

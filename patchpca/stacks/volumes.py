@@ -107,9 +107,10 @@ def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings
 
 
 def denoise(
-    stack: Stack, noises: np.ndarray, follows: np.ndarray, target: Target, settings: Settings
+    stack: Stack, noises: np.ndarray, links: np.ndarray, target: Target, settings: Settings
 ) -> None:
-    """`noises`, and whether each slice `follows` the one before, are those of the whole volume."""
+    """`noises` and `links` are those of the whole volume."""
+    follows = links["like_noise"] & links["related"] & (links["repeated"] == 0)
     first, (depth, channels, *sizes) = target.origin[0], stack.pixels.shape
     wanted, *box = target.keep
     whole = [Span(part, slice(0, size)) for part, size in zip(box, sizes, strict=True)]

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from scipy.ndimage import fourier_shift
 from stack_cases import crop, gain, pan, rms, with_noise
 
-from patchpca import denoise
+from patchpca import denoise, estimate_noise
 from patchpca.stacks import denoise_frames
 
 pytest.importorskip("cv2")
@@ -27,6 +28,42 @@ def test_a_flat_scene_is_smoother_than_frame_by_frame():
 def test_motion_is_followed_or_does_no_harm(step, least):
     clean = pan(9, step, 96)
     assert gain(*both_ways(with_noise(clean)), clean) > least
+
+
+def fabric(step, frames=18):
+    """A pan over a texture that a single frame shows as noise."""
+    cloth = np.fft.fft2(with_noise(np.full((161, 161), 128.0), 25, seed=7))
+    moved = [fourier_shift(cloth, (step * t / 2, step * t)) for t in range(frames)]
+    return np.fft.ifft2(moved).real[:, :96, :96].astype(np.float32)
+
+
+@pytest.mark.parametrize("step", [0, 2, 3.3])
+def test_texture_that_persists_is_not_taken_for_noise(step):
+    noisy = with_noise(clean := fabric(step), 6)
+    assert estimate_noise(noisy, channel_axis=None).sigma > 12
+    found, given = (denoise(noisy, sigma, time_axis=0) for sigma in (None, 6))
+    assert min(map(gain, found, noisy, clean)) > 0 and gain(found, given, clean) > -0.5
+
+
+def test_a_clean_pan_over_texture_is_copied():
+    clean = fabric(2, 8).round().clip(0, 255).astype(np.uint8)
+    np.testing.assert_array_equal(denoise(clean, time_axis=0), clean)
+
+
+def test_a_stream_and_chunks_find_the_same_texture():
+    da = pytest.importorskip("dask.array")
+    noisy, options = with_noise(fabric(2), 6), {"quality": "fast"}
+    wanted = denoise(noisy, time_axis=0, **options)
+    np.testing.assert_array_equal(list(denoise_frames(iter(noisy), **options)), wanted)
+    lazy = denoise(da.from_array(noisy, (5, 50, 50)), time_axis=0, **options)
+    np.testing.assert_allclose(lazy.compute(), wanted, atol=2e-3)
+
+
+@pytest.mark.parametrize("copies", [2, 16])
+def test_noise_that_frames_repeat_is_still_removed(copies):
+    clean = pan(16, 0)
+    noisy = with_noise(clean)[::copies].repeat(copies, 0)
+    assert gain(*both_ways(noisy), clean) > (2 if copies == 2 else -0.1)
 
 
 def test_a_cut_and_a_flash_leave_no_ghost():
