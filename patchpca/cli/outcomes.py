@@ -1,5 +1,6 @@
 """What `patchpca denoise` prints: a line for each file, and a conclusion."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -19,11 +20,13 @@ def printing(
 
     With it comes one that moves the bar on by a frame, given the share of the video that is done.
     """
-    console = Console(stderr=to_stderr)
+    console = Console(stderr=True)
+    # Only the bar's own console can print above it.
+    lines = console if to_stderr or (console.is_terminal and sys.stdout.isatty()) else Console()
     columns = (SpinnerColumn(), *Progress.get_default_columns(), TextColumn("{task.fields[count]}"))
     hidden = not console.is_terminal
     with Progress(
-        *columns, console=console, transient=True, disable=hidden, redirect_stdout=not to_stderr
+        *columns, console=console, transient=True, disable=hidden, redirect_stdout=False
     ) as bar:
         task = bar.add_task("denoising", total=total if total > 1 else None, count="")
         frames = 0
@@ -46,7 +49,7 @@ def printing(
             else:
                 line += " failed"
             if outcome.error is None or total > 1:
-                console.out(plain(line), highlight=False)
+                lines.out(plain(line), highlight=False)
             bar.update(task, completed=len(outcomes), count=f"{len(outcomes)}/{total}")
 
         yield report, advance

@@ -6,91 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from file_samples import is_smoothed, ramp
 from PIL import Image
+from video_samples import TIMES, assert_denoised, av, frames_of, make, packets_of, planes_of
 
-av = pytest.importorskip("av")
-
-HEIGHT, WIDTH, TIMES = 48, 64, [0, 40, 80, 200, 240, 300, 700]  # milliseconds
-STEADY = list(range(0, 280, 40))
 MASTERING = "master-display=G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50)"
-
-
-def planes_of(frame):
-    dtype = "<u2" if frame.format.components[0].bits > 8 else "u1"
-    return [np.frombuffer(p, dtype).reshape(p.height, -1)[:, : p.width] for p in frame.planes]
-
-
-def clean_plane(shape, bits=8):
-    return ramp(*shape) * (2**bits - 1)
-
-
-def make(
-    name,
-    codec="libx264",
-    format="yuv420p",
-    times=STEADY,
-    size=(WIDTH, HEIGHT),
-    audio=None,
-    subtitles=False,
-    options=None,
-    prepare=lambda file, stream: None,
-    muxing=None,
-):
-    """A still ramp with noise of 3% of the range."""
-    random = np.random.default_rng(0)
-    options = options or ({"qp": "4"} if codec == "libx264" else {})
-    base = Fraction(1, 25 if name.endswith((".avi", ".y4m")) else 1000)
-    with av.open(name, "w", container_options=muxing or {}) as file:
-        stream = file.add_stream(codec, 25, options, time_base=base)
-        stream.width, stream.height = size
-        stream.pix_fmt = format
-        prepare(file, stream)
-        sound = audio and file.add_stream(audio, 48000, layout="mono")
-        if sound:
-            sound.metadata["language"] = "fra"
-        if subtitles:
-            with av.open(io.BytesIO("1\n00:00:00,100 --> 00:00:00,250\nZoë\n".encode())) as srt:
-                text = file.add_stream_from_template(srt.streams[0])
-                cue = next(srt.demux())
-                cue.stream = text
-                file.mux(cue)
-        for time in times:
-            frame = av.VideoFrame(*size, {"bgr0": "gbrp", "yuyv422": "yuv422p"}.get(format, format))
-            bits = frame.format.components[0].bits
-            for plane in planes_of(frame):
-                plane[...] = random.normal(clean_plane(plane.shape, bits), 0.03 * 2**bits).round()
-            frame.pts, frame.time_base = time, Fraction(1, 1000)
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
-        if sound:
-            tone = np.sin(np.arange(14400, dtype=np.float32) / 9)[None]
-            samples = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
-            samples.rate, samples.pts = 48000, 0
-            file.mux(sound.encode(samples) + sound.encode())
-    return name
-
-
-def frames_of(name):
-    with av.open(name) as file:
-        return list(file.decode(video=0))
-
-
-def packets_of(name, **kind):
-    with av.open(name) as file:
-        return [(float(p.pts * p.time_base), bytes(p)) for p in file.demux(**kind) if p.size]
-
-
-def assert_denoised(source, target, planar=None):
-    before, after = frames_of(source), frames_of(target)
-    assert len(after) == len(before)
-    for old, new in zip(before, after, strict=True):
-        old, new = old.reformat(format=planar), new.reformat(format=planar)
-        assert new.format.name == old.format.name
-        for noisy, result in list(zip(planes_of(old), planes_of(new), strict=True))[:3]:
-            assert is_smoothed(
-                result, noisy, clean_plane(noisy.shape, old.format.components[0].bits)
-            )
 
 
 @pytest.mark.parametrize(
@@ -202,7 +121,8 @@ def test_hdr_light_levels_are_kept(denoise):
 
 @pytest.mark.parametrize("order", ["tff", "bff"])
 def test_interlaced_video_stays_interlaced(denoise, order):
-    source = make("in.mts", size=(64, 96), options={"qp": "4", "x264-params": f"{order}=1"})
+    options = {"qp": "4", "x264-params": f"{order}=1"}
+    source = make("in.mts", size=(64, 96), options=options, fields=order)
     denoise(source, "fields.y4m")
     assert f" I{order[0]} ".encode() in Path("fields.y4m").read_bytes()[:80]
     assert "interlaced" in denoise(source, "out.mts").out

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from patchpca.files.video import CONTAINERS, planes, y4m
+from patchpca.files.video import CONTAINERS, hidden_tags, planes, y4m
 
 
 class Encoder(NamedTuple):
@@ -47,7 +47,8 @@ def choose(container: str, stream: Any, frame: Any) -> str:
     """The input's own codec if possible, and otherwise a lossless one for a lossless input."""
     codec = stream.codec_context.codec
     wanted = "ffv1" if codec.lossless and not codec.lossy else None
-    wanted = wanted or ("libx265" if planes.bits(frame) > 8 else None)  # more players take it
+    if planes.bits(frame) > 8 and not frame.interlaced_frame:
+        wanted = wanted or "libx265"  # more players take it, but it knows no fields
     able = [name for name in CONTAINERS[container].encoders.split() if pixel_format(name, frame)]
     if not able:
         what = f"{frame.width}×{frame.height} {frame.format.name} frames"
@@ -55,18 +56,18 @@ def choose(container: str, stream: Any, frame: Any) -> str:
     return min(able, key=lambda name: (av.Codec(name, "w").id != codec.id, name != wanted))
 
 
-def options(encoder: str, container: str, stream: Any, frame: Any, threads: int) -> dict[str, str]:
+def options(encoder: str, container: str, frame: Any, threads: int) -> dict[str, str]:
     chosen = ENCODERS[encoder].options | {"threads": str(threads)}
     if frame.interlaced_frame and encoder == "prores_ks":
         chosen["flags"] = "+ildct"
     if container == "AVI":  # it has no times of display, so frames must stay in order
         chosen["bf"] = "0"
     if encoder in X26:
-        is_265 = encoder == "libx265"
+        is_265, chosen["a53cc"] = encoder == "libx265", "1"  # closed captions
         extras = [f"rc-lookahead={_LOOKAHEAD}", *_light_levels(frame, is_265)]
         extras += ["log-level=none", f"pools={threads}"] * is_265
         if frame.interlaced_frame and not is_265:
-            extras.append("bff=1" if planes.is_bottom_first(stream) else "tff=1")
+            extras.append("bff=1" if hidden_tags.is_bottom_first(frame) else "tff=1")
         chosen[f"{encoder[3:]}-params"] = ":".join(extras)
     return chosen
 

@@ -11,7 +11,7 @@ from patchpca.dct import dct_matrix
 
 Denoiser = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 
-_BOTTOM_FIRST = (3, 5)  # FFmpeg's orders of fields
+FULL_RANGE = 2  # as FFmpeg numbers it
 _SAMPLINGS = {(1, 1): "444", (2, 1): "422", (2, 2): "420", (4, 1): "411", (4, 4): "410"}
 # The denoiser takes three channels as RGB and turns them by this matrix into luma and chroma.
 # Its transpose therefore hands Y, U and V over as they are, in floats and with no loss.
@@ -41,15 +41,13 @@ def is_subsampled(frame: Any) -> bool:
     return _subsampling(frame.format) != (1, 1)
 
 
-def is_bottom_first(stream: Any) -> bool:
-    return stream.field_order in _BOTTOM_FIRST
-
-
 def planar(frame: Any) -> Any:
     """`frame` with a plane for each component. Packed samples are only moved."""
     format, depth, alpha = frame.format, bits(frame), "a" * has_alpha(frame)
     if format.is_bayer or depth > 16 or "f16" in format.name or format.name.startswith("xyz"):
         raise ValueError(f"its pixel format, {format.name}, cannot be denoised")
+    if format.name.startswith("gray"):  # FFmpeg shows it so, and a decoder may add chroma to it
+        frame.color_range = frame.color_range or FULL_RANGE
     if format.has_palette:
         name = "gbrap" if frame.to_ndarray(format="rgba")[..., 3].min() < 255 else "gbrp"
     elif len(frame.planes) == len(format.components) and depth >= 8 and not format.is_big_endian:

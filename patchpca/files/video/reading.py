@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,21 @@ from patchpca.files.video.truncation import is_truncated
 
 _DAMAGED = "it is truncated or damaged"
 _LONGEST_STEP_BACK = 1  # second
+_LONGEST_HEADER = 512  # bytes, of y4m
 
 
 class _StandardInput:
     """Counts its bytes, since only they tell that the last frame was cut short."""
 
-    count, start = 0, b""
+    def __init__(self) -> None:
+        self.start = b"" if sys.stdin.isatty() else sys.stdin.buffer.readline(_LONGEST_HEADER)
+        if not self.start.startswith(b"YUV4MPEG2 "):
+            raise ValueError("'-' takes y4m from a pipe, such as ffmpeg -i FILE -f yuv4mpegpipe -")
+        self.count = 0
 
     def read(self, size: int) -> bytes:
-        data = sys.stdin.buffer.read(size)
-        self.count, self.start = self.count + len(data), self.start or data
+        data = self.start[self.count : self.count + size] or sys.stdin.buffer.read(size)
+        self.count += len(data)
         return data
 
 
@@ -46,13 +52,14 @@ class Reader:
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         if not (container := container_of(path)):
-            path.open("rb").close()  # names the cause if it is a lack of permission
+            formats.first_bytes(path)  # names the cause if it cannot be read at all
             raise ValueError("it is truncated, damaged or not a video")
         if path != PIPE and is_truncated(path, container):
             raise ValueError("it is truncated")
-        self.container, self._path, self._pipe = container, path, _StandardInput()
+        self.container, self._path = container, path
+        self._pipe = _StandardInput() if path == PIPE else None
         # With the format named, a file cannot pose as a playlist that leads to other files.
-        source = self._pipe if path == PIPE else str(path.absolute())
+        source = self._pipe or str(path.absolute())
         with _naming_damage():
             self.file: Any = av.open(
                 source, "r", CONTAINERS[container].muxer, metadata_errors="surrogateescape"
@@ -61,6 +68,8 @@ class Reader:
         if not (pictures and pictures[0].codec_context):
             raise ValueError("it has no video stream that can be decoded")
         self.stream = pictures[0]
+        self.rate = Fraction(self.stream.guessed_rate or self.stream.average_rate or 25)
+        self.aspect = Fraction(self.stream.sample_aspect_ratio or 1)  # of a pixel
         options.check_size((self.stream.height, self.stream.width, 1))
         self.wanted = {stream.index for stream in self.file.streams}
         self.waiting: deque[av.Packet] = deque()
@@ -73,7 +82,7 @@ class Reader:
     def y4m_header(self) -> bytes | None:
         if self.container != "y4m":
             return None
-        start = self._pipe.start if self._path == PIPE else formats.first_bytes(self._path)
+        start = self._pipe.start if self._pipe else formats.first_bytes(self._path)
         return start.partition(b"\n")[0]
 
     def close(self) -> None:
@@ -95,13 +104,14 @@ class Reader:
                     yield from packet.decode() if packet.size or packet.dts is None else ()
                 elif packet.size and packet.stream.index in self.wanted:
                     self.waiting.append(packet)
-        size = self._pipe.count if self._path == PIPE else self.file.size
+        size = self._pipe.count if self._pipe else self.file.size
         if self.container == "y4m" and end < size:
             raise ValueError("it is truncated")
 
     def _in_order(self, frames: Iterator[Any]) -> Iterator[Any]:
         """With the rising timestamps and the one size that an encoder needs."""
         base, last, length, layout = self.stream.time_base, None, 0, None
+        delay = 0
         for frame in frames:
             if frame.is_corrupt:
                 raise ValueError(_DAMAGED)
@@ -109,6 +119,9 @@ class Reader:
             if layout != (frame.width, frame.height, frame.format.name):
                 raise ValueError("its frames change their size or format: split it there first")
             time = frame.best_effort_timestamp
+            if self.container == "AVI":  # it has times only for decoding, which may run ahead
+                delay = (frame.dts or 0) - (self.stream.start_time or 0) if last is None else delay
+                time = None if frame.dts is None else frame.dts - delay
             if last is not None:
                 time = last + length if time is None else time
                 if (last - time) * base > _LONGEST_STEP_BACK:

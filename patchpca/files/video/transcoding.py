@@ -15,7 +15,7 @@ from patchpca.files.document import Metadata, Raster, ReadOptions
 from patchpca.files.memory import return_free_memory
 
 try:
-    from patchpca.files.video import encoders, planes, reading, writing
+    from patchpca.files.video import encoders, other_streams, planes, reading, writing
 except ModuleNotFoundError as error:
     raise ImportError("video needs the video extra: pip install 'patchpca[video]'") from error
 
@@ -46,12 +46,12 @@ class DenoisedVideo:
         return given if isinstance(given, float | int) else math.sqrt(np.mean(self._variances))
 
     def _summary(self, count: int) -> str:
-        reader, first = self._reader, self._reader.first
+        reader, first, copied = self._reader, self._reader.first, self._writer.others.copied
         layout = first.format.name + " interlaced" * first.interlaced_frame
         parts = [reader.container, f"{reader.stream.codec_context.codec.canonical_name} {layout}"]
         parts += [f"{count} frame" + "s" * (count > 1), "jointly along T"]
         parts += ["alpha copied"] * planes.has_alpha(first)
-        parts += dict.fromkeys(f"{writing.name_of(one)} copied" for one in self._writer.copied)
+        parts += dict.fromkeys(f"{other_streams.name_of(one)} copied" for one in copied)
         parts += [f"{self.left_out} left out"] * bool(self.left_out)
         return ", ".join([*parts, f"written as {encoders.ENCODERS[self._writer.encoder].title}"])
 

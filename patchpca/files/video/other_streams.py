@@ -1,0 +1,131 @@
+"""The streams beside the main picture: which of them an output can hold, and copying them."""
+
+import io
+import math
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import av
+
+from patchpca.files.video import CONTAINERS
+from patchpca.files.video.reading import Reader, is_cover
+
+# These keep rotation, chapters and timecodes.
+RICH_CONTAINERS = ("MP4", "QuickTime", "Matroska", "WebM")
+# FFmpeg writes any other codec into MPEG-TS as private data, which nothing can play.
+_BROADCAST = {"aac", "aac_latm", "mp2", "mp3", "opus", "s302m", "dvb_subtitle", "dvb_teletext"}
+_BLU_RAY_ONLY = {"pcm_bluray", "hdmv_pgs_subtitle"}
+_BLU_RAY = _BLU_RAY_ONLY | {"ac3", "eac3", "dts", "truehd", "mpeg2video", "h264", "hevc"}
+_COVER_TYPES = {"mjpeg": "jpeg", "png": "png"}
+
+
+def name_of(stream: Any) -> str:
+    names = {"subtitle": "subtitles", "video": "further video", "audio": "audio"}
+    return "cover picture" if is_cover(stream) else names.get(stream.type, f"{stream.type} streams")
+
+
+def _codec(stream: Any) -> str | None:
+    """None if it is unknown, or if a broadcast announces a sound that it does not send."""
+    context = stream.codec_context
+    is_known = context and (stream.type != "audio" or context.sample_rate)
+    return context.codec.canonical_name if is_known else None
+
+
+def _is_telemetry(stream: Any) -> bool:
+    return "GoPro MET" in stream.metadata.get("handler_name", "")
+
+
+class OtherStreams:
+    """Sorts them into `copied` and `left_out`. Sound or subtitles with no place are an error."""
+
+    def __init__(self, reader: Reader, container: str) -> None:
+        self._reader, self._container = reader, container
+        # Tags such as com.apple.quicktime.model have no box of their own.
+        is_mp4 = container in ("MP4", "QuickTime")
+        self._has_free_tags = is_mp4 and any("." in name for name in reader.file.metadata)
+        self.copied: list[Any] = []
+        self.left_out: list[str] = []
+        self._copies: dict[int, Any] = {}
+        self._last_times: dict[int, int] = {}
+        for stream in reader.file.streams:
+            if stream.index == reader.stream.index or self._is_made_anew(stream):
+                continue
+            if self._holds(stream):
+                self.copied.append(stream)
+            elif stream.type in ("audio", "subtitle") and _codec(stream) and container != "y4m":
+                suffix = CONTAINERS[reader.container].extensions[0]
+                advice = suffix if container != reader.container else ".mkv"
+                raise ValueError(
+                    f"{container} cannot hold its {stream.codec_context.name} {name_of(stream)}; "
+                    f"write a {advice} file instead"
+                )
+            else:
+                self.left_out.append(name_of(stream))
+        reader.wanted = {stream.index for stream in self.copied}
+
+    def muxer_options(self, suffix: str) -> dict[str, str]:
+        if self._container == "MPEG-TS":
+            codecs = set(map(_codec, self.copied))
+            is_blu_ray = codecs & _BLU_RAY_ONLY or (suffix.lower() != ".ts" and codecs <= _BLU_RAY)
+            return {"mpegts_m2ts_mode": "1" if is_blu_ray else "0"}
+        return {"movflags": "use_metadata_tags"} if self._has_free_tags else {}
+
+    def _is_made_anew(self, stream: Any) -> bool:
+        """MP4 keeps a timecode and chapters in tracks, which are written from the metadata."""
+        if stream.type != "data" or self._container not in RICH_CONTAINERS:
+            return False
+        is_timecode = "timecode" in stream.metadata and "timecode" in self._reader.stream.metadata
+        is_chapters = self._reader.file.chapters() and stream.name == "bin_data"
+        return not _is_telemetry(stream) and bool(is_timecode or is_chapters)
+
+    def _holds(self, stream: Any) -> bool:
+        container, codec = self._container, _codec(stream)
+        if is_cover(stream):
+            has_place = container in ("MP4", "Matroska") and not self._has_free_tags
+            return has_place and codec in _COVER_TYPES
+        if stream.type == "data":  # FFmpeg would write other kinds without their descriptions
+            return _is_telemetry(stream) and container in ("MP4", "QuickTime")
+        if stream.type == "attachment":
+            return container == "Matroska"
+        if container == "y4m" or (container == "MPEG-TS" and codec not in _BROADCAST | _BLU_RAY):
+            return False
+        muxer = CONTAINERS[container].muxer
+        with suppress(ValueError, av.FFmpegError), av.open(io.BytesIO(), "w", muxer) as trial:
+            trial.add_stream_from_template(stream, opaque=True)
+            trial.start_encoding()
+            return True
+        return False
+
+    def add(self, file: Any, old: Any) -> None:
+        if is_cover(old) and self._container == "Matroska":
+            (picture,) = (one for one in self._reader.waiting if one.stream.index == old.index)
+            kind = _COVER_TYPES[old.codec_context.name]
+            name = old.metadata.get("filename", f"cover.{kind.replace('jpeg', 'jpg')}")
+            file.add_attachment(name, f"image/{kind}", bytes(picture)).metadata.update(old.metadata)
+            return
+        new = self._copies[old.index] = file.add_stream_from_template(old, opaque=True)
+        new.metadata.update(old.metadata)
+        new.disposition = old.disposition.value
+        if self._container == "MP4" and old.type == "audio" and "channels" in old.layout.name:
+            new.layout = f"{old.channels}c"  # a camera's PCM names no layout, and MP4 needs one
+        if self._container == "AVI" and _codec(old) in ("mp3", "ac3"):
+            # With the input's block size, players would take the wrong times from the byte counts.
+            new.options = {"block_align": "0"}
+            new.codec_context.open()
+
+    def copy_waiting(self, file: Any, origin: Fraction) -> None:
+        """Write the packets that have been read so far, earlier by `origin` seconds."""
+        while self._reader.waiting:
+            packet = self._reader.waiting.popleft()
+            if (new := self._copies.get(packet.stream.index)) is None:
+                continue
+            if packet.dts is not None and packet.pts is not None:
+                time = packet.dts - round(origin / packet.time_base)
+                if new.type == "audio":  # recordings stumble, and most muxers need rising times
+                    tick = math.ceil(new.time_base / packet.time_base)
+                    time = max(time, self._last_times.get(new.index, time - tick) + tick)
+                packet.pts, packet.dts = packet.pts + time - packet.dts, time
+                self._last_times[new.index] = time
+            packet.stream = new
+            file.mux(packet)
