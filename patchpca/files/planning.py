@@ -39,7 +39,11 @@ def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
     slash = str(destination).endswith(("/", os.sep)) and format_of(output) != "Zarr"
     names_image = bool(format_of(output) or video.container_for(output)) and not slash
     if single and (names_image or (output.suffix and not slash and not output.is_dir())):
-        format = None if output.name == inputs[0].name else _format_for(inputs[0], output)
+        # An extension such as .rec or .3gp names no format, so the input's own is kept.
+        is_alike = output.name == inputs[0].name or (
+            not names_image and output.suffix.lower() == inputs[0].suffix.lower() != ".gz"
+        )
+        format = None if is_alike else _format_for(inputs[0], output)
         result = Plan([Job(inputs[0], output, format)], [])
     elif output.is_file() or (names_image and not is_folder(output)):
         raise ValueError(f"'{output}' names one file, where a folder is needed")

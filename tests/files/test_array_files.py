@@ -137,7 +137,8 @@ def test_ome_zarr_pyramid_and_labels(denoise, refuse, version):
     root.create_array("0", data=array)
     root.create_array("1", data=array[:, ::2, ::2])
     root.create_group("labels/cells", attributes=pyramid("0")).create_array("0", data=labels)
-    denoise("a.ome.zarr", "b.ome.zarr", "--sigma", 2000)
+    assert "labels left out" in denoise("a.ome.zarr", "b.tif").out
+    assert "labels copied" in denoise("a.ome.zarr", "b.ome.zarr", "--sigma", 2000).out
     assert dict(zarr.open_group("b.ome.zarr").attrs) == pyramid("0", "1")
     for level in (0, 1):
         source = array[:, :: level + 1, :: level + 1]

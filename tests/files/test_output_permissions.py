@@ -50,6 +50,8 @@ def test_private_folder_gives_a_private_folder(denoise):
     Path("in/a.npy").rename("in/private/a.npy")
     denoise("in", "out")
     assert (mode("out"), mode("out/private")) == (0o755, 0o700)
+    denoise("in/private/a.npy", "out/shared.npy")
+    assert mode("out/shared.npy") == 0o644  # as cp leaves it
 
 
 @pytest.mark.parametrize(("target", "expected"), [("b.zarr", 0o700), ("b.npy", 0o600)])

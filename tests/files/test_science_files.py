@@ -169,3 +169,29 @@ def test_the_missing_extra_is_named(refuse, monkeypatch, name, module, library):
     monkeypatch.delitem(sys.modules, f"patchpca.files.formats.{module}", raising=False)
     monkeypatch.setitem(sys.modules, library, None)
     assert "pip install 'patchpca[science]'" in refuse(name, f"o{name}")
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_single_nifti_slice_is_denoised_in_any_plane(denoise, axis):
+    nibabel.save(nibabel.Nifti1Image(np.expand_dims(VOLUME[0].T, axis), np.eye(4)), "in.nii")
+    denoise("in.nii", "out.nii")
+    result = np.asarray(nibabel.load("out.nii").dataobj).squeeze(axis).T
+    np.testing.assert_array_equal(result, plane_by_plane(VOLUME[0]))
+
+
+def test_a_tomogram_keeps_an_extension_that_names_no_format(denoise, refuse):
+    Path(save("in.mrc")).rename("in.rec")
+    denoise("in.rec", "out.rec")
+    np.testing.assert_array_equal(mrcfile.read("out.rec"), plane_by_plane(VOLUME))
+    Path("old.rec").write_bytes(content("in.rec").replace(b"MAP ", bytes(4), 1))
+    assert "no 'MAP' in its header" in refuse("old.rec", "new.rec")
+
+
+def test_lossless_fits_compression_stays_lossless_and_has_checksums(denoise):
+    noisy = with_noise(CLEAN[0], 25, np.float32)
+    unit = fits.CompImageHDU(noisy, compression_type="GZIP_2", quantize_level=0)
+    unit.writeto("in.fz", checksum=True)
+    denoise("in.fz", "out.fz")
+    np.testing.assert_array_equal(fits.getdata("out.fz"), plane_by_plane(noisy))
+    with fits.open("out.fz", disable_image_compression=True) as units:
+        assert units[1].verify_checksum() == 1

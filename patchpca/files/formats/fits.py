@@ -35,6 +35,9 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     if lacks_data or (size > end and b"XTENSION".startswith(file.read(8))):
         raise ValueError("it is truncated")
     images = _science_images(units)
+    for image in filter(_is_compressed, images):
+        if "ZSCALE" not in image.compressed_data.names:  # lossless, which astropy would forget
+            image.quantize_level = 0
     axes = [options.axes or "Q" * (len(image.shape) - 2) + "YX" for image in images]
     rasters = [_raster(*pair, options) for pair in zip(images, axes, strict=True)]
     options.check_size((sum(int(np.prod(image.shape)) for image in images), 1))
@@ -47,6 +50,10 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     others = [unit.name or "unnamed" for unit in units if unit.size and unit not in images]
     copied = ("header", *(f"{name} extension" for name in dict.fromkeys(others)))
     return Document("FITS", rasters, axes_and_shape, original=(units, images, axes), copied=copied)
+
+
+def _is_compressed(unit: Any) -> bool:
+    return isinstance(unit, fits.CompImageHDU)
 
 
 def _science_images(units: Any) -> list[Any]:
@@ -83,8 +90,10 @@ def _raster(image: Any, axes: str, options: ReadOptions) -> Raster:
 
 
 def write(path: Path, document: Document) -> None:
+    checksum = False
     if document.format == "FITS":
         units, images, axes = document.original
+        checksum = any(map(_is_compressed, images))  # their tables are made anew, with none
         for image, letters, raster in zip(images, axes, document.rasters, strict=True):
             values = axis_letters.from_raster(raster.load(), letters)
             image.data[...] = _scaling(image.header).store(values)
@@ -93,4 +102,4 @@ def write(path: Path, document: Document) -> None:
     else:
         units = fits.PrimaryHDU(convert.as_grey_stack(document, "FITS", _TYPES, _MOST_AXES))
     with gzipped.created(path) as file:
-        units.writeto(file, output_verify="ignore")
+        units.writeto(file, output_verify="ignore", checksum=checksum)

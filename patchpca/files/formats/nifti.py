@@ -35,12 +35,20 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     if int(header["intent_code"]) in _LABELS_AND_SURFACES:
         raise ValueError("it holds labels or surface data, not a measured image")
     block = Block(file, max(header.get_data_offset(), kind.single_vox_offset), shape, scaling)
-    axes = axis_letters.resolve(options.axes or _AXES[-len(shape) :], shape)
+    axes = axis_letters.resolve(options.axes or _axes(shape), shape)
     along = options.along or ("Z" if "Z" in axes else None)
     raster = axis_letters.to_raster(axes, shape, scaling.dtype, block.load, along)
     options.check_size(raster.shape)
     block.check_whole()
     return Document("NIfTI", [raster], lambda: (axes, shape), original=block, copied=("header",))
+
+
+def _axes(shape: tuple[int, ...]) -> str:
+    """A single slice may lie in any of the three planes."""
+    axes = _AXES[-len(shape) :]
+    if len(shape) > 2 and shape[-3] > 1 and 1 in shape[-2:]:
+        return axes[:-3] + ("YXZ" if shape[-1] == 1 else "YZX")
+    return axes
 
 
 def write(path: Path, document: Document) -> None:

@@ -38,6 +38,7 @@ _OTHERS = {
 }
 _SIGNATURES = {rb"\xff\x0a|....JXL ": "JPEG XL"}
 _PAIR = (".hdr", ".img")
+_MRC, _MRC_MARK_END = (".mrc", ".mrcs", ".rec", ".st", ".ali"), 212
 _OTHER_VIDEOS = (".mpg", ".mpeg", ".vob", ".mxf", ".wmv", ".flv", ".ogv")
 
 
@@ -68,6 +69,8 @@ def explain(path: Path, start: bytes) -> str:
         return "it is half of a .hdr/.img pair, which cannot be read: convert it to .nii first"
     if advice := advice_for_name(path):
         return advice
+    if path.suffix.lower() in _MRC and len(start) > _MRC_MARK_END:
+        return "it is damaged, or an MRC file of the old kind that has no 'MAP' in its header"
     if path.suffix.lower() in _OTHER_VIDEOS:
         return "this kind of video cannot be read: copy its streams into a .mkv file first"
     with suppress(Exception), Image.open(path) as image:  # its parsers raise all kinds

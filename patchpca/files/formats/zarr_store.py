@@ -26,6 +26,7 @@ except ImportError as error:
 _TASK_PIXELS = 2**20  # a few rows of tasks wait in memory for their neighbours
 _SHORTEST_SIDE = 512  # or the halo would be much of the work
 _NEW_CHUNK_SIDE = 1024
+_OME_PARTS = ("labels", "tables")
 _ARRAY_METADATA = ("zarr.json", ".zarray", ".zattrs")
 
 
@@ -46,7 +47,8 @@ def read(path: Path, options: ReadOptions) -> Document:
     path = path.resolve()  # a cluster's workers have another working folder
     members, shapes = [], []
     rasters: list[Raster] = []
-    for name, array, names, level in _images(zarr.open(path, mode="r")):
+    images, others = _arrays(zarr.open(path, mode="r"))
+    for name, array, names, level in images:
         named = options.axes or axis_letters.from_names(names)
         axes = axis_letters.resolve(named, array.shape, options.along)
         chunks = _task_chunks(array.shards or array.chunks, array.shape, axes)
@@ -66,7 +68,9 @@ def read(path: Path, options: ReadOptions) -> Document:
             raise ValueError("it holds several images, which only another .zarr can hold")
         return members[0].axes, shapes[0]
 
-    return Document("Zarr", rasters, axes_and_shape, original=Original(path, members))
+    return Document(
+        "Zarr", rasters, axes_and_shape, original=Original(path, members), copied=others
+    )
 
 
 def _nodata(array: Any) -> float | None:
@@ -80,11 +84,14 @@ def _nodata(array: Any) -> float | None:
     return float(value) if isinstance(value, Real) and not math.isnan(value) else None
 
 
-def _images(root: Any) -> list[tuple[str, Any, Any, int]]:
-    """Each image array's path, itself, its dimension names and its level in a pyramid."""
+def _arrays(root: Any) -> tuple[list[tuple[str, Any, Any, int]], tuple[str, ...]]:
+    """Each image array's path, itself, its dimension names and its level in a pyramid.
+
+    With them come the kinds of the other arrays.
+    """
     if isinstance(root, zarr.Array):
         names = getattr(root.metadata, "dimension_names", None)
-        return [("", root, names or root.attrs.get("_ARRAY_DIMENSIONS"), 0)]
+        return [("", root, names or root.attrs.get("_ARRAY_DIMENSIONS"), 0)], ()
     nodes = dict(sorted(root.members(max_depth=None), key=lambda member: member[0]))
     groups = {"": root} | {name: n for name, n in nodes.items() if isinstance(n, zarr.Group)}
     found = {}
@@ -97,7 +104,11 @@ def _images(root: Any) -> list[tuple[str, Any, Any, int]]:
     if not found:
         arrays = ", ".join([name for name in nodes if name not in groups][:5]) or "it has none"
         raise ValueError(f"it is a group and not OME-Zarr: give the path of one array ({arrays})")
-    return list(found.values())
+    others = (PurePosixPath(name).parts for name in nodes.keys() - groups.keys() - found.keys())
+    kinds = {
+        next((one for one in parts if one in _OME_PARTS), "further arrays") for parts in others
+    }
+    return list(found.values()), tuple(sorted(kinds))
 
 
 def _pyramid(group: str, attributes: Any) -> Iterator[tuple[str, list[str], int]]:
