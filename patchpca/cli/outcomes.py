@@ -10,6 +10,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn
 from patchpca.cli.console import complain, plain, reason, say, show_trace
 from patchpca.files.batch import Outcome
 from patchpca.files.planning import Plan
+from patchpca.files.video import container_for
 
 
 @contextmanager
@@ -62,6 +63,8 @@ def conclude(work: Plan, outcomes: list[Outcome], traceback: bool) -> None:
     if work.passed_over:
         kinds = sorted({path.suffix.lower() or "no extension" for path in work.passed_over})
         say(f"Files of other kinds, passed over: {len(work.passed_over)} ({', '.join(kinds[:10])})")
+        if any(map(container_for, work.passed_over)):
+            say("A video is denoised only if you name it.")
     for failure in failures:
         if traceback:
             show_trace(failure.trace)

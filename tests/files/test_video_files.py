@@ -205,6 +205,8 @@ def test_videos_are_denoised_only_when_named(denoise, refuse):
     Path("in").mkdir()
     sources = [make("in/a.mp4"), make("in/b.MKV", "ffv1")]
     assert "videos have to be named" in refuse("in", "out")
+    Image.new("L", (9, 9)).save("in/c.png")
+    assert "only if you name it" in denoise("in", "pictures").out
     Path(sources[0]).chmod(0o600)
     denoise(sources[0], "out", sources[1], "--compare", "sheet.png")
     assert_denoised("in/b.MKV", "out/b.MKV")
