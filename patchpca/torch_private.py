@@ -1,7 +1,8 @@
 """Every use of torch's private API, so that a new torch can break only this file."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -39,6 +40,31 @@ def untraced(*tensors: Tensor) -> bool:
         type(tensor) is not Tensor or tensor.is_neg() or (recording and tensor.requires_grad)
         for tensor in tensors
     )
+
+
+def exporting() -> bool:
+    """Whether `torch.jit.trace` or `torch.onnx.export` is recording a graph."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return torch._C._is_tracing()
+
+
+@contextmanager
+def tracer_paused() -> Iterator[None]:
+    """Inside this `torch.jit.trace` records nothing, and sizes are integers."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+def example_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape in the example that is being exported. Looking at it fixes no size of the graph."""
+    with tracer_paused():
+        sizes: tuple[Any, ...] = tensor.shape
+    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
 
 
 def transformed() -> bool:

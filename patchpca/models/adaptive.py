@@ -10,12 +10,12 @@ from torch import Tensor
 
 from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
-from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
+from patchpca.models.cascade import Grid, Pass, can_fuse, run_exportable, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import AdaptiveRule, SeparableRule
-from patchpca.torch_private import untraced
+from patchpca.torch_private import exporting, untraced
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = storage.SHIPPED_NAMES["AdaptivePatchPCA"]
@@ -122,7 +122,7 @@ class AdaptivePatchPCA(Denoiser):
         self,
         x: Tensor,
         sigma: Sigma,
-        *,
+        # Not keyword-only, because the TorchScript exporter passes their defaults by position.
         autocovariance: Tensor | None = None,
         noise_shape: NoiseShape | None = None,
         **ignored: Any,
@@ -138,6 +138,8 @@ class AdaptivePatchPCA(Denoiser):
             noise_shape: the same in the form that `estimate_noise` finds.
             ignored: keywords that solvers pass on.
         """
+        if exporting():
+            return self._exported(x, sigma, autocovariance, noise_shape)
         work = self._working_copy(x, self.get_buffer("mix_0"))
         sigma = sigma_tensor(checked_sigma(sigma, work), work)
         with no_autocast(work):
@@ -151,6 +153,17 @@ class AdaptivePatchPCA(Denoiser):
             if work.dtype == torch.float32 and self._fuses(passes, work, sigma):
                 return run_fused(work, sigma, passes, self.backend)[1].to(x.dtype)
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
+
+    def _exported(
+        self, x: Tensor, sigma: Sigma, autocovariance: Tensor | None, shape: NoiseShape | None
+    ) -> Tensor:
+        if autocovariance is not None or shape is not None:
+            raise NotImplementedError(
+                "a traced or exported model takes white noise, so no autocovariance or noise_shape"
+            )
+        work, sigma = self._graph_inputs(x, sigma, self.get_buffer("mix_0"))
+        with no_autocast(work):
+            return run_exportable(work, sigma, self.passes(work.dtype)).to(x.dtype)
 
     def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
         if not untraced(*inputs):  # first, since torch 2.11 cannot compile what follows

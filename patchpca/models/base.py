@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +16,7 @@ from patchpca.ops import checks, dispatch
 from patchpca.precision import no_autocast, working_dtype
 from patchpca.resampling import levels_of, reduced, repeated
 from patchpca.rules import Rule
-from patchpca.torch_private import FullPrecisionModule, transformed
+from patchpca.torch_private import FullPrecisionModule, example_shape, transformed
 
 MODEL_BACKENDS = ("auto", "reference", *dispatch.BACKENDS)
 
@@ -106,7 +107,26 @@ class Denoiser(FullPrecisionModule, ABC):
         with no_autocast(x):
             return reference.denoise(x, sigma, rule, stride, border, offset)
 
-    def _working_copy(self, x: Tensor, state: Tensor) -> Tensor:
+    def _graph_inputs(self, x: Tensor, sigma: Sigma, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What `_working_copy` and `sigma_tensor` give, in steps that may be exported.
+
+        A traced graph checks nothing, so these steps fail on a σ that it was not made for.
+        """
+        work = self._working_copy(x, state, example_shape)
+        if not isinstance(sigma, Tensor) or sigma.is_complex():
+            return work, sigma_tensor(checked_sigma(sigma, work), work)
+        shape = example_shape(sigma)
+        _check_sigma_shape(shape, example_shape(x))
+        sigma = sigma.to(work.device, work.dtype).abs()
+        if not shape:
+            return work, sigma.reshape(1, 1, 1, 1)
+        if shape[2:] in ((), (1, 1)):
+            return work, sigma.reshape(sigma.shape[0], 1, 1, 1).expand(x.shape[0], 1, 1, 1)
+        return work, sigma.expand(x.shape[0], 1, *x.shape[2:])
+
+    def _working_copy(
+        self, x: Tensor, state: Tensor, shape_of: Callable[[Tensor], tuple[int, ...]] = Tensor.size
+    ) -> Tensor:
         """Check `x`, and return it as float32 or float64."""
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else type(x).__name__
@@ -114,10 +134,11 @@ class Denoiser(FullPrecisionModule, ABC):
                 f"{type(self).__name__} takes a floating-point tensor, not {found}; "
                 "patchpca.denoise takes integers and NumPy arrays"
             )
-        if x.ndim != 4 or 0 in x.shape[2:]:
-            raise ValueError(f"x must be (N, C, H, W) with H and W above 0, not {tuple(x.shape)}")
-        if x.shape[1] != self.channels:
-            raise ValueError(f"the model has {self.channels} channels and x has {x.shape[1]}")
+        shape = shape_of(x)
+        if len(shape) != 4 or 0 in shape[2:]:
+            raise ValueError(f"x must be (N, C, H, W) with H and W above 0, not {tuple(shape)}")
+        if shape[1] != self.channels:
+            raise ValueError(f"the model has {self.channels} channels and x has {shape[1]}")
         if x.device != state.device:
             raise ValueError(f"the model is on {state.device} and x is on {x.device}")
         checks.choice("backend", self.backend, MODEL_BACKENDS)
@@ -152,14 +173,18 @@ def checked_sigma(sigma: Any, x: Tensor) -> Sigma:
         return float(sigma)
     if not isinstance(sigma, Tensor) or sigma.is_complex():
         raise TypeError(f"sigma must be a real number or tensor, not {type(sigma).__name__}")
-    n, _, height, width = x.shape
+    _check_sigma_shape(sigma.shape, x.shape)
     shaped = sigma.reshape(-1, 1, 1, 1) if sigma.ndim <= 1 else sigma
-    if shaped.shape[0] not in (1, n) or shaped.shape[1:] not in ((1, 1, 1), (1, height, width)):
+    return shaped.to(x.device, working_dtype(x.dtype), non_blocking=x.is_cuda)
+
+
+def _check_sigma_shape(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> None:
+    n, _, height, width = image_shape
+    if shape and (shape[0] not in (1, n) or shape[1:] not in ((), (1, 1, 1), (1, height, width))):
         raise ValueError(
             f"sigma must be a number, 0-d, ({n},), ({n}, 1, 1, 1) or ({n}, 1, {height}, {width}), "
-            f"not {tuple(sigma.shape)}"
+            f"not {tuple(shape)}"
         )
-    return shaped.to(x.device, working_dtype(x.dtype), non_blocking=x.is_cuda)
 
 
 def sigma_tensor(sigma: Sigma, x: Tensor) -> Tensor:

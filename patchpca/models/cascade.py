@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.ops import fused
+from patchpca.ops import exportable, fused
 from patchpca.ops.backends import Coarse, Fusion, Levels
 from patchpca.resampling import enlarged, reduced
 from patchpca.rules import AdaptiveRule, SeparableRule
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
+from patchpca.torch_private import example_shape
 
 
 class Grid(NamedTuple):
@@ -55,6 +56,22 @@ def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shr
 
 def _reduced_sigma(sigma: Tensor, scale: int) -> Tensor:
     return sigma if sigma.shape[2:] == (1, 1) else reduced(sigma, scale)
+
+
+def run_exportable(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass]) -> Tensor:
+    """`run_passes` in the steps of `ops.exportable`."""
+    x, is_map = noisy, example_shape(sigma)[2:] != (1, 1)
+    for (scale, stride, offset), rule, feedback, _ in passes:
+        if feedback is not None:
+            x = x + feedback * (noisy - x)
+        if scale == 1:
+            x = exportable.shrink(x, sigma, rule, stride, offset=offset)
+            continue
+        small = exportable.reduced(x, scale)
+        level = exportable.reduced(sigma, scale) if is_map else sigma
+        change = exportable.shrink(small, level, rule, stride, offset=offset) - small
+        x = x + exportable.enlarged(change, scale, *x.shape[2:])
+    return x
 
 
 def can_fuse(passes: Sequence[Pass]) -> bool:

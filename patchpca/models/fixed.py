@@ -11,10 +11,11 @@ from patchpca.geometry import BORDERS
 from patchpca.models import storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.moments import PatchMoments
-from patchpca.ops import checks
+from patchpca.ops import checks, exportable
 from patchpca.ops.prior_filter import PriorFilter
-from patchpca.precision import working_dtype
+from patchpca.precision import no_autocast, working_dtype
 from patchpca.rules import FixedRule
+from patchpca.torch_private import example_shape, exporting
 
 LARGEST_PATCH = 31
 SHIPPED_PRIORS = storage.SHIPPED_NAMES["PatchPCA"]
@@ -90,7 +91,8 @@ class PatchPCA(Denoiser):
     def project(self, x: Tensor, components: int | slice) -> Tensor:
         """Project each patch on the top `components`, or on a slice of them, and average."""
         if not isinstance(components, slice):
-            checks.whole_number("components", components, 0, len(self.mean))
+            numbers = self.channels * self.patch_size**2
+            checks.whole_number("components", components, 0, numbers)
             components = slice(components)
         return self._denoise(x, 0.0, components)
 
@@ -105,11 +107,13 @@ class PatchPCA(Denoiser):
         return self._filter.maker(sigma, None, self.mean.dtype)
 
     def _denoise(self, x: Tensor, sigma: Sigma, components: slice | None) -> Tensor:
+        if exporting():
+            return self._exported(x, sigma, components)
         mean, eigenvalues, basis = state = self._tensors(_STATE)
         work = self._working_copy(x, mean)
         sigma = checked_sigma(sigma, work)
         if self.border == "valid":
-            checks.holds_patch(x, self.patch_size)
+            checks.holds_patch(x.shape, self.patch_size)
         trained = mean.requires_grad or eigenvalues.requires_grad or basis.requires_grad
         # The taps carry no gradient to the state.
         patchwise = (trained and torch.is_grad_enabled()) or self._runs_reference()
@@ -118,11 +122,30 @@ class PatchPCA(Denoiser):
                 self._refresh()
             out = self._filter(work, sigma, components, self.border, self.backend)
         else:
-            kept = slice(None) if components is None else components
-            parts = mean, eigenvalues[kept].clamp_min(0), basis[:, kept]
-            rule = FixedRule(*(part.to(work.dtype) for part in parts))
+            rule = self._rule(components, work.dtype)
             out = self._shrink(work, sigma_tensor(sigma, work), rule, self.stride, self.border)
         return out if work is x else out.to(x.dtype)
+
+    def _exported(self, x: Tensor, sigma: Sigma, components: slice | None) -> Tensor:
+        shared = not isinstance(sigma, Tensor) or sigma.ndim == 0
+        work, sigma = self._graph_inputs(x, sigma, self.mean)
+        if self.border == "valid":
+            checks.holds_patch(example_shape(x), self.patch_size)
+        rule = self._rule(components, work.dtype)
+        with no_autocast(work):
+            if self.stride == 1 and example_shape(sigma)[2:] == (1, 1):
+                out = exportable.prior_filter(
+                    work, sigma, rule, self.patch_size, self.border, shared
+                )
+            else:
+                out = exportable.shrink(work, sigma, rule, self.stride, self.border)
+        return out.to(x.dtype)
+
+    def _rule(self, components: slice | None, dtype: torch.dtype) -> FixedRule:
+        mean, eigenvalues, basis = self._tensors(_STATE)
+        kept = slice(None) if components is None else components
+        parts = mean, eigenvalues[kept].clamp_min(0), basis[:, kept]
+        return FixedRule(*(part.to(dtype) for part in parts))
 
     def _refresh(self) -> None:
         if self._filter.is_stale(state := self._tensors(_STATE)):

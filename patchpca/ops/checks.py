@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from patchpca.torch_private import transformed
+from patchpca.torch_private import exporting, transformed
 
 # Kernels count rows, columns and patches in 32 bits; their memory offsets have 64.
 LONGEST_SIDE = 2**30
@@ -53,10 +53,10 @@ def operand(
         raise ValueError(f"{name} must be {shape}, not {tuple(found)}")
 
 
-def holds_patch(x: Tensor, patch_size: int) -> None:
-    if min(x.shape[2:]) < patch_size:
+def holds_patch(shape: tuple[int, ...], patch_size: int) -> None:
+    if min(shape[2:]) < patch_size:
         raise ValueError(
-            f"a {x.shape[2]}×{x.shape[3]} image is smaller than the {patch_size}×{patch_size} "
+            f"a {shape[2]}×{shape[3]} image is smaller than the {patch_size}×{patch_size} "
             'patch that border="valid" needs'
         )
 
@@ -66,6 +66,15 @@ def refuse_transforms() -> None:
     if transformed():
         raise NotImplementedError(
             'forward-mode AD and torch.func need a model with backend="auto" or "reference"'
+        )
+
+
+def refuse_export() -> None:
+    # The graph would keep the example's noise, holes and tiles, whatever image it was given.
+    if exporting():
+        raise NotImplementedError(
+            "patchpca.denoise cannot be traced or exported, since its steps depend on the pixels: "
+            'use the module AdaptivePatchPCA.load("rgb") or AdaptivePatchPCA.load("gray")'
         )
 
 

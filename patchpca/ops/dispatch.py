@@ -129,9 +129,10 @@ def for_pixels(name: str, x: Tensor, operator: str) -> ModuleType:
     def refusal(module: ModuleType) -> str | None:
         return module.refuses_pixels(x)
 
-    if x.dtype not in native.PIXEL_TYPES or name == "reference" or not (x.is_cpu or x.is_cuda):
-        return torch_eager
     if not untraced(x):
+        checks.refuse_export()
+        return torch_eager
+    if x.dtype not in native.PIXEL_TYPES or name == "reference" or not (x.is_cpu or x.is_cuda):
         return torch_eager
     if name == "auto":
         return _fastest(x, refusal, operator, (min(x.shape[1], 4), x.dtype))

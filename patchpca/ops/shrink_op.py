@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import Crop, covering_axis, gather, scatter_add, source_indices
-from patchpca.ops import checks, dispatch
+from patchpca.ops import checks, dispatch, exportable
 from patchpca.ops.backends import ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
 from patchpca.resampling import patch_rms
 from patchpca.rules import RULES, Rule
+from patchpca.torch_private import example_shape, exporting, tracer_paused
 
 _ARGUMENTS = (
     "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] weights, int stride, "
@@ -51,16 +52,13 @@ def shrink(
         raise TypeError(f"shrink takes sigma as a tensor, not {type(sigma).__name__}")
     if not isinstance(rule, Rule):
         raise TypeError(f"shrink takes a rule, such as a FixedRule, not {type(rule).__name__}")
-    checks.choice("border", border, rule.borders)
-    if x.ndim != 4 or sigma.ndim != 4 or sigma.shape[1:] not in ((1, 1, 1), (1, *x.shape[2:])):
-        raise ValueError(
-            "shrink takes x as (N, C, H, W) and sigma as (N or 1, 1, 1, 1) or (N or 1, 1, H, W), "
-            f"not {tuple(x.shape)} and {tuple(sigma.shape)}"
-        )
-    p = rule.patch_size(x.shape[1])
-    checks.whole_number("stride", stride, 1, p)
-    for start in offset:
-        checks.whole_number("offset", start, 0, 0 if border == "valid" else stride - 1)
+    if exporting():
+        with tracer_paused():
+            _checked_patch_size(
+                example_shape(x), example_shape(sigma), rule, stride, border, offset
+            )
+        return exportable.shrink(x, sigma.abs(), rule, stride, border, offset)
+    p = _checked_patch_size(x.shape, sigma.shape, rule, stride, border, offset)
 
     def on_grid(down: tuple[int, int], across: tuple[int, int], crop: Crop) -> Tensor:
         rows, cols = source_indices(x, 2, *down, border), source_indices(x, 3, *across, border)
@@ -79,7 +77,6 @@ def shrink(
             Crop(down.lead, across.lead, height, width),
         )
 
-    checks.holds_patch(x, p)
     if (height - p) % stride == 0 and (width - p) % stride == 0:
         return on_grid((0, height), (0, width), Crop(0, 0, height, width))
     # A last patch flush with the edge is off the grid, so it gets a grid of its own.
@@ -91,6 +88,35 @@ def shrink(
         window = out[..., down_part[0] : down_part[1], across_part[0] : across_part[1]]
         window.addcmul_(part, down_share[:, None] * across_share)
     return out
+
+
+def _checked_patch_size(
+    shape: tuple[int, ...],
+    sigma_shape: tuple[int, ...],
+    rule: Rule,
+    stride: int,
+    border: str,
+    offset: tuple[int, int],
+) -> int:
+    checks.choice("border", border, rule.borders)
+    if len(shape) != 4 or sigma_shape[1:] not in ((1, 1, 1), (1, *shape[2:])):
+        raise ValueError(
+            "shrink takes x as (N, C, H, W) and sigma as (N or 1, 1, 1, 1) or (N or 1, 1, H, W), "
+            f"not {tuple(shape)} and {tuple(sigma_shape)}"
+        )
+    p = rule.patch_size(shape[1])
+    _check_stride(stride, rule, p)
+    for start in offset:
+        checks.whole_number("offset", start, 0, 0 if border == "valid" else stride - 1)
+    if border == "valid":
+        checks.holds_patch(shape, p)
+    return p
+
+
+def _check_stride(stride: int, rule: Rule, p: int) -> None:
+    checks.whole_number("stride", stride, 1, p)
+    if rule.only_stride not in (None, stride):
+        raise ValueError(f"the {rule.name} rule needs a stride of {rule.only_stride}, not {stride}")
 
 
 def _valid_grids(
@@ -119,9 +145,7 @@ def check(call: ShrinkCall) -> None:
     for name, tensor, shape in zip(rule.fields(), rule, rule.shapes(x.shape[1]), strict=True):
         checks.operand(name, tensor, x, shape, batched=name in rule.per_image)
     p = rule.patch_size(x.shape[1])
-    checks.whole_number("stride", stride, 1, p)
-    if rule.only_stride not in (None, stride):
-        raise ValueError(f"the {rule.name} rule needs a stride of {rule.only_stride}, not {stride}")
+    _check_stride(stride, rule, p)
     margin = p - stride if rule.only_stride else 0  # a lapped basis needs every overlap
     for extent, lead, size in (
         (rows.shape[0], crop.top, crop.height),

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import scatter_add, source_indices
-from patchpca.ops import checks, dispatch
+from patchpca.ops import checks, dispatch, exportable
 from patchpca.ops.backends.torch_eager import fft
-from patchpca.torch_private import unobserved
+from patchpca.torch_private import example_shape, exporting, unobserved
 
 torch.library.define(
     "patchpca::stencil",
@@ -37,16 +37,21 @@ def stencil(
     """
     checks.refuse_transforms()
     checks.choice("border", border, ("reflect", "circular", "zero"))
-    if x.ndim != 4 or taps.ndim != 5 or taps.shape[-1] % 2 == 0:
+    direct = unobserved(x, taps, bias)
+    exported = not direct and exporting()
+    shape = example_shape(taps) if exported else taps.shape
+    if x.ndim != 4 or len(shape) != 5 or shape[-1] % 2 == 0:
         raise ValueError(
             "stencil takes x as (N, C, H, W) and taps as (N or 1, C, C, k, k) with k odd, "
-            f"not {tuple(x.shape)} and {tuple(taps.shape)}"
+            f"not {tuple(x.shape)} and {tuple(shape)}"
         )
-    reach = taps.shape[-1] // 2
+    if exported:
+        return exportable.stencil(x, taps, bias, border)
+    reach = shape[-1] // 2
     rows = source_indices(x, 2, -reach, x.shape[2] + reach, border)
     cols = source_indices(x, 3, -reach, x.shape[3] + reach, border)
     # Going through torch's dispatcher would add a quarter to a small call.
-    return (_run if unobserved(x, taps, bias) else _stencil)(x, rows, cols, taps, bias, backend)
+    return (_run if direct else _stencil)(x, rows, cols, taps, bias, backend)
 
 
 def _allocate(x: Tensor, rows: Tensor, cols: Tensor, taps: Tensor, bias: Tensor, _: str) -> Tensor:

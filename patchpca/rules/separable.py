@@ -82,7 +82,7 @@ class SeparableRule(Rule):
     @property
     def basis(self) -> Tensor:
         """(64, 64): the analysis multiplied out, a component to a column. The first is zero."""
-        return _multiplied_out(self.analysis).T
+        return multiplied_out(self.analysis).T
 
     def denoise(self, extended: Tensor, sigma: Tensor, grid: PatchGrid) -> Tensor:
         q = grid.unfold(_each_pixel(self.mix, extended))
@@ -99,7 +99,7 @@ class SeparableRule(Rule):
         finite = ~sigma.isinf()
         t = (h * finite) @ self.head + self.head_bias * finite
         noise = (c / torch.addcmul(energy * OWN_SHARE + 1, t, t)).view(q.shape)
-        removed = grid.total((noise @ _multiplied_out(self.synthesis)).flatten(2))
+        removed = grid.total((noise @ multiplied_out(self.synthesis)).flatten(2))
         return grid.cropped(extended) - _each_pixel(self.unmix, removed)
 
     @classmethod
@@ -132,10 +132,12 @@ class SeparableRule(Rule):
         )
 
 
-def _multiplied_out(half: Tensor) -> Tensor:
+def multiplied_out(half: Tensor) -> Tensor:
     """(64, 64), a component to a row. The first row is zero."""
     whole = mirrored(half)
-    return F.pad(torch.kron(whole, whole)[1:], (0, 0, 1, 0))
+    # This is torch.kron, which the TorchScript exporter to ONNX lacks.
+    products = (whole[:, None, :, None] * whole[:, None]).reshape(ADAPTIVE_PATCH**2, -1)
+    return F.pad(products[1:], (0, 0, 1, 0))
 
 
 def _each_pixel(matrix: Tensor, image: Tensor) -> Tensor:
