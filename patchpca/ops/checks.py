@@ -73,8 +73,8 @@ def refuse_export() -> None:
     # The graph would keep the example's noise, holes and tiles, whatever image it was given.
     if exporting():
         raise NotImplementedError(
-            "patchpca.denoise cannot be traced or exported, since its steps depend on the pixels: "
-            'use the module AdaptivePatchPCA.load("rgb") or AdaptivePatchPCA.load("gray")'
+            "denoise and estimate_noise cannot be traced or exported, since their steps depend on "
+            "the pixels: use the module AdaptivePatchPCA, and give it sigma"
         )
 
 

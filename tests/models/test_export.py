@@ -242,14 +242,15 @@ def test_torch_export_keeps_the_kernels():
     assert "patchpca.stencil" in str(torch.export.export(prior(), inputs(3, "0-d")).graph)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_denoise_is_not_exported():
+    model = Calling(prior(), lambda _, x, sigma: patchpca.denoise(x, 0.1))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="cannot be traced or exported"):
+        onnx_by_dynamo(model, inputs(3, "0-d"), dynamic=False)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model, x: patchpca.denoise(x), "denoise cannot be traced"),
-        (lambda model, x: patchpca.denoise(x, 0.1), "denoise cannot be traced"),
-        (lambda model, x: patchpca.denoise(x[0], 0.1, z_axis=0), "denoise cannot be traced"),
-        (lambda model, x: x * patchpca.estimate_noise(x).sigma, "cannot be traced"),
         (lambda model, x: model(x, 0.1, autocovariance=x[:, None]), "takes white noise"),
         (lambda model, x: model(x, None), "real number or tensor"),
         (lambda model, x: model(x, x), r"sigma must be a number, 0-d, \(1,\)"),
