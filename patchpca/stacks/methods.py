@@ -75,7 +75,8 @@ def denoise(stack: Stack, reading: Reading, target: Target, settings: Settings) 
     if reading.kind == "video":
         from patchpca.stacks import video  # which needs OpenCV
 
-        method = video.denoise
+        video.denoise(stack, reading.noises, reading.links, target, settings)
+    elif reading.kind == "volume":
+        volumes.denoise(stack, reading.noises, reading.links, target, settings)
     else:
-        method = spectra.denoise if reading.kind == "spectra" else volumes.denoise
-    method(stack, reading.noises, reading.links, target, settings)
+        spectra.denoise(stack, reading.noises, reading.links, target, settings)

@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import as_tensor
@@ -32,6 +33,7 @@ _SAME_NOISE, _OTHER_NOISE = 1.25, 1.8
 _REPEATED = 0.65
 # Neighbours are unrelated if they surely have less than this share of their detail in common.
 _RELATED, STANDARD_ERRORS = 0.55, 3.5
+_FARTHEST = 2  # a ratio of mean squared differences, between layers and within them
 
 
 def mosaics_of(stack: Stack, most: int = _LAYER_BLOCKS) -> Stack:
@@ -77,7 +79,7 @@ def noises_of(blocks: Tensor, size: tuple[int, ...], given: np.ndarray | None) -
             return given
         in_luma = {noise: _all_in_luma(noise, channels) for noise in set(given)}
         return np.array([in_luma[noise] for noise in given])
-    levels, noises, start = _log_levels(_finest(blocks)).tolist(), np.empty(len(blocks), object), 0
+    levels, noises, start = _log_levels(finest(blocks)).tolist(), np.empty(len(blocks), object), 0
     for stop in range(1, len(blocks) + 1):
         run = levels[start : stop + 1]
         if stop == len(blocks) or max(run) > min(run) + math.log(_SAME_NOISE):
@@ -92,7 +94,7 @@ def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
     return replace(grey, spectrum=np.pad(channels * own, ((0, channels - 1), (0, 0))))
 
 
-def _finest(blocks: Tensor) -> Tensor:
+def finest(blocks: Tensor) -> Tensor:
     """The diagonal detail of each 2×2 square, which has the variance of white noise."""
     rows = blocks[..., ::2, :] - blocks[..., 1::2, :]
     return (rows[..., ::2] - rows[..., 1::2]).flatten(2) / 2
@@ -110,7 +112,7 @@ def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
 
 def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
     """A `LINK` for each layer. The first one's is all zeros."""
-    detail = _finest(blocks)
+    detail = finest(blocks)
     levels = _log_levels(detail)
     noisy = torch.tensor([noise.sigma > 0 for noise in noises])
     links = np.zeros(len(blocks), LINK)
@@ -154,8 +156,21 @@ def edge_pairs(blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             yield steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
 
 
+def _are_near(blocks: Tensor) -> Tensor:
+    """Whether neighbours differ about as little as places in one layer that lie 8 pixels apart.
+
+    This tells smooth or very noisy pictures apart, whose edges are too faint for `edge_pairs`.
+    """
+    means = F.avg_pool2d(blocks.flatten(0, 1), BLOCK // 2).unflatten(0, blocks.shape[:2])
+    steps = torch.stack([means.diff(dim=3), means.diff(dim=4).mT], 1).flatten(1)
+    jumps, unit = means.diff(dim=0).flatten(1), steps.abs().nan_to_num().amax()
+    within, between = ((one / unit).square().nanmean(1) for one in (steps, jumps))
+    chance = math.exp(2 * STANDARD_ERRORS / math.sqrt(4 * blocks.shape[1]))
+    return ~(between > _FARTHEST * chance * (within[1:] + within[:-1]) / 2)
+
+
 def are_related(blocks: Tensor) -> np.ndarray:
-    related = torch.ones(len(blocks) - 1, dtype=torch.bool)
+    related = _are_near(blocks)
     for first, second in edge_pairs(blocks):
         own, energy = (first * second).mean(1), first.square().mean(1)
         shared = (first[1:] * second[:-1] + first[:-1] * second[1:]).mean(1)

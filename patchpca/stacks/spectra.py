@@ -40,6 +40,10 @@ _MANY_BANDS, _UNPREDICTED = 12, 1.25
 _RELATED = 0.4  # the least correlation of the detail in two bands that are mixed
 _SHARED = 0.75  # if they leave less than this multiple, they have some of its noise too
 _PIXELS_A_BAND = 8  # that such a prediction needs
+# A component's noise is at most this multiple of what an eighth of the others reach. More than that
+# is texture, which the bands have in common.
+_NOISIEST = 2.5
+_EMPTY = 1e-3  # a component's noise, if it comes from rounding alone
 _FEWEST_ALONG = 4  # blocks along a side, below which its last pixels are too many to leave out
 
 
@@ -90,7 +94,7 @@ def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
 
 
 def _have_in_common(first: Tensor, second: Tensor) -> Tensor:
-    """(bands, bands), from their `edge_pairs`."""
+    """(bands, bands), from their `edge_pairs`, or from their finest detail twice."""
     shared, energy = first @ second.T / first.shape[1], first.square().mean(1)
     own = shared.diagonal().clamp_min(0)
     error = (energy.outer(energy) / first.shape[1]).sqrt()
@@ -104,7 +108,8 @@ def components_of(blocks: Tensor, noises: np.ndarray) -> Components:
     blocks = blocks / scales[:, None, None, None, None]
     noisy = torch.tensor([0 < noise.sigma < math.inf for noise in noises])
     fine, coarse = (_have_in_common(*pair) for pair in samples.edge_pairs(blocks))
-    related = (fine | coarse) & noisy & noisy[:, None]
+    grain = samples.finest(blocks).flatten(1).nan_to_num_(0, 0, 0)
+    related = (fine | coarse | _have_in_common(grain, grain)) & noisy & noisy[:, None]
     related.fill_diagonal_(True)
     for _ in range(len(noises).bit_length()):  # through one another, too
         related = related.float() @ related.float() > 0
@@ -129,7 +134,10 @@ def _levels_of(components: Tensor) -> Tensor:
     chance = max(1 - math.sqrt(2 * count / pixels), 0)
     if _details(components).std(1).min() >= _SHARED * chance:
         return torch.ones(count)
-    return torch.tensor([samples.estimate_from(one[None], (pixels,)).sigma for one in components])
+    levels = torch.tensor([samples.estimate_from(one[None], (pixels,)).sigma for one in components])
+    usual = levels.sort(descending=True)[0][count // 8 + 1].item()
+    # If the others are empty, the bands are copies of one picture, whose own estimate stands.
+    return levels.clamp_max(_NOISIEST * usual) if usual > _EMPTY else levels
 
 
 def denoise(

@@ -27,6 +27,13 @@ def test_unrelated_layers_are_no_worse_than_alone(kind, blur):
     assert gain(denoise(noisy, **ALONG[kind]), denoise(noisy, channel_axis=None), clean) > -0.1
 
 
+@pytest.mark.parametrize("kind", ["volume", "video"], indirect=True)
+@pytest.mark.parametrize(("blur", "sigma"), [(6, 60), (25, 25), (1000, 8)])
+def test_unrelated_layers_with_no_visible_edges_are_no_worse_than_alone(kind, blur, sigma):
+    noisy = with_noise(clean := gaussian_filter(unrelated(), (0, blur, blur)), sigma)
+    assert gain(denoise(noisy, **ALONG[kind]), denoise(noisy, channel_axis=None), clean) > -0.1
+
+
 def test_layers_that_repeat_their_noise_are_no_worse_than_alone(kind):
     clean = clean_stack(kind)[:4]
     clean, noisy = (one.repeat(3, 0) for one in (clean, with_noise(clean)))

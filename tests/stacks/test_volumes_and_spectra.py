@@ -60,6 +60,12 @@ def test_a_small_object_keeps_a_spectrum_of_its_own():
     assert rms((result - clean)[:, 30:32, 30:32]) < 10
 
 
+def test_texture_that_bands_share_is_not_taken_for_noise():
+    cloth = with_noise(np.full((64, 64), 128, np.float32), 25, seed=7)
+    noisy = with_noise(clean := np.multiply.outer(np.linspace(0.5, 1, 6, dtype="f4"), cloth), 2)
+    assert gain(denoise(noisy, **ALONG["spectra"]), noisy, clean) > 3
+
+
 def test_bands_are_last_in_numpy_and_first_in_torch():
     noisy = with_noise(cube(6, 32))
     wanted = denoise(torch.from_numpy(noisy), 20, color="spectral")
