@@ -61,10 +61,14 @@ def read_group(
     If it `has_leader`, the mosaics start one layer earlier, and the crops `LAG` layers earlier.
     """
     blocks, lead = samples.blocks_of(Stack(*mosaics)), int(has_leader)
-    noises = samples.noises_of(blocks[lead:], size, given)
+    known = samples.without_mask(blocks)
+    if given is None:
+        noises = samples.noises_of(blocks[lead:], known[lead:], size)
+    else:
+        noises = samples.suited(given, blocks[lead:])
     if crops is not None:
         noises = persistence.capped(noises, Stack(*crops))
-    return noises, samples.links_of(blocks, np.concatenate([noises[:lead], noises]), has_map)[lead:]
+    return noises, samples.links_of(known, np.concatenate([noises[:lead], noises]), has_map)[lead:]
 
 
 def _joined(kind: Kind, *groups: tuple[np.ndarray, np.ndarray]) -> Reading:

@@ -16,7 +16,7 @@ from torch import Tensor
 from patchpca.array_types import as_tensor
 from patchpca.noise.bands import band_shares, white_spectrum
 from patchpca.noise.blocks import largest_value
-from patchpca.noise.description import PlaneNoise
+from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.noise.estimation import estimate
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.stacks.stack import Stack
@@ -33,6 +33,9 @@ _SAME_NOISE, _OTHER_NOISE = 1.25, 1.8
 _REPEATED = 0.65
 # Neighbours are unrelated if they surely have less than this share of their detail in common.
 _RELATED, STANDARD_ERRORS = 0.55, 3.5
+_NO_ENERGY = -1e4  # as a logarithm
+_RAGGED = 0.3  # the outline of a mask, over its area or that of the rest
+_FEWEST_KNOWN, _FEWEST_LEVELS = 16, 4  # fine details in a block, and such blocks in a layer
 _FARTHEST = 2  # a ratio of mean squared differences, between layers and within them
 
 
@@ -61,6 +64,25 @@ def blocks_of(mosaics: Stack) -> Tensor:
     return pixels if alpha is None else pixels.masked_fill_(alpha == 0, math.nan)
 
 
+def without_mask(blocks: Tensor) -> Tensor:
+    """With NaN wherever one value fills whole areas, as around a skull-stripped brain.
+
+    Blocks that reach into such an area would seem to have less noise, and to repeat it.
+    """
+    first = blocks[:, :, 0]
+    cells = first.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL))
+    corners = cells[..., 0, :, 0]
+    constant = (cells == corners[..., None, :, None]).all(5).all(3)
+    if not constant.any():
+        return blocks
+    masked = first == corners[constant].mode()[0]
+    # Zero counts and clipped noise are scattered among the other pixels instead.
+    outline, area = masked.diff().sum(), masked.sum()
+    if outline > _RAGGED * area.minimum(masked.numel() - area):
+        return blocks
+    return blocks.masked_fill(masked[:, :, None], math.nan)
+
+
 def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
     """One estimate for layers of this `size`, from blocks that are spread over them all."""
     layers, count = blocks.shape[:2]
@@ -70,21 +92,29 @@ def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
     return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
 
 
-def noises_of(blocks: Tensor, size: tuple[int, ...], given: np.ndarray | None) -> np.ndarray:
-    """A `PlaneNoise` for each layer of a group. It changes only where the layers' noise does."""
-    if given is not None:
-        channels = blocks.shape[2]
-        is_grey = channels > 1 and not (blocks.diff(dim=2).abs() > 0).any()
-        if not is_grey:
-            return given
-        in_luma = {noise: _all_in_luma(noise, channels) for noise in set(given)}
-        return np.array([in_luma[noise] for noise in given])
-    levels, noises, start = _log_levels(finest(blocks)).tolist(), np.empty(len(blocks), object), 0
+def noises_of(blocks: Tensor, known: Tensor, size: tuple[int, ...]) -> np.ndarray:
+    """A `PlaneNoise` for each layer of a group. It changes only where the layers' noise does.
+
+    `known` are the same blocks `without_mask`.
+    """
+    levels, noises, start = _log_levels(finest(known)).numpy(), np.empty(len(blocks), object), 0
     for stop in range(1, len(blocks) + 1):
         run = levels[start : stop + 1]
-        if stop == len(blocks) or max(run) > min(run) + math.log(_SAME_NOISE):
-            noises[start:stop], start = estimate_from(blocks[start:stop], size), stop
+        if stop == len(blocks) or np.fmax.reduce(run) > np.fmin.reduce(run) + math.log(_SAME_NOISE):
+            noise = estimate_from(known[start:stop], size)
+            if not noise.sigma:  # the mask may have left no whole block
+                noise = estimate_from(blocks[start:stop], size)
+            noises[start:stop], start = noise, stop
     return noises
+
+
+def suited(given: np.ndarray, blocks: Tensor) -> np.ndarray:
+    """A caller's noises, for a group with these blocks."""
+    channels = blocks.shape[2]
+    if channels == 1 or (blocks.diff(dim=2).abs() > 0).any():
+        return given
+    in_luma = {noise: _all_in_luma(noise, channels) for noise in set(given)}
+    return np.array([in_luma[noise] for noise in given])
 
 
 def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
@@ -101,13 +131,19 @@ def finest(blocks: Tensor) -> Tensor:
 
 
 def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
-    """The mean log energy of the flatter half of each layer's blocks. −∞ if all are constant."""
-    scale = detail.abs().nan_to_num().amax(2, keepdim=True)  # or squares of float64 may overflow
-    logs = (detail / scale).square().nanmean(2).log() + 2 * scale[..., 0].log()
-    if usable is not None:
-        logs = logs.nan_to_num(-1e4).where(usable, math.nan)
-    flatter = logs <= logs.nanmedian(1, keepdim=True)[0]
-    return logs.where(flatter, math.nan).nanmean(1).nan_to_num(-math.inf)
+    """The mean log energy of the flatter half of each layer's `usable` blocks.
+
+    By default, those are the ones that vary. It is −∞ if none does, and NaN if too few are known.
+    """
+    scale = detail.abs().nan_to_num().amax(2)  # or squares of float64 may overflow
+    usable = scale > 0 if usable is None else usable
+    counts = (detail == detail).sum(2)
+    logs = ((detail / scale[..., None]).square().nansum(2) / counts).log() + 2 * scale.log()
+    enough = usable & (counts >= _FEWEST_KNOWN * detail.shape[2] // (BLOCK // 2) ** 2)
+    logs = logs.nan_to_num(_NO_ENERGY, neginf=_NO_ENERGY).where(enough, math.nan)
+    levels = logs.where(logs <= logs.nanmedian(1, keepdim=True)[0], math.nan).nanmean(1)
+    levels[enough.sum(1) < min(_FEWEST_LEVELS, detail.shape[1])] = math.nan
+    return levels.where(usable.any(1), -math.inf)
 
 
 def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
@@ -116,9 +152,8 @@ def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
     levels = _log_levels(detail)
     noisy = torch.tensor([noise.sigma > 0 for noise in noises])
     links = np.zeros(len(blocks), LINK)
-    links["like_noise"][1:] = (
-        (levels.diff().abs() < math.log(_OTHER_NOISE)) & noisy[1:] & noisy[:-1]
-    )
+    differ = levels.diff().abs() > math.log(_OTHER_NOISE)
+    links["like_noise"][1:] = ~differ & noisy[1:] & noisy[:-1]
     links["related"][1:] = are_related(blocks)
     if not has_map:
         varies = ((detail[1:].abs() + detail[:-1].abs()) > 0).any(2)  # which no hole does

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from patchpca import array_types, reference
 from patchpca.arrays import tiling
+from patchpca.arrays.holes import fill_holes
 from patchpca.arrays.inference import Settings
-from patchpca.arrays.regions import REGION_REACH
+from patchpca.arrays.regions import REGION_REACH, constant_regions
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.undershoots import UNDERSHOOT_REACH
 from patchpca.geometry import Span
@@ -162,7 +163,7 @@ def _denoise_run(
 
     for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
         # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
-        tile, spans = read(parts, max(REGION_REACH, FILL_DEPTH + UNDERSHOOT_REACH + CELL))
+        tile, spans = read(parts, FILL_DEPTH + max(REGION_REACH, UNDERSHOOT_REACH + CELL))
         own = [stronger[noise] for noise in noises[spans[0].read]]
         if not any(noise.limits for noise in own):
             findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
@@ -170,7 +171,12 @@ def _denoise_run(
                 tile, spans = read(parts, 0)
         shown = Shown(tile, own, units_for(tile, own[0].sigma, settings), settings)
         x = shown.pixels()
-        variance = shown.variance(x).to(settings.device)
-        result = _denoised(x.to(settings.device), variance, shape, settings)
-        shown.write(x, result.to(device), target.within(*spans))
-        del shown, x, variance, result  # or they would be held while the next tile is read
+        # A mask's edge is no part of the volume, and would keep the noise beside it.
+        regions = constant_regions(x) if shown.has_flat_parts else None
+        seen = x if regions is None else fill_holes(x, regions.bool(), FILL_DEPTH)
+        variance = shown.variance(seen).to(settings.device)
+        result = _denoised(seen.to(settings.device), variance, shape, settings).to(device)
+        if regions is not None:
+            result = x.where(regions.bool(), result)
+        shown.write(x, result, target.within(*spans))
+        del shown, x, seen, variance, result  # or they would be held while the next tile is read

@@ -31,6 +31,16 @@ def test_noise_that_is_correlated_within_the_slices():
     assert gain(denoise(noisy, z_axis=0), denoise(noisy, channel_axis=None), clean) > 1
 
 
+def test_a_mask_of_zeros_costs_little():
+    noisy = with_noise(clean := volume((16, 96, 96)), 25)
+    z, y, x = np.ogrid[-1:1:16j, -1:1:96j, -1:1:96j]
+    inside = (z / 1.2) ** 2 + (y / 0.75) ** 2 + (x / 0.7) ** 2 < 1
+    assert estimate_noise(noisy * inside, z_axis=0).sigma == pytest.approx(25, rel=0.1)
+    masked, whole = denoise(noisy * inside, z_axis=0), denoise(noisy, z_axis=0)
+    assert not masked[~inside].any()
+    assert gain(masked[inside], whole[inside], clean[inside]) > -1
+
+
 def test_the_reference_backend_agrees():
     noisy = with_noise(volume((6, 14, 17)))
     wanted = denoise(noisy, 20, z_axis=0, backend="reference")
