@@ -45,8 +45,11 @@ class AdaptivePatchPCA(Denoiser):
         self.channels = passes[0].rule.mix.shape[-1]
         for index, (_, rule, feedback, context) in enumerate(passes):
             for name, tensor in (*vars(rule).items(), ("feedback", feedback), ("context", context)):
+                if tensor is None:  # torch.export miscounts the buffers if some are None
+                    setattr(self, f"{name}_{index}", None)
+                    continue
                 with torch.inference_mode(False):
-                    kept = None if tensor is None else tensor.detach().contiguous().clone()
+                    kept = tensor.detach().contiguous().clone()
                 self.register_buffer(f"{name}_{index}", kept)
         self.register_load_state_dict_pre_hook(_refuse_other_tensors)
         self._refresh()
