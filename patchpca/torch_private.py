@@ -53,18 +53,18 @@ def exporting() -> bool:
 def tracer_paused() -> Iterator[None]:
     """Inside this `torch.jit.trace` records nothing, and sizes are integers."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def example_shape(tensor: Tensor) -> tuple[int, ...]:
     """The shape in the example that is being exported. Looking at it fixes no size of the graph."""
     with tracer_paused():
         sizes: tuple[Any, ...] = tensor.shape
-    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
 
 
 def transformed() -> bool:

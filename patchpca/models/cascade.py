@@ -65,11 +65,11 @@ def run_exportable(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass]) -> Tens
         if feedback is not None:
             x = x + feedback * (noisy - x)
         if scale == 1:
-            x = exportable.shrink(x, sigma, rule, stride, offset=offset)
+            x = exportable.shrink(x, sigma, rule, stride, "reflect", offset)
             continue
         small = exportable.reduced(x, scale)
         level = exportable.reduced(sigma, scale) if is_map else sigma
-        change = exportable.shrink(small, level, rule, stride, offset=offset) - small
+        change = exportable.shrink(small, level, rule, stride, "reflect", offset) - small
         x = x + exportable.enlarged(change, scale, *x.shape[2:])
     return x
 

@@ -239,9 +239,9 @@ def test_a_saved_trace_runs_without_patchpca(tmp_path):
 
 
 def test_torch_export_keeps_the_kernels():
-    assert "patchpca.stencil" in str(torch.export.export(prior(), inputs(3, "0-d")).graph)
-    adaptive = AdaptivePatchPCA.load("gray")  # several of its passes have no feedback
-    assert "patchpca.shrink" in str(torch.export.export(adaptive, inputs(1, "0-d")).graph)
+    for model, operator in ((prior(), "stencil"), (AdaptivePatchPCA.load("gray"), "shrink")):
+        program = torch.export.export(model, inputs(model.channels, "0-d"))
+        assert f"torch.ops.patchpca.{operator}" in str(program)
 
 
 def test_denoise_is_not_exported():

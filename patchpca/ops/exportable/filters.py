@@ -58,8 +58,8 @@ def _with_valid_rim(out: Tensor, x: Tensor, sigma: Tensor, rule: FixedRule, rim:
     """Fewer patches cover the pixels near an edge, so those are done patch by patch."""
     for dim in (2, 3):
         before = (slice(None),) * dim
-        first = shrink(x[*before, : 2 * rim], sigma, rule, border="valid")[*before, :rim]
-        last = shrink(x[*before, -2 * rim :], sigma, rule, border="valid")[*before, -rim:]
+        first = shrink(x[*before, : 2 * rim], sigma, rule, 1, "valid")[*before, :rim]
+        last = shrink(x[*before, -2 * rim :], sigma, rule, 1, "valid")[*before, -rim:]
         pixel = positions(0, x.shape[dim], x)
         # On a short side the two rims overlap, and either is right.
         part = (pixel >= rim).long() * (1 + (pixel + rim >= x.shape[dim]).long())

@@ -22,12 +22,7 @@ class _Run(NamedTuple):
 
 
 def shrink(
-    x: Tensor,
-    sigma: Tensor,
-    rule: Rule,
-    stride: int = 1,
-    border: str = "reflect",
-    offset: tuple[int, int] = (0, 0),
+    x: Tensor, sigma: Tensor, rule: Rule, stride: int, border: str, offset: tuple[int, int] = (0, 0)
 ) -> Tensor:
     """`ops.shrink`, on arguments that have been checked."""
     with tracer_paused():

@@ -1,5 +1,7 @@
 """What `patchpca.resampling` does between the passes, for an image of any size."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,5 +24,5 @@ def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
     return selected(large, positions(0, height, small), positions(0, width, small))
 
 
-def _at_least_one(size: int) -> int:
+def _at_least_one(size: Any) -> Any:
     return size.clamp_min(1) if isinstance(size, Tensor) else torch.sym_max(size, 1)
