@@ -183,7 +183,7 @@ class PriorUNet(nn.Module):
 
     def forward(self, *given: Any, **named: Any) -> UNetOutput:
         """UNets get the sample and the timestep first. Transformers get them by name."""
-        sample = given[0] if given else named.get("sample", named.get("hidden_states"))
+        sample = given[0] if given else named["sample" if "sample" in named else "hidden_states"]
         timestep = given[1] if len(given) > 1 else named["timestep"]
         if (positions := named.get("img_ids")) is not None:
             if positions.shape[-1] != self.tokens.axes:

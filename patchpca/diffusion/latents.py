@@ -19,8 +19,10 @@ from patchpca.ops import checks
 Size = int | tuple[int, int]
 
 _PROBE_SIDE = 64
-# bfloat16 moves a signature by about 1%, and another encoder by about 100%.
-_SIGNATURE_TOLERANCE = 0.1
+# bfloat16 leaves SDXL's signature at a cosine of 0.98 and 0.92 of its length. Another encoder's
+# points elsewhere, and mixing up the scaling factors of SD and SDXL changes the length 1.4 times.
+_LEAST_COSINE = 0.9
+_LENGTH_RATIO = 1.25
 # A default patch holds at most this many numbers, C·p², which keeps a prior's file under 7 MB.
 _PATCH_NUMBERS = 1300
 _PATCH_SIDE = 15
@@ -190,8 +192,11 @@ def _check_identity(prior: PatchPCA, other: dict[str, str]) -> None:
         torch.tensor(json.loads(i["vae_signature"])) for i in (prior.metadata, other)
     )
     check_prior(prior, "VAE", len(found))
-    if (found - expected).norm() > _SIGNATURE_TOLERANCE * expected.norm():
+    cosine = torch.cosine_similarity(found.flatten(), expected.flatten(), 0)
+    shorter, longer = sorted((found.norm(), expected.norm()))
+    if cosine < _LEAST_COSINE or longer > _LENGTH_RATIO * shorter:
         raise ValueError(
             f"the prior was fitted with the VAE '{prior.metadata['vae']}', and '{other['vae']}' "
-            "encodes differently: fit a prior for it with `patchpca fit --vae`"
+            "encodes differently: use that VAE's own prior, which is sd-vae for Stable Diffusion 1 "
+            "and 2, sdxl-vae for SDXL, or else one from `patchpca fit --vae`"
         )

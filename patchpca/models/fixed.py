@@ -217,7 +217,7 @@ class PatchPCA(Denoiser):
         value_range: Range | None = None,
         **options: Any,
     ) -> Self:
-        """Load "rgb", "gray", "sd-vae" or a file.
+        """Load "rgb", "gray", "sd-vae", "sdxl-vae" or a file.
 
         Args:
             patch_size: at most the saved one. A smaller prior is a block of the covariance.

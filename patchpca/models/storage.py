@@ -15,7 +15,10 @@ from patchpca.rules import Rule
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights")
-SHIPPED_NAMES = {"PatchPCA": ("rgb", "gray", "sd-vae"), "AdaptivePatchPCA": ("rgb", "gray")}
+SHIPPED_NAMES = {
+    "PatchPCA": ("rgb", "gray", "sd-vae", "sdxl-vae"),
+    "AdaptivePatchPCA": ("rgb", "gray"),
+}
 
 Source = str | os.PathLike[str]
 SomeRule = TypeVar("SomeRule", bound=Rule)

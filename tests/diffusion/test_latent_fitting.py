@@ -88,3 +88,23 @@ def test_every_picture_of_a_stream_counts():
     prior = space.fit(iter(pictures(12)), 16, 1)
     expected = PatchPCA.fit(space.encode(pictures(12), 16), 1)
     torch.testing.assert_close(prior.covariance, expected.covariance)
+
+
+def test_sdxls_vae_is_recognised_in_bfloat16():
+    """The signature was recorded from stabilityai/sdxl-vae, which is slow in bfloat16 on a CPU."""
+    recorded = [
+        [-0.40, -0.42, 0.15, -0.65],
+        [0.34, -0.57, 0.09, -0.48],
+        [-0.30, -0.13, 0.20, -0.38],
+        [0.02, -0.83, -0.16, -0.58],
+    ]
+
+    def space(scale):
+        return diffusion.LatentSpace(
+            "sdxl", lambda _: scale * torch.tensor(recorded).view(1, 4, 2, 2)
+        )
+
+    space(1).check(PatchPCA.load("sdxl-vae"))
+    for name, scale in [("sd-vae", 1), ("sdxl-vae", 0.18215 / 0.13025), ("sdxl-vae", -1)]:
+        with pytest.raises(ValueError, match="encodes differently"):
+            space(scale).check(PatchPCA.load(name))

@@ -5,7 +5,7 @@ import skimage.data
 import torch
 from skimage.metrics import structural_similarity
 
-from patchpca import diffusion
+from patchpca import PatchPCA, diffusion
 from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.networks import load_pipeline, load_vae
 
@@ -38,9 +38,14 @@ def test_cifar_network_follows_the_prior_and_the_edit(diffusers, rgb, photo, cor
     assert correlation(made[2:], cover(photo, (32, 32))) > 0.75
 
 
-def test_stable_diffusions_vae_is_the_shipped_priors(diffusers, sd_prior, photo, correlation):
-    vae = downloaded(load_vae, sd_prior.metadata["vae"])
+@pytest.mark.parametrize(("name", "other"), [("sd-vae", "sdxl-vae"), ("sdxl-vae", "sd-vae")])
+def test_a_shipped_latent_prior_suits_its_vae_alone(diffusers, photo, correlation, name, other):
+    prior = PatchPCA.load(name)
+    vae = downloaded(load_vae, prior.metadata["vae"])
     reference = diffusion.encode(photo, vae, 128)
-    edited = diffusion.align(diffusion.noise(0, (4, 16, 16)), reference, sd_prior, 0.9)
-    layout = diffusion.decode(diffusion.preview(edited, sd_prior), vae, sd_prior)
+    edited = diffusion.align(diffusion.noise(0, (4, 16, 16)), reference, prior, 0.9)
+    layout = diffusion.decode(diffusion.preview(edited, prior), vae, prior)
     assert correlation(layout, cover(photo, (128, 128))) > 0.6
+    with pytest.raises(ValueError, match="encodes differently"):
+        diffusion.check_vae(PatchPCA.load(other), vae)
+    diffusion.check_vae(prior, vae.half())
