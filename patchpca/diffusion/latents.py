@@ -28,7 +28,7 @@ _PATCH_NUMBERS = 1300
 _PATCH_SIDE = 15
 # Each latent is the corner of one patch, so this many patches for each number in a patch.
 _LATENTS_PER_NUMBER = 8
-# With fewer, one photo's colours and stripes show in every layout, however large the photos are.
+# With fewer, one photo's colours and streaks show in every layout, however large the photos are.
 _LEAST_PICTURES = 8
 
 
@@ -148,6 +148,16 @@ class LatentSpace:
 def _pictures_needed(channels: int, patch_size: int, latents_each: int) -> int:
     wanted = _LATENTS_PER_NUMBER * channels * patch_size**2
     return max(math.ceil(wanted / latents_each), _LEAST_PICTURES)
+
+
+def without_stripes(pictures: Tensor, latents: Tensor) -> Tensor:
+    """Pictures (N, C, H, W) decoded from smooth `latents`, without detail finer than half a latent.
+
+    No photo has smooth latents, and SDXL's decoder covers them in stripes a few pixels apart.
+    """
+    size = pictures.shape[2:]
+    coarse = [min(2 * side, full) for side, full in zip(latents.shape[-2:], size, strict=True)]
+    return cover(cover(pictures, coarse), size)
 
 
 def without_overflow(output: Tensor, vae: str) -> Tensor:

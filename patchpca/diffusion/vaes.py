@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.diffusion.inputs import as_batch, class_names
-from patchpca.diffusion.latents import LatentSpace, Size, without_overflow
+from patchpca.diffusion.latents import LatentSpace, Size, without_overflow, without_stripes
 from patchpca.models.fixed import PatchPCA
 
 # Other autoencoders have a time axis, or leave the scaling of their latents to each pipeline.
@@ -38,8 +38,13 @@ def encode(image: Tensor, vae: Any, size: Size) -> Tensor:
 
 
 @torch.no_grad()
-def decode(latents: Tensor, vae: Any, prior: PatchPCA | None = None) -> Tensor:
-    """Latents (N, C, h, w) as pictures from about −1 to 1. A `prior` is checked against `vae`."""
+def decode(
+    latents: Tensor, vae: Any, prior: PatchPCA | None = None, *, smooth: bool = False
+) -> Tensor:
+    """Latents (N, C, h, w) as pictures from about −1 to 1. A `prior` is checked against `vae`.
+
+    `smooth` is for a `preview`: it removes the fine stripes that a decoder may draw on one.
+    """
     latents = as_batch("latent", latents)
     if prior is not None:
         check_vae(prior, vae)
@@ -49,7 +54,8 @@ def decode(latents: Tensor, vae: Any, prior: PatchPCA | None = None) -> Tensor:
     raw = F.pixel_shuffle(latents / scale + shift, _fold(vae))
     with _running(vae) as (device, dtype):
         decoded = [vae.decode(one.to(device, dtype), return_dict=False)[0] for one in raw.split(1)]
-    return without_overflow(torch.cat(decoded), _name(vae)).to(latents)
+    pictures = without_overflow(torch.cat(decoded), _name(vae)).to(latents)
+    return without_stripes(pictures, latents) if smooth else pictures
 
 
 def fit_latent_prior(

@@ -44,8 +44,9 @@ def test_a_shipped_latent_prior_suits_its_vae_alone(diffusers, photo, correlatio
     vae = downloaded(load_vae, prior.metadata["vae"])
     reference = diffusion.encode(photo, vae, 128)
     edited = diffusion.align(diffusion.noise(0, (4, 16, 16)), reference, prior, 0.9)
-    layout = diffusion.decode(diffusion.preview(edited, prior), vae, prior)
+    layout = diffusion.decode(diffusion.preview(edited, prior), vae, prior, smooth=True)
     assert correlation(layout, cover(photo, (128, 128))) > 0.6
+    assert layout.diff(2, dim=2).abs().mean() < 0.01  # no stripes
     with pytest.raises(ValueError, match="encodes differently"):
         diffusion.check_vae(PatchPCA.load(other), vae)
     diffusion.check_vae(prior, vae.half())
