@@ -1,0 +1,72 @@
+"""The node that denoises pictures and videos."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import patchpca
+from patchpca.arrays.tiling import GPU_TILE
+from patchpca.comfyui.node import Inputs, Node, field, number, tracked
+from patchpca.models.adaptive import QUALITIES
+
+# What to ask ComfyUI for, which otherwise keeps a GPU full of models: 16 copies of an RGB tile.
+_BYTES_PER_PIXEL = 16 * 3 * 4
+
+
+class Denoise(Node):
+    TITLE = "Denoise Image"
+    DESCRIPTION = "Measures the noise of photos or video frames, and removes it."
+    RETURN_TYPES = ("IMAGE",)
+    OUTPUT_TOOLTIPS = ("The denoised pictures. An alpha channel is copied.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        required = {
+            "image": field("IMAGE", "Pictures at their own size: resizing changes the noise."),
+            "strength": number(1.0, 0, 10, 0.05, "Below 1 removes less, and above 1 smooths more."),
+            "chroma": number(1.0, 0, 10, 0.05, "The same, for colour noise alone."),
+            "grain": number(0.0, 0, 1, 0.05, "The share of the removed noise that is put back."),
+            "sigma": number(
+                0.0, 0, 255, 0.5, "The noise's deviation, where white is 255. At 0 it is measured."
+            ),
+            "quality": field(list(QUALITIES), "Better takes longer.", default="balanced"),
+            "video": field(
+                "BOOLEAN",
+                "Take the batch as a video, and denoise its frames together, following motion.",
+                default=False,
+            ),
+        }
+        return {"required": required}
+
+    def run(self, image: Tensor, sigma: float, video: bool, **options: Any) -> tuple[Tensor]:
+        from comfy import model_management
+
+        device = model_management.get_torch_device()
+        pixels = min(image.shape[1] * image.shape[2], GPU_TILE)
+        model_management.free_memory(pixels * _BYTES_PER_PIXEL, device)
+
+        denoise = _as_video if video else _one_by_one
+        results = denoise(image, sigma=sigma / 255 or None, device=device, **options)
+        out = torch.empty(image.shape, dtype=image.dtype, device=image.device)
+        for index, result in enumerate(tracked(results, len(image))):
+            # Later nodes expect 0 to 1, unless the picture was beyond that, as an HDR one is.
+            low, high = image[index].nan_to_num().aminmax()
+            out[index] = result.clamp(min(low.item(), 0), max(high.item(), 1))
+        return (out,)
+
+
+def _one_by_one(image: Tensor, **options: Any) -> Iterator[Tensor]:
+    for picture in image:
+        yield patchpca.denoise(picture.movedim(-1, 0), **options).movedim(0, -1)
+
+
+def _as_video(image: Tensor, **options: Any) -> Iterator[Tensor]:
+    if find_spec("cv2") is None:
+        raise ImportError(
+            "video needs OpenCV: run `pip install opencv-python-headless` with ComfyUI's Python"
+        )
+    frames = (frame.float().cpu().numpy() for frame in image)
+    return map(torch.from_numpy, patchpca.stacks.denoise_frames(frames, **options))

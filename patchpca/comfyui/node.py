@@ -1,0 +1,53 @@
+"""What all the nodes share: the way that they describe their inputs, and the progress bar."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any, ClassVar, TypeVar
+
+Item = TypeVar("Item")
+
+# An input is its type, or a list of choices, and its options.
+Input = tuple[str | list[str], dict[str, Any]]
+Inputs = dict[str, dict[str, Input]]
+
+LARGEST_SEED = 2**64 - 1
+_PROGRESS_STEPS = 200  # each one is a message to the browser
+
+
+class Node:
+    CATEGORY = "patchpca"
+    FUNCTION = "run"
+    TITLE: ClassVar[str]
+
+
+def field(kind: str | list[str], tooltip: str, **options: Any) -> Input:
+    return kind, {"tooltip": tooltip, **options}
+
+
+def number(
+    default: float, low: float, high: float, step: float, tooltip: str, **options: Any
+) -> Input:
+    """A widget for whole numbers if `default` is an int."""
+    kind = "INT" if isinstance(default, int) else "FLOAT"
+    return field(kind, tooltip, default=default, min=low, max=high, step=step, **options)
+
+
+def progress(total: int) -> Callable[[], None]:
+    """A function to call after each step. It moves the bar, and raises if the user cancelled."""
+    from comfy import model_management, utils
+
+    bar, steps, every = utils.ProgressBar(total), count(1), max(total // _PROGRESS_STEPS, 1)
+
+    def advance() -> None:
+        if (done := next(steps)) % every == 0 or done == total:
+            bar.update_absolute(done)
+        model_management.throw_exception_if_processing_interrupted()
+
+    return advance
+
+
+def tracked(items: Iterable[Item], total: int) -> Iterator[Item]:
+    advance = progress(total)
+    for item in items:
+        yield item
+        advance()

@@ -1,0 +1,1 @@
+"""Small stand-ins for the parts of ComfyUI that the nodes use."""

@@ -1,0 +1,84 @@
+import sys
+
+import pytest
+import torch
+from comfy import model_management, utils
+from comfy_cases import photo, run
+
+import patchpca
+
+
+def noisy(clean, sigma=20):
+    return (clean + torch.randn(clean.shape) * sigma / 255).clamp(0, 1)
+
+
+def error(image, clean):
+    return (image.float() - clean).square().mean().sqrt()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_result_is_a_cleaner_image(dtype):
+    clean = photo(160, 128).expand(2, -1, -1, -1)
+    image = noisy(clean).to(dtype)
+    before = image.clone()
+    out = run("Denoise", image=image)
+    assert (out.shape, out.dtype, out.is_contiguous()) == (image.shape, dtype, True)
+    assert out.min() >= 0 and out.max() <= 1
+    assert error(out, clean) < 0.7 * error(image, clean)
+    assert torch.equal(image, before)
+
+
+def test_widgets_mean_what_the_arguments_of_denoise_do():
+    image = noisy(photo(64, 48))
+    options = {"strength": 1.2, "chroma": 1.5, "grain": 0.25, "quality": "fast"}
+    expected = patchpca.denoise(image[0].numpy(), 20 / 255, **options).clip(0, 1)
+    out = run("Denoise", image=image, sigma=20.0, **options)
+    torch.testing.assert_close(out[0], torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize("video", [False, True])
+@pytest.mark.parametrize("channels", [1, 4])
+def test_grey_and_alpha(channels, video):
+    if video:
+        pytest.importorskip("cv2")
+    clean = torch.nn.functional.pad(photo(96, 96), (0, 1), value=0.5)[..., :channels].expand(
+        2, -1, -1, -1
+    )
+    image = noisy(clean)
+    out = run("Denoise", image=image, video=video, sigma=20.0)
+    assert torch.equal(out[..., 3:], image[..., 3:])
+    assert error(out[..., :3], clean[..., :3]) < 0.8 * error(image[..., :3], clean[..., :3])
+
+
+def test_light_above_white_is_kept():
+    clean = 4 * photo(64, 64)
+    image = clean + 0.1 * torch.randn(clean.shape)
+    assert error(run("Denoise", image=image, sigma=25.5), clean) < 0.1
+
+
+def test_a_video_gains_from_its_other_frames():
+    pytest.importorskip("cv2")
+    clean = photo(96, 64).expand(8, -1, -1, -1)
+    image = noisy(clean)
+    alone, together = (run("Denoise", image=image, video=v, sigma=20.0) for v in (False, True))
+    assert error(together, clean) < 0.8 * error(alone, clean)
+    assert together.min() >= 0 and together.max() <= 1
+
+
+def test_a_video_without_opencv_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(ImportError, match="pip install opencv-python-headless"):
+        run("Denoise", image=torch.rand(2, 16, 16, 3), video=True)
+
+
+def test_a_batch_shows_progress_and_can_be_cancelled(monkeypatch):
+    shown = []
+
+    def cancel_at_two(done, total):
+        shown.append((done, total))
+        monkeypatch.setattr(model_management, "cancelled", done == 2)
+
+    monkeypatch.setattr(utils, "on_progress", cancel_at_two)
+    with pytest.raises(model_management.InterruptProcessingException):
+        run("Denoise", image=torch.rand(5, 16, 16, 3), sigma=10.0)
+    assert shown == [(1, 5), (2, 5)]

@@ -1,0 +1,128 @@
+import os
+
+import pytest
+import torch
+from comfy_cases import VAE, Model, ShippedVAE, fitted, run, scenes
+
+from patchpca import PatchPCA, diffusion
+from patchpca.comfyui.priors import LoadPrior
+from patchpca.diffusion.autocovariance import stationary_moments
+from patchpca.diffusion.networks import load_vae
+
+
+def choices():
+    return LoadPrior.INPUT_TYPES()["required"]["prior_name"][0]
+
+
+@pytest.mark.parametrize("family, name", [("SD15", "sd-vae"), ("SDXL", "sdxl-vae")])
+def test_stable_diffusion_needs_no_fit(family, name):
+    for choice in ("auto", name):
+        bound = run("LoadPrior", model=Model(family), vae=ShippedVAE(family), prior_name=choice)
+        assert torch.equal(bound.prior.mean, PatchPCA.load(name).mean)
+
+
+@pytest.mark.parametrize("family, name", [("SD15", "sd-vae"), ("SDXL", "sdxl-vae")])
+def test_the_real_vaes_are_recognised_by_their_unscaled_latents(family, name):
+    pytest.importorskip("diffusers")
+    prior = PatchPCA.load(name)
+    try:
+        real = load_vae(prior.metadata["vae"])
+    except OSError as error:
+        pytest.skip(f"cannot download the VAE: {str(error).splitlines()[0]}")
+    vae = VAE(family)
+    vae.encode = lambda pixels: real.encode(pixels.movedim(-1, 1) * 2 - 1).latent_dist.mode()
+    assert run("LoadPrior", model=Model(family), vae=vae).prior.metadata == prior.metadata
+
+
+@pytest.mark.parametrize("family", ["SDXL", "Flux"])
+def test_a_prior_of_another_model_is_refused(family):
+    vae = ShippedVAE(family) if family == "SDXL" else VAE(family)
+    with pytest.raises(ValueError, match=f"fitted for the VAE '.*sd-vae.*', and this {family} "):
+        run("LoadPrior", model=Model(family), vae=vae, prior_name="sd-vae")
+
+
+@pytest.mark.parametrize("node", ["LoadPrior", "FitPrior"])
+@pytest.mark.parametrize(
+    "model, vae, message",
+    [
+        ("SDXL", "SD15", "it is for SD15, and the model is SDXL"),
+        ("SD15", "SDXL", "it is for SDXL, and the model is SD15"),
+        ("Flux", "SD15", "it makes 4 channels, and the model's Flux latents have 16"),
+        ("StableAudio1", "SD15", "StableAudio1 latents, which are not pictures"),
+        ("SD15", None, "holds no VAE"),
+    ],
+)
+def test_a_vae_of_another_model_is_refused(node, model, vae, message):
+    images = {"images": scenes(1, 64)} if node == "FitPrior" else {}
+    with pytest.raises(ValueError, match=message):
+        run(node, model=Model(model), vae=vae and ShippedVAE(vae), **images)
+
+
+def test_an_unknown_vae_leads_to_fit_prior():
+    with pytest.raises(ValueError, match=r"no prior suits this Flux model.*Fit Prior"):
+        run("LoadPrior", model=Model("Flux"), vae=VAE("Flux"))
+
+
+def test_a_fit_describes_batches_and_lists_of_photos_as_the_model_sees_them(monkeypatch):
+    shown = []
+    monkeypatch.setattr("comfy.utils.on_progress", lambda done, total: shown.append(done / total))
+    photos, vae = scenes(32, 128), VAE("Wan21")
+    with_alpha = torch.nn.functional.pad(photos[0], (0, 1), value=1)
+    doubled = photos[1].repeat_interleave(2, 1).repeat_interleave(2, 2)
+    images = [with_alpha, doubled, torch.cat(photos[2:])]
+    prior = run("FitPrior", model=Model("Wan21"), vae=vae, images=images, size=128).prior
+    assert shown == [step / 33 for step in range(1, 34)]
+
+    seen = torch.cat([vae.format.process_in(vae.encode(photo))[:, :, 0] for photo in photos])
+    expected = PatchPCA.fit(stationary_moments(seen, prior.patch_size), prior.patch_size)
+    torch.testing.assert_close(prior.mean, expected.mean, atol=0.01, rtol=0)
+    torch.testing.assert_close(prior.eigenvalues[:8], expected.eigenvalues[:8], atol=0, rtol=0.01)
+
+
+def test_a_fit_on_one_picture_is_refused():
+    with pytest.raises(ValueError, match="pictures"):
+        run("FitPrior", model=Model("SD15"), vae=VAE("SD15"), images=scenes(1, 256), size=256)
+
+
+def test_a_saved_prior_is_listed_found_and_never_replaced(comfyui):
+    assert choices() == ["auto", "sd-vae", "sdxl-vae"]
+    stamp = LoadPrior.IS_CHANGED(prior_name="auto")
+    other = run("LoadPrior", model=Model("SD15"), vae=ShippedVAE("SD15"))
+    for bound in (other, fitted("SD15")):
+        run("SavePrior", prior=bound, filename_prefix="mine")
+    (comfyui / "output/patchpca/notes.txt").touch()
+    assert choices()[3:] == ["mine_00001_.safetensors", "mine_00002_.safetensors"]
+    assert LoadPrior.IS_CHANGED(prior_name="auto") != stamp
+
+    for name in ("auto", "mine_00002_.safetensors"):
+        loaded = run("LoadPrior", model=Model("SD15"), vae=VAE("SD15"), prior_name=name)
+        assert torch.equal(loaded.prior.eigenvalues, fitted("SD15").prior.eigenvalues)
+    with pytest.raises(ValueError, match="no prior suits"):
+        run("LoadPrior", model=Model("SD15"), vae=VAE("SD15", seed=1))
+
+
+def test_a_prior_fitted_elsewhere_loads_from_the_models_folder(comfyui):
+    vae, path = VAE("SD15"), comfyui / "models/patchpca/other.safetensors"
+    space = diffusion.LatentSpace("x", lambda x: vae.encode(x.movedim(1, -1) / 2 + 0.5) * 0.18215)
+    path.parent.mkdir(parents=True)
+    space.fit(torch.cat(scenes(64, 128)).movedim(-1, 1) * 2 - 1, 128, 3).save(path)
+    assert run("LoadPrior", model=Model("SD15"), vae=vae).prior.patch_size == 3
+
+    stamp = LoadPrior.IS_CHANGED()
+    assert LoadPrior.IS_CHANGED() == stamp
+    PatchPCA.load("rgb", patch_size=3).save(path)
+    os.utime(path, (0, 0))
+    assert LoadPrior.IS_CHANGED() != stamp
+    with pytest.raises(ValueError, match="was fitted for pixels"):
+        run("LoadPrior", model=Model("SD15"), vae=vae, prior_name=path.name)
+
+
+def test_priors_stay_inside_their_folders(comfyui):
+    with pytest.raises(Exception, match="outside the output folder"):
+        run("SavePrior", prior=fitted("SD15"), filename_prefix="../../stray")
+    assert not list(comfyui.rglob("*.safetensors"))
+
+    fitted("SD15").prior.save(outside := comfyui / "outside.safetensors")
+    for name in (str(outside), "../../outside.safetensors"):
+        with pytest.raises(FileNotFoundError, match="no prior named"):
+            run("LoadPrior", model=Model("SD15"), vae=VAE("SD15"), prior_name=name)
