@@ -12,6 +12,19 @@ if not HAS_GPU:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+class PlainRootFolder:
+    """The root's __init__.py is ComfyUI's entry. Taking the checkout for a package, pytest would
+    put the folder above it first on sys.path."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(PlainRootFolder())  # this file's own hooks reach only tests/
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")

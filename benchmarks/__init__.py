@@ -1,1 +1,0 @@
-"""Speed, memory and quality, each beside its peers. See docs/benchmarks.md."""
