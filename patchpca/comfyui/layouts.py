@@ -98,7 +98,7 @@ class PreviewSeed(Node):
         sampled = prior.space.as_sampled(latent)
         drawn = _noise_of(sampled, noise_seed) if noise is None else noise.generate_noise(sampled)
         layouts = diffusion.preview(prior.space.planes(drawn, "latent"), prior.prior)
-        return (prior.space.decode(layouts),)
+        return (prior.space.decode_layouts(layouts),)
 
 
 class SearchSeeds(Node):
@@ -149,7 +149,8 @@ class SearchSeeds(Node):
 
         layouts = diffusion.preview(diffusion.noise([seed for seed, _ in best], shape), prior.prior)
         shrink = min(_TILE_SIDE / space.pixels_per_latent / max(shape[1:]), 1)
-        tiles = space.decode(cover(layouts, [max(round(side * shrink), 1) for side in shape[1:]]))
+        small = cover(layouts, [max(round(side * shrink), 1) for side in shape[1:]])
+        tiles = space.decode_layouts(small)
         shown = reference if isinstance(reference, Tensor) else space.decode(target)
         sheet = search_sheet(as_pictures(shown)[0] / 2 + 0.5, best, tiles.movedim(-1, 1))
         return *best[0], sheet.movedim(0, -1)[None]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from patchpca.diffusion.inputs import cover
-from patchpca.diffusion.latents import LatentSpace
+from patchpca.diffusion.latents import LatentSpace, without_stripes
 from patchpca.models.fixed import PatchPCA
 
 Latent = dict[str, Any]
@@ -87,7 +87,12 @@ class ModelSpace(LatentSpace):
         raw = self._format.process_out(self._with_frames(latents))
         # One at a time, and a video VAE gives (1, frames, H, W, C).
         images = [self._vae.decode(one) for one in raw.split(1)]
-        return torch.cat([image.flatten(0, -4)[:1, :, :, :3] for image in images])
+        return torch.cat([image.flatten(0, -4)[:1, :, :, :3] for image in images]).float()
+
+    def decode_layouts(self, layouts: Tensor) -> Tensor:
+        """Like `decode`, for the smooth latents of a preview."""
+        pictures = without_stripes(self.decode(layouts).movedim(-1, 1), layouts)
+        return pictures.clamp(0, 1).movedim(1, -1)
 
     def encode_one(self, picture: Tensor) -> Tensor:
         """(1, 3, H, W) from −1 to 1. A video VAE would take a batch for one video."""

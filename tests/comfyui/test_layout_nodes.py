@@ -19,6 +19,7 @@ from comfy_cases import (
 from patchpca import diffusion
 from patchpca.comfyui.priors import BoundPrior
 from patchpca.comfyui.spaces import ModelSpace
+from patchpca.diffusion.latents import without_stripes
 
 REFERENCE = scenes(1, 192)[0]
 
@@ -38,7 +39,8 @@ def layout(noise, family):
     """The picture that this noise holds, worked out without the nodes."""
     vae, planes = VAE(family), noise.flatten(1, -3)
     latents = diffusion.preview(planes, fitted(family).prior).view(noise.shape)
-    return vae.decode(vae.format.process_out(latents)).flatten(0, -4)
+    pictures = vae.decode(vae.format.process_out(latents)).flatten(0, -4).movedim(-1, 1)
+    return without_stripes(pictures, latents).movedim(1, -1)
 
 
 @pytest.mark.parametrize("family", ["SD15", "Wan21"])
