@@ -67,7 +67,7 @@ def read_group(
     else:
         noises = samples.suited(given, blocks[lead:])
     if crops is not None:
-        noises = persistence.capped(noises, Stack(*crops))
+        noises = persistence.corrected(noises, Stack(*crops))
     return noises, samples.links_of(known, np.concatenate([noises[:lead], noises]), has_map)[lead:]
 
 

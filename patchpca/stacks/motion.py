@@ -104,7 +104,8 @@ class Motion:
     def __init__(
         self, reference: Sketch, other: Sketch, is_fine: bool, guess: np.ndarray | None = None
     ) -> None:
-        """A fine search is three times as slow."""
+        """Fine motion takes three times as long to find, and carries changes back more sharply."""
+        self._way_back = cv2.INTER_CUBIC if is_fine else cv2.INTER_LINEAR
         flow = None if other is reference else _flow(reference.grey, *other, is_fine, guess)
         self.flow = flow if flow is not None and flow.any() else None
 
@@ -129,7 +130,7 @@ class Motion:
         there = _sampled(self.flow, back, cv2.INTER_NEAREST)
         shown = cv2.inRange(there + back, (-_ROUND_TRIP,) * 2, (_ROUND_TRIP,) * 2)
         weight = _sampled(weight, back, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
-        moved = _sampled(image, resized(2 * back, image), cv2.INTER_LINEAR)
+        moved = _sampled(image, resized(2 * back, image), self._way_back)
         return moved, cv2.copyTo(weight, shown)
 
 

@@ -1,14 +1,15 @@
-"""Telling fine texture from noise by whether it is still there a few frames later.
+"""Correcting a frame's noise estimate by what is still there a few frames later.
 
-One picture may not show the difference. What is left between two aligned frames does: it holds all
-of their noise, and more wherever the alignment fails, so it is an upper limit.
+In one picture, fine texture can look like noise, and noise that a codec has blurred can look like
+texture. Texture persists. What is left between two aligned frames is their noise, and more wherever
+the alignment fails.
 """
 
 import math
 from dataclasses import replace
 from functools import cache
 from itertools import groupby, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.dct import dct_matrix
-from patchpca.noise.bands import band_shares, total_variance
+from patchpca.noise.bands import BANDS, RINGS, band_shares, total_variance
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.sampling import BLOCK
 from patchpca.stacks import samples
@@ -25,19 +26,34 @@ from patchpca.stacks.stack import Stack
 # Frames this far apart are compared, since a codec copies noise from one frame to the next.
 LAG = 4
 _SIDE, _CROPS_ALONG, _PAIRS = 96, 3, 3
-_COMPARED = 2 * BLOCK  # the side of a crop's middle, which leaves room for a shift
 _STEPS = 16  # to which a pixel of shift is divided
 # As multiples of the estimated variance: blocks with less detail than the first say nothing about
-# it, and it stands unless most others change by less than the second.
-_PLAIN, _SURELY_LESS = 0.5, 0.65
+# it, and it stands unless they change by less than the second or by more than the third.
+_PLAIN, _SURELY_LESS, _SURELY_MORE = 0.5, 0.65, 1.5
 _MARGIN = 1.1  # for the blocks' being chosen by how little they change
-_NOTHING = 1e-4  # a share of the estimated variance that is left by rounding alone
+# Motion is followed in a block if less than this share of its detail changes, and it has to be
+# followed in this share of the blocks.
+_FOLLOWED, _MOSTLY = 0.5, 0.5
+# Noise is measured in this share of those blocks, the plainest. As many of the busiest show what
+# share of their detail misalignment changes.
+_MEASURED = 0.35
+# A codec leaves noise about this share of its mean power in the finest ring. Motion has less there.
+_FINEST = 0.7
+_NOTHING = 1e-6  # a share of a variance that is left by rounding alone
+
+
+class _Blocks(NamedTuple):
+    """The energies of their cosine coefficients, (count, BLOCK² − 1), in luma."""
+
+    detail: Tensor
+    change: Tensor
+    is_copy: Tensor  # (count,)
 
 
 def crops_of(stack: Stack) -> Stack:
     """A few large squares of each frame, side by side in the same kind of array."""
     sizes = stack.pixels.shape[2:]
-    side = min(_SIDE, min(sizes) // _COMPARED * _COMPARED)
+    side = min(_SIDE, min(sizes) // (2 * BLOCK) * 2 * BLOCK)
     starts = []
     for size in sizes:
         count = min(max(size // _SIDE, 1), _CROPS_ALONG)
@@ -50,8 +66,8 @@ def crops_of(stack: Stack) -> Stack:
     return Stack(*(None if one is None else joined(one) for one in stack[:2]))
 
 
-def capped(noises: np.ndarray, crops: Stack) -> np.ndarray:
-    """The `noises` of the last frames of `crops`, less whatever persists."""
+def corrected(noises: np.ndarray, crops: Stack) -> np.ndarray:
+    """The `noises` of the last frames of `crops`, each run of which is checked once."""
     if len(crops.pixels) < 2 or not crops.pixels.shape[2]:
         return noises
     found, start = [], len(crops.pixels) - len(noises)
@@ -63,9 +79,8 @@ def capped(noises: np.ndarray, crops: Stack) -> np.ndarray:
         else:
             other = start - LAG if start >= LAG else min(start + LAG, len(crops.pixels) - 1)
             pairs = [(start, 0 if other == start else other)]
-        if 0 < noise.sigma < math.inf:
-            noise = _capped(noise, [_squares(crops, frames) for frames in np.transpose(pairs)])
-        found += [noise] * (stop - start)
+        squares = (_squares(crops, frames) for frames in np.transpose(pairs))
+        found += [_corrected(noise, *squares)] * (stop - start)
         start = stop
     return np.array(found)
 
@@ -80,42 +95,79 @@ def _squares(crops: Stack, frames: np.ndarray) -> Tensor:
     return grid.reshape(-1, blocks.shape[2], along * BLOCK, along * BLOCK)
 
 
-def _capped(noise: PlaneNoise, squares: list[Tensor]) -> PlaneNoise:
-    """Only luma is compared, since texture is seldom taken for colour noise."""
-    assert noise.spectrum is not None
-    channels = squares[0].shape[1]
+def _corrected(noise: PlaneNoise, first: Tensor, second: Tensor) -> PlaneNoise:
+    """Only luma is compared, since colour noise is seldom mistaken."""
+    unit = (first - first.nanmean((2, 3), keepdim=True)).abs().nanmean().item()
+    if not 0 < unit < math.inf:
+        return noise
+    spectrum = np.zeros((first.shape[1], BANDS))
+    if noise.spectrum is not None:
+        spectrum = noise.spectrum * (noise.sigma / unit) ** 2
+    blocks, luma = _compared(first, second, noise, unit), torch.from_numpy(spectrum[0]).float()
+    if (found := _lowered(luma, blocks)) is None and (found := _raised(luma, blocks)) is None:
+        return noise
+    spectrum[0] = found.numpy()
+    if (variance := total_variance(torch.from_numpy(spectrum)).item()) < _NOTHING:
+        return PlaneNoise(0.0)
+    return replace(noise, sigma=unit * math.sqrt(variance), spectrum=spectrum / variance)
+
+
+def _compared(first: Tensor, second: Tensor, noise: PlaneNoise, unit: float) -> _Blocks:
+    """In units in which the noise is the same at every brightness."""
+    channels = first.shape[1]
     gains = np.ones(channels) if noise.gains is None else noise.gains
-    to_luma = squares[0].new_tensor(1 / (gains * noise.sigma * math.sqrt(channels)))
+    to_luma = first.new_tensor(1 / (gains * unit * math.sqrt(channels)))
+    brightness = _middle_blocks(first.mean(1)).mean((1, 2))
+    level = torch.ones(len(brightness), 1)
+    if noise.curve is not None:
+        level[:, 0] = torch.from_numpy(np.interp(brightness, *noise.curve[:2]))
     first, second = (
         torch.tensordot(one - one.nanmean((2, 3), keepdim=True), to_luma, ([1], [0])).float()
-        for one in squares
+        for one in (first, second)
     )
-    shares = _band_shares()
-    expected = shares @ torch.from_numpy(noise.spectrum[0]).float()
-    level = torch.ones(len(first) * 4, 1)
-    if noise.curve is not None:
-        brightness = _middle_blocks(squares[0].mean(1)).mean((1, 2))
-        level[:, 0] = torch.from_numpy(np.interp(brightness, *noise.curve[:2]))
     aligned = _aligned(second, first)
     detail, other, change = (_energies(one) / level for one in (first, aligned, first - aligned))
     # Half of the difference is the first frame's noise, or more if that frame is the noisier one.
     change *= (detail.sum(1) / (detail + other).sum(1)).clamp_min(0.5)[:, None]
+    return _Blocks(
+        detail, change, (_middle_blocks(first - second).diff() ** 2 < _NOTHING).all((1, 2))
+    )
 
+
+def _lowered(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
+    """None unless most blocks change much less than this noise would make them."""
+    expected = _band_shares() @ spectrum
+    telling = blocks.detail.sum(1) > _PLAIN * expected.sum()
     # Where a frame is a mere copy of the other, a picture's own estimate is all that there is.
-    is_copy = (_middle_blocks(first - second).diff().abs() < math.sqrt(_NOTHING)).all((1, 2))
-    telling = detail.sum(1) > _PLAIN * expected.sum()
-    ratios = (change.sum(1) / expected.sum()).masked_fill(is_copy, math.inf).nan_to_num(math.inf)
+    ratios = (blocks.change.sum(1) / expected.sum()).masked_fill(blocks.is_copy, math.inf)
+    ratios = ratios.nan_to_num(math.inf)
     persists = telling & (ratios < _SURELY_LESS)
     if 2 * persists.sum() <= telling.sum():
-        return noise
-    steadiest = persists & (ratios <= ratios[telling].median())
-    kept = (_MARGIN * (change[steadiest].mean(0) @ shares) / (expected @ shares)).clamp_max(1)
-    spectrum = noise.spectrum.copy()
-    spectrum[0] *= kept.numpy()
-    before, after = (total_variance(torch.from_numpy(one)) for one in (noise.spectrum, spectrum))
-    if (left := (after / before).item()) < _NOTHING:
-        return PlaneNoise(0.0)
-    return replace(noise, sigma=noise.sigma * math.sqrt(left), spectrum=spectrum / left)
+        return None
+    change = blocks.change[persists & (ratios <= ratios[telling].median())].mean(0)
+    kept = _MARGIN * (change @ _band_shares()) / (expected @ _band_shares())
+    return spectrum * kept.clamp_max(1)
+
+
+def _raised(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
+    """None unless even the plainer blocks whose motion is followed change much more than that.
+
+    Water or smoke changes too, but is not followed.
+    """
+    detail, change = blocks.detail.mean(1), blocks.change.mean(1)
+    followed = change < _FOLLOWED * detail
+    if followed.sum() <= _MOSTLY * (detail > 0).sum():
+        return None
+    plainer = followed & (detail <= detail[followed].quantile(_MEASURED))
+    busier = followed & (detail >= detail[followed].quantile(1 - _MEASURED))
+    misaligned = (change / detail)[busier].median()
+    rings = _band_shares()[:, : len(RINGS)]
+    shape = (blocks.change / change[:, None])[plainer].nanmean(0) @ rings / rings.sum(0)
+    variance = (change - misaligned * detail)[plainer].median().minimum(change[busier].median())
+    variance *= (shape[-1] / _FINEST).clamp_max(1) ** 2
+    if not variance > _SURELY_MORE * (_band_shares() @ spectrum).mean():
+        return None
+    return spectrum.maximum(F.pad(variance * shape, (0, BANDS - len(RINGS))))
 
 
 def _aligned(moving: Tensor, fixed: Tensor) -> Tensor:
@@ -144,8 +196,8 @@ def _waves(shifts: Tensor, frequencies: Tensor) -> Tensor:
 
 
 def _middle_blocks(squares: Tensor) -> Tensor:
-    """(4 · count, BLOCK, BLOCK)."""
-    middle = F.pad(squares, ((_COMPARED - squares.shape[-1]) // 2,) * 4)
+    """Those of each square's middle half, which leaves room for a shift."""
+    middle = F.pad(squares, (-squares.shape[-1] // 4,) * 4)
     return middle.unfold(1, BLOCK, BLOCK).unfold(2, BLOCK, BLOCK).flatten(0, 2)
 
 

@@ -1,6 +1,8 @@
+import io
+
 import numpy as np
 import pytest
-from scipy.ndimage import fourier_shift
+from scipy.ndimage import fourier_shift, gaussian_filter
 from stack_cases import crop, gain, pan, rms, with_noise
 
 from patchpca import denoise, estimate_noise
@@ -57,6 +59,35 @@ def test_a_stream_and_chunks_find_the_same_texture():
     np.testing.assert_array_equal(list(denoise_frames(iter(noisy), **options)), wanted)
     lazy = denoise(da.from_array(noisy, (5, 50, 50)), time_axis=0, **options)
     np.testing.assert_allclose(lazy.compute(), wanted, atol=2e-3)
+
+
+def through_h264(clip, crf):
+    av = pytest.importorskip("av")
+    file, (_, height, width) = io.BytesIO(), clip.shape
+    with av.open(file, "w", "mp4") as output:
+        options = {"crf": str(crf), "threads": "1"}
+        stream = output.add_stream("libx264", 25, options, width=width, height=height)
+        for luma in clip.round().clip(0, 255).astype(np.uint8):
+            planes = np.vstack([luma, np.full_like(luma[::2], 128)])
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
+        output.mux(stream.encode())
+    with av.open(io.BytesIO(file.getvalue())) as video:
+        return np.stack([frame.to_ndarray()[:height] for frame in video.decode()])
+
+
+def test_noise_that_a_codec_has_blurred_is_found_by_its_changing():
+    clean = pan(12, 1, 192, "astronaut")[..., 1]
+    joint, alone = both_ways(coded := through_h264(with_noise(clean, 12), 28))
+    assert gain(joint, coded, clean) > 1 + gain(alone, coded, clean)
+    coded = through_h264(clean, 28)
+    assert gain(denoise(coded, time_axis=0), coded, clean) > -0.1
+
+
+def test_water_beside_still_ground_is_not_taken_for_noise():
+    clean = gaussian_filter(with_noise(np.zeros((10, 192, 192), np.float32), 1), (1.2, 2, 4))
+    clean = 128 + 25 * clean / clean.std()
+    clean[:, :96] = crop(side=192, name="gravel")[:96]
+    assert rms(denoise(clean, time_axis=0) - clean) < 2
 
 
 @pytest.mark.parametrize("copies", [2, 16])
