@@ -18,6 +18,7 @@ from patchpca.forking import survive_forks
 from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.noise.estimation import estimate_planes
+from patchpca.ops import checks
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,6 +32,7 @@ def _outside_graphs(function: Callable[_Arguments, _Result]) -> Callable[_Argume
 
     @wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        checks.refuse_export()
         chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
         return chosen(*args, **kwargs)
 

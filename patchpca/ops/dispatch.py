@@ -130,7 +130,6 @@ def for_pixels(name: str, x: Tensor, operator: str) -> ModuleType:
         return module.refuses_pixels(x)
 
     if not untraced(x):
-        checks.refuse_export()
         return torch_eager
     if x.dtype not in native.PIXEL_TYPES or name == "reference" or not (x.is_cpu or x.is_cuda):
         return torch_eager

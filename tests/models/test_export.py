@@ -254,6 +254,9 @@ def test_denoise_is_not_exported():
     ("call", "message"),
     [
         (lambda model, x: model(x, 0.1, autocovariance=x[:, None]), "takes white noise"),
+        (lambda model, x: patchpca.denoise(x), "cannot be traced"),
+        (lambda model, x: patchpca.denoise(x[0], 0.1, z_axis=0), "cannot be traced"),
+        (lambda model, x: x * patchpca.estimate_noise(x).sigma, "cannot be traced"),
         (lambda model, x: model(x, None), "real number or tensor"),
         (lambda model, x: model(x, x), r"sigma must be a number, 0-d, \(1,\)"),
         (lambda model, x: model(x[:, :2], 0.1), "3 channels and x has 2"),
