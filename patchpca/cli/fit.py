@@ -1,6 +1,7 @@
 """`patchpca fit`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
     from patchpca import PatchPCA
 
+_PATCH_SIDE = 15
 # With fewer patches than this for each number in a patch, the covariance is nearly singular.
 _PATCHES_PER_NUMBER = 2
 
@@ -27,7 +29,9 @@ def fit(
     patch_size: Annotated[
         int | None,
         typer.Option(
-            min=1, max=31, help="A patch's side. [default: 15; less for a VAE with over 5 channels]"
+            min=1,
+            max=31,
+            help="A patch's side. [default: 15; less for many channels or little data]",
         ),
     ] = None,
     size: Annotated[
@@ -87,25 +91,34 @@ def fit(
         name = str(Path(vae).resolve()) if Path(vae.partition("#")[0]).is_dir() else vae
         space = latent_space(load_vae(name).to(best_device()))
         stream = _pictures(paths, min(channels, space.picture_channels), None, 1)
-        model = space.fit(stream, pixels or 512, patch_size)
+        model = space.fit(stream, pixels or 512, patch_size, warn=_warn)
     else:
-        patch_size = patch_size or 15
-        model = _pixel_prior(_pictures(paths, channels, pixels, patch_size), patch_size)
+        model = _pixel_prior(partial(_pictures, paths, channels, pixels), patch_size)
     model.save(output)
     complain(f"wrote {output}")
 
 
-def _pixel_prior(pictures: Iterator["Tensor"], patch_size: int) -> "PatchPCA":
+def _warn(message: str) -> None:
+    complain(f"warning: {message}")
+
+
+def _pixel_prior(read: Callable[[int], Iterator["Tensor"]], patch_size: int | None) -> "PatchPCA":
     from patchpca import PatchPCA
     from patchpca.models.moments import PatchMoments
 
-    moments = PatchMoments(patch_size).update(pictures)
-    if moments.count < (needed := _PATCHES_PER_NUMBER * len(moments.mean)):
-        raise ValueError(
-            f"too few pictures for a prior: they hold {moments.count:,} patches, and it needs "
-            f"{needed:,}; give more or larger pictures, or a smaller --patch-size"
-        )
-    return PatchPCA.fit(moments, patch_size, value_range=(-1, 1))
+    # The default patch shrinks until there are enough. Only a little data is ever read again.
+    for side in [patch_size] if patch_size else range(_PATCH_SIDE, 0, -1):
+        moments = PatchMoments(side).update(read(side))
+        if moments.count >= (needed := _PATCHES_PER_NUMBER * len(moments.mean)):
+            break
+    else:
+        found = f"they hold {moments.count:,} patches, and {needed:,} would do"
+        if moments.count <= len(moments.mean):
+            raise ValueError(f"too few pictures for a prior: {found}; or lower --patch-size")
+        _warn(f"too few pictures for a steady prior: {found}")
+    if not patch_size and side < _PATCH_SIDE:
+        _warn(f"too few pictures for the usual patch size of {_PATCH_SIDE}, so it is {side}")
+    return PatchPCA.fit(moments, side, value_range=(-1, 1))
 
 
 def _pictures(

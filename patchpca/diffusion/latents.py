@@ -2,8 +2,9 @@
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 
 import torch
@@ -26,10 +27,11 @@ _LENGTH_RATIO = 1.25
 # A default patch holds at most this many numbers, C·p², which keeps a prior's file under 7 MB.
 _PATCH_NUMBERS = 1300
 _PATCH_SIDE = 15
-# Each latent is the corner of one patch, so this many patches for each number in a patch.
+# Each latent is the corner of one patch. A steady fit has this many for each number in a patch.
 _LATENTS_PER_NUMBER = 8
 # With fewer, one photo's colours and streaks show in every layout, however large the photos are.
-_LEAST_PICTURES = 8
+_STEADY_PICTURES = 8
+_warn_caller = partial(warnings.warn, stacklevel=2)
 
 
 class LatentSpace:
@@ -79,49 +81,45 @@ class LatentSpace:
         return latents
 
     def fit(
-        self, images: Tensor | Iterable[Tensor], size: Size = 512, patch_size: int | None = None
+        self,
+        images: Tensor | Iterable[Tensor],
+        size: Size = 512,
+        patch_size: int | None = None,
+        *,
+        warn: Callable[[str], object] = _warn_caller,
     ) -> PatchPCA:
         """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE.
 
-        By default the patch's side is 15 for 4 channels, 9 for 16 and 3 for 128. Too few pictures
-        are refused before any is encoded.
+        By default the patch's side is 15 for 4 channels, 9 for 16 and 3 for 128, or less if the
+        pictures hold too few latents for that. If they give only a rough prior, `warn` is told so
+        before any is encoded.
         """
-        channels, *sides = self.shape(size)
-        if patch_size is None:
-            patch_size = max(min(math.isqrt(_PATCH_NUMBERS // channels), _PATCH_SIDE, *sides), 1)
-        checks.whole_number("patch_size", patch_size, 1, min(LARGEST_PATCH, *sides))
-        needed = _pictures_needed(channels, patch_size, math.prod(sides))
+        channels, height, width = self.shape(size)
+        side = _default_side(channels, _PATCH_NUMBERS, height, width)
+        side = side if patch_size is None else patch_size
+        checks.whole_number("patch_size", side, 1, min(LARGEST_PATCH, height, width))
+        wanted = _LATENTS_PER_NUMBER * channels * side**2
+        steady = max(math.ceil(wanted / (height * width)), _STEADY_PICTURES)
+
         pictures = (self._fitted(image, size) for image in each_image(images))
-        first = list(islice(pictures, needed))
-        if len(first) < needed:
-            raise ValueError(self._too_few(len(first), size, patch_size))
+        first = list(islice(pictures, steady))
+        if (count := len(first)) < steady:
+            if patch_size is None:
+                side = min(side, _default_side(channels, count * height * width, height, width))
+            found = f"there {'is' if count == 1 else 'are'} {count}, and {steady} would do"
+            # With no more zero-padded patches than numbers in one, the covariance is singular.
+            if count * (height + side - 1) * (width + side - 1) <= channels * side**2:
+                other = "a larger size" + (" or a smaller patch" if side > 1 else "")
+                raise ValueError(f"too few pictures for a prior: {found}; or choose {other}")
+            warn(f"too few pictures for a steady prior, so its layouts will be rough: {found}")
         latents = (self._encode(picture)[0] for picture in chain(first, pictures))
-        moments = stationary_moments(latents, patch_size)
-        return PatchPCA.fit(moments, patch_size, metadata=self.identity)
+        return PatchPCA.fit(stationary_moments(latents, side), side, metadata=self.identity)
 
     def check(self, prior: PatchPCA) -> None:
         """Raise unless `prior` was fitted in this latent space."""
         if not is_latent(prior):
             raise ValueError("the prior describes pixels, not the latents of a VAE")
         _check_identity(prior, self.identity)
-
-    def _too_few(self, count: int, size: Size, patch_size: int) -> str:
-        channels, height, width = self.shape(size)
-        factor, needed = (
-            self.pixels_per_latent,
-            _pictures_needed(channels, patch_size, height * width),
-        )
-        message = (
-            f"too few pictures for a prior of this VAE: there are {count}, and at "
-            f"{width * factor}×{height * factor} it needs {needed}"
-        )
-        if count < _LEAST_PICTURES:
-            return message
-        per_place = _LATENTS_PER_NUMBER * channels / count
-        side = factor * math.ceil(patch_size * math.sqrt(per_place))
-        smaller = math.isqrt(count * height * width // (_LATENTS_PER_NUMBER * channels))
-        or_patch = f", or with a patch size of {smaller}" if smaller > 1 else ""
-        return f"{message}; {count} would do at a size of {side}{or_patch}"
 
     def _fitted(self, image: Tensor, size: Size) -> Tensor:
         images, channels = as_batch("picture", image), self.picture_channels
@@ -145,9 +143,9 @@ class LatentSpace:
         return without_overflow(latents, self.name).to(images)
 
 
-def _pictures_needed(channels: int, patch_size: int, latents_each: int) -> int:
-    wanted = _LATENTS_PER_NUMBER * channels * patch_size**2
-    return max(math.ceil(wanted / latents_each), _LEAST_PICTURES)
+def _default_side(channels: int, numbers: int, height: int, width: int) -> int:
+    """The side of the largest patch that fits the latents and holds at most so many numbers."""
+    return max(min(math.isqrt(numbers // channels), _PATCH_SIDE, height, width), 1)
 
 
 def without_stripes(pictures: Tensor, latents: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Pictures to and from the latents of a diffusers VAE, and priors fitted on those."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,9 +65,11 @@ def fit_latent_prior(
 ) -> PatchPCA:
     """The prior of `images` (from −1 to 1) as `encode` sees them. It records the VAE.
 
-    It needs 8 pictures or more. By default the patch is 15×15, or smaller for many channels.
+    With too few pictures it warns, and says how many would do. By default the patch is 15×15, or
+    smaller for many channels or very few latents.
     """
-    return latent_space(vae).fit(images, size, patch_size)
+    warn = partial(warnings.warn, stacklevel=3)
+    return latent_space(vae).fit(images, size, patch_size, warn=warn)
 
 
 def check_vae(prior: PatchPCA, vae: Any) -> None:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,13 +24,13 @@ def workspace(tmp_path, monkeypatch, rgb):
 
 @pytest.fixture
 def run(capsys):
-    def command(line, status=0):
+    def command(line, status=0, stream="out"):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit_info:
             main(line.split())
         printed = capsys.readouterr()
         assert exit_info.value.code == status, printed.err
-        return printed.err if status else printed.out
+        return printed.err if status else getattr(printed, stream)
 
     return command
 
@@ -103,6 +104,15 @@ def test_fit_matches_the_library(run):
     torch.testing.assert_close(fitted.covariance, PatchPCA.fit(pictures, 3).covariance)
 
 
+@pytest.mark.parametrize(
+    ("option", "side", "note"),
+    [("", 8, "so it is 8"), ("--patch-size 9", 9, "432 patches, and 486 would do")],
+)
+def test_fit_says_when_it_has_few_pixels(run, option, side, note):
+    assert note in run(f"fit photos --size 20 {option}", stream="err")
+    assert PatchPCA.load("prior.safetensors").patch_size == side
+
+
 def test_fit_adaptive(run):
     run("fit photos --adaptive --gray --quality fast --steps 2 -o models/mine.safetensors")
     assert AdaptivePatchPCA.load("models/mine.safetensors").channels == 1
@@ -111,11 +121,8 @@ def test_fit_adaptive(run):
 def test_a_latent_prior_finds_its_vae_and_refuses_another(run, make_vae, monkeypatch):
     make_vae().save_pretrained("model/vae")
     make_vae(1).save_pretrained("other")
-    fit = "fit photos --vae model#vae --size 32 --patch-size 3"
-    assert "there are 3, and at 32×32 it needs 8" in run(fit, 1)
-    for seed in range(3, 8):
-        files.write_picture(f"photos/{seed}.png", diffusion.noise(seed, (3, 32, 32))[0].sigmoid())
-    run(fit)
+    said = run("fit photos --vae model#vae --size 32 --patch-size 3", stream="err")
+    assert re.search(r"^warning: too few pictures .* there are 3, and 8 would do$", said, re.M)
     assert "encodes differently" in run("preview --prior prior.safetensors --vae other", 1)
     monkeypatch.chdir("photos")
     run("align 0.png --prior ../prior.safetensors --size 64x32 --sheet both.png")
@@ -151,7 +158,7 @@ def test_nothing_is_overwritten_unasked(run, line, name):
         ("align photos/0.png --sheet photos/0.png --overwrite", "both an input and an output"),
         ("align missing.png", "missing.png"),
         ("fit photos --size 8", "the fit needs 15"),
-        ("fit photos --size 20", "they hold 108 patches, and it needs 1,350"),
+        ("fit photos --size 20 --patch-size 15", "they hold 108 patches, and 1,350 would do"),
         ("preview --prior sdxl", "the shipped ones are rgb, gray, sd-vae"),
         ("fit photos --adaptive --patch-size 5", "takes no --vae or --patch-size"),
         ("fit photos --steps 5", "go with --adaptive"),

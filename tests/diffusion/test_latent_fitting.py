@@ -1,6 +1,7 @@
 """Fitting a latent prior from few pictures, in a latent space that needs no diffusers."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -59,28 +60,44 @@ def test_ten_pictures_are_enough_for_any_channels(channels, patch_size, monkeypa
     assert moments.covariance.numel() * 4 < 7e6
 
 
-def test_too_few_pictures_are_refused_before_any_is_encoded():
+def test_too_few_pictures_are_named_before_any_is_encoded():
     seen = []
-    with pytest.raises(ValueError, match=r"there are 5, and at 768×512 it needs 8$"):
-        linear_space(4, seen=seen).fit(iter(pictures(5)), (512, 768))
-    assert seen == [(1, 3, 64, 64)]  # the picture that identifies the VAE
+    linear_space(4, seen=seen).fit(iter(pictures(5)), 64, 3, warn=seen.append)
+    assert seen[0] == (1, 3, 64, 64)  # the picture that identifies the VAE
+    assert seen[1].endswith("there are 5, and 8 would do") and len(seen) == 7
 
 
-@pytest.mark.parametrize(("channels", "count", "size"), [(4, 8, 12), (6, 9, 14), (16, 11, 20)])
-def test_each_remedy_that_the_refusal_names_is_the_least_that_works(channels, count, size):
+@pytest.mark.parametrize(
+    ("channels", "size", "patch_size"), [(4, 32, 3), (6, 14, 5), (16, 8, None)]
+)
+def test_the_number_that_the_warning_names_is_the_least_that_gives_none(channels, size, patch_size):
     space = linear_space(channels)
-    with pytest.raises(ValueError, match="too few pictures") as refusal:
-        space.fit(pictures(count), size, 5)
-    advice = r"needs (\d+); \d+ would do at a size of (\d+), or with a patch size of (\d+)"
-    needed, larger, smaller = map(int, re.search(advice, str(refusal.value)).groups())
-    for enough, short in [
-        ((needed, size, 5), (needed - 1, size, 5)),
-        ((count, larger, 5), (count, larger - 2, 5)),
-        ((count, size, smaller), (count, size, smaller + 1)),
-    ]:
-        space.check(space.fit(pictures(enough[0]), *enough[1:]))
-        with pytest.raises(ValueError, match="too few pictures"):
-            space.fit(pictures(short[0]), *short[1:])
+    with pytest.warns(UserWarning, match="too few pictures") as caught:
+        space.fit(pictures(3), size, patch_size)
+    assert caught[0].filename == __file__
+    enough = int(re.search(r"(\d+) would do", str(caught[0].message))[1])
+    with pytest.warns(UserWarning, match="too few pictures"):
+        space.fit(pictures(enough - 1), size, patch_size)
+    with warnings.catch_warnings(action="error"):
+        space.fit(pictures(enough), size, patch_size)
+
+
+@pytest.mark.filterwarnings("ignore:too few pictures")
+@pytest.mark.parametrize(("count", "size", "side"), [(1, 32, 8), (2, 16, 5), (1, 8, 2), (2, 4, 1)])
+def test_the_default_patch_shrinks_until_the_prior_is_not_singular(count, size, side):
+    prior = linear_space(4).fit(pictures(count), size)
+    assert prior.patch_size == side
+    assert prior.eigenvalues[-1] > 1e-6 * prior.eigenvalues[0]
+
+
+@pytest.mark.filterwarnings("ignore:too few pictures")
+def test_only_a_prior_that_must_be_singular_is_refused():
+    space = linear_space(4)
+    assert space.fit(pictures(1), 16, 6).eigenvalues[-1] > 0
+    with pytest.raises(ValueError, match=r"there is 1, .* a larger size or a smaller patch$"):
+        space.fit(pictures(1), 16, 7)
+    with pytest.raises(ValueError, match=r"there is 1, and 32 would do; or choose a larger size$"):
+        space.fit(pictures(1), 4)
 
 
 def test_every_picture_of_a_stream_counts():

@@ -48,6 +48,20 @@ def test_other_autoencoders_and_grey_pictures(diffusers, kind, shape):
     assert diffusion.decode(latents, vae).shape == (1, 3, 16, 24)
 
 
+def test_one_small_picture_gives_a_warning_and_a_prior_that_steers(pictures, make_vae, correlation):
+    vae, noise = make_vae(), diffusion.noise(range(4), (4, 16, 16))
+    with pytest.warns(UserWarning, match="too few pictures.*there is 1") as caught:
+        rough = diffusion.fit_latent_prior(pictures[0], vae, 32)
+    assert caught[0].filename == __file__
+    judge, reference = (
+        diffusion.fit_latent_prior(pictures, vae, 32, 5),
+        diffusion.encode(pictures[1], vae, 32),
+    )
+    edited = diffusion.align(noise, reference, rough, 0.9)
+    before, after = (correlation(diffusion.preview(z, judge), reference) for z in (noise, edited))
+    assert after.mean() > max(before.mean(), 0) + 0.5
+
+
 def test_the_prior_is_that_of_the_encoded_pictures(latent_prior, pictures, make_vae):
     latents = diffusion.encode(pictures, make_vae(), 32)
     expected = PatchPCA.fit(stationary_moments(latents, 3), 3)
