@@ -1,6 +1,5 @@
 """The nodes that steer, show and choose the layout in a sampler's noise."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca import diffusion
-from patchpca.comfyui.node import LARGEST_SEED, Inputs, Node, field, number, tracked
+from patchpca.comfyui.node import LARGEST_SEED, Inputs, Node, field, number, tracked, warn
 from patchpca.comfyui.priors import PRIOR, BoundPrior
 from patchpca.comfyui.spaces import Latent, as_pictures
 from patchpca.diffusion.inputs import cover
@@ -168,5 +167,5 @@ def _weights(mask: Tensor | None) -> Tensor | None:
     if mask is None or (mask.shape[-2:] == _ABSENT_MASK and not mask.any()):
         return None
     if not mask.any():
-        logging.warning("patchpca: the mask is black all over, so Align Noise steers nothing")
+        warn("the mask is black all over, so Align Noise steers nothing")
     return mask.reshape(-1, 1, *mask.shape[-2:]).to("cpu", torch.float32).clamp(0, 1)

@@ -1,6 +1,8 @@
-"""What all the nodes share: the way that they describe their inputs, and the progress bar."""
+"""What all the nodes share: the way that they describe their inputs, progress and warnings."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
@@ -8,7 +10,7 @@ Item = TypeVar("Item")
 
 # An input is its type, or a list of choices, and its options.
 Input = tuple[str | list[str], dict[str, Any]]
-Inputs = dict[str, dict[str, Input]]
+Inputs = dict[str, dict[str, Input | str]]
 
 LARGEST_SEED = 2**64 - 1
 _PROGRESS_STEPS = 200  # each one is a message to the browser
@@ -30,6 +32,16 @@ def number(
     """A widget for whole numbers if `default` is an int."""
     kind = "INT" if isinstance(default, int) else "FLOAT"
     return field(kind, tooltip, default=default, min=low, max=high, step=step, **options)
+
+
+def warn(message: str, node_id: str | None = None) -> None:
+    """Log a message, and show it on the node if its id is given."""
+    logging.warning("patchpca: %s", message)
+    if node_id is not None:
+        from server import PromptServer
+
+        with suppress(AttributeError):  # an older ComfyUI, or one that a script runs with no server
+            PromptServer.instance.send_progress_text(message, node_id)
 
 
 def progress(total: int) -> Callable[[], None]:

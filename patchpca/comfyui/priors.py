@@ -1,13 +1,16 @@
 """The nodes that load, fit and save priors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from patchpca.comfyui.node import Inputs, Node, field, number, progress
-from patchpca.comfyui.spaces import ModelSpace, as_pictures
+from patchpca.comfyui.node import Inputs, Node, field, number, progress, warn
+from patchpca.comfyui.scaling import Scaling, rescaled
+from patchpca.comfyui.spaces import VAESpace, as_pictures
 from patchpca.diffusion.latents import LatentSpace, is_latent
 from patchpca.models.fixed import PatchPCA
 
@@ -16,16 +19,23 @@ PRIOR = "PATCHPCA_PRIOR"
 _FOLDER, _SUFFIX = "patchpca", ".safetensors"
 # The shipped prior of each of ComfyUI's latent formats that has one.
 _SHIPPED = {"SD15": "sd-vae", "SDXL": "sdxl-vae"}
-_MODEL = field("MODEL", "The model that you will sample with. It says how latents are scaled.")
-_VAE = field("VAE", "That model's VAE.")
+# Tried for a prior that records no scaling. SDXL comes first because in bfloat16 its VAE is a
+# little weaker, and so nearly passes under SD 1.5's larger scale.
+_USUAL_FORMATS = ("SDXL", "SD15", "SD3", "Flux")
+_VAE = field("VAE", "The VAE of the model that you will sample with.")
+_MODEL = field("MODEL", "Optional. It is checked against the VAE, and says how latents are scaled.")
 
 
 @dataclass(frozen=True)
 class BoundPrior:
-    """A prior with the model and VAE that it suits, so that later nodes cannot get others."""
+    """A prior with the VAE that it suits, so that later nodes cannot get another."""
 
     prior: PatchPCA
-    space: ModelSpace
+    space: VAESpace
+
+    def moved_to(self, space: VAESpace) -> "BoundPrior":
+        prior = rescaled(self.prior, self.space.scaling, space.scaling, space.identity)
+        return BoundPrior(prior, space)
 
 
 class LoadPrior(Node):
@@ -36,16 +46,16 @@ class LoadPrior(Node):
     )
     RETURN_TYPES = (PRIOR,)
     RETURN_NAMES = ("prior",)
-    OUTPUT_TOOLTIPS = ("The prior, checked against the model and the VAE.",)
+    OUTPUT_TOOLTIPS = ("The prior, checked against the VAE.",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         name = field(
             ["auto", *_sources()],
-            '"auto" takes the first in this list that suits the model and the VAE. Files are '
+            '"auto" takes the first in this list that suits the VAE. Files are '
             "listed from models/patchpca and output/patchpca.",
         )
-        return {"required": {"model": _MODEL, "vae": _VAE, "prior_name": name}}
+        return {"required": {"vae": _VAE, "prior_name": name}, "optional": {"model": _MODEL}}
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> str:
@@ -53,26 +63,24 @@ class LoadPrior(Node):
         files = [source for source in _sources().values() if isinstance(source, Path)]
         return str([(str(file), file.stat().st_mtime_ns) for file in files])
 
-    def run(self, model: Any, vae: Any, prior_name: str) -> tuple[BoundPrior]:
-        space, sources = _checked_space(model, vae), _sources()
+    def run(self, vae: Any, prior_name: str, model: Any = None) -> tuple[BoundPrior]:
+        space, sources = _model_space(model, vae), _sources()
+        given = f"this {space.scaling.family} model with this VAE" if space else "this VAE"
         if prior_name == "auto":
             for source in sources.values():
-                if space.suits(prior := PatchPCA.load(source)):
-                    return (BoundPrior(prior, space),)
-            raise ValueError(
-                f"no prior suits this {space.family} model with this VAE: if the VAE is the "
-                "model's own, make one with the node Fit Prior"
-            )
+                if bound := _bound(PatchPCA.load(source), vae, space):
+                    return (bound,)
+            raise ValueError(f"no prior suits {given}: make one with the node Fit Prior")
         if prior_name not in sources:
             raise FileNotFoundError(f"there is no prior named {prior_name!r} in models/{_FOLDER}")
         prior = PatchPCA.load(sources[prior_name])
-        if not space.suits(prior):
-            made_for = f"the VAE {prior.metadata['vae']!r}" if is_latent(prior) else "pixels"
-            raise ValueError(
-                f"the prior {prior_name!r} was fitted for {made_for}, and this {space.family} "
-                'model with this VAE has other latents: choose "auto", or use the node Fit Prior'
-            )
-        return (BoundPrior(prior, space),)
+        if bound := _bound(prior, vae, space):
+            return (bound,)
+        made_for = f"the VAE {prior.metadata['vae']!r}" if is_latent(prior) else "pixels"
+        raise ValueError(
+            f"the prior {prior_name!r} was fitted for {made_for}, and {given} has other latents: "
+            'choose "auto", or use the node Fit Prior'
+        )
 
 
 class FitPrior(Node):
@@ -85,20 +93,30 @@ class FitPrior(Node):
     INPUT_IS_LIST = True
     RETURN_TYPES = (PRIOR,)
     RETURN_NAMES = ("prior",)
-    OUTPUT_TOOLTIPS = ("The prior of this model and VAE.",)
+    OUTPUT_TOOLTIPS = ("The prior of this VAE's latents.",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         images = field("IMAGE", "Ten or more varied photos, as a batch or a list, of any sizes.")
         size = number(512, 64, 4096, 64, "The side in pixels that each photo is resized to.")
-        return {"required": {"model": _MODEL, "vae": _VAE, "images": images, "size": size}}
+        return {
+            "required": {"vae": _VAE, "images": images, "size": size},
+            "optional": {"model": _MODEL},
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
 
     def run(
-        self, model: list[Any], vae: list[Any], images: list[Tensor], size: list[int]
+        self,
+        vae: Sequence[Any],
+        images: Sequence[Tensor],
+        size: Sequence[int],
+        model: Sequence[Any] = (None,),
+        node_id: Sequence[str | None] = (None,),
     ) -> tuple[BoundPrior]:
         if not len(model) == len(vae) == len(size) == 1:
             raise ValueError("a prior is fitted for one model, one VAE and one size, not a list")
-        space = _checked_space(model[0], vae[0])
+        known = _model_space(model[0], vae[0])
+        space = known or VAESpace(vae[0], Scaling.none(vae[0].latent_channels))
         photos = [photo for batch in images for photo in batch.split(1)]
         advance = progress(len(photos) + 1)  # and the picture by which the VAE is recognised
 
@@ -107,8 +125,15 @@ class FitPrior(Node):
             advance()
             return latents
 
-        prior = LatentSpace(space.name, encoder).fit(map(as_pictures, photos), size[0])
-        return (BoundPrior(prior, space),)
+        prior = LatentSpace(space.name, encoder).fit(
+            map(as_pictures, photos), size[0], warn=partial(warn, node_id=node_id[0])
+        )
+        prior.metadata |= space.scaling.record
+        if known:
+            return (BoundPrior(prior, space),)
+        # Wan and Qwen-Image scale each channel by itself, and SD and FLUX all channels alike.
+        scaling = Scaling.estimated(prior, each_channel=vae[0].latent_dim == 3)
+        return (BoundPrior(prior, space).moved_to(VAESpace(vae[0], scaling)),)
 
 
 class SavePrior(Node):
@@ -135,19 +160,50 @@ class SavePrior(Node):
         return ()
 
 
-def _checked_space(model: Any, vae: Any) -> ModelSpace:
-    """The VAEs of SD 1.5 and SDXL have the same shapes, so ComfyUI lets a user mix them up."""
+def _model_space(model: Any, vae: Any) -> VAESpace | None:
+    """Check the VAE, and return the latents that the model sees of it, if there is a model."""
+    if vae is None:
+        raise ValueError("the checkpoint holds no VAE: connect one from Load VAE")
+    if vae.latent_dim not in (2, 3):
+        raise ValueError("the VAE is not for pictures")
+    if model is None:
+        return None
+    latent_format = model.get_model_object("latent_format")
+    family = type(latent_format).__name__
+    if latent_format.latent_dimensions not in (2, 3):
+        raise ValueError(f"the model makes {family} latents, which are not pictures")
+    if vae.latent_channels != latent_format.latent_channels:
+        raise ValueError(
+            f"the VAE is not this model's: it makes {vae.latent_channels} channels, and the "
+            f"model's {family} latents have {latent_format.latent_channels}"
+        )
+    # The VAEs of SD 1.5 and SDXL have the same shapes, so ComfyUI lets a user mix them up.
+    for other in _SHIPPED.keys() - {family} if family in _SHIPPED else ():
+        if VAESpace(vae, _scaling_of(other)).suits(PatchPCA.load(_SHIPPED[other])):
+            raise ValueError(
+                f"the VAE is not this model's: it is for {other}, and the model is {family}"
+            )
+    return VAESpace(vae, Scaling.of_format(latent_format))
+
+
+def _bound(prior: PatchPCA, vae: Any, model_space: VAESpace | None) -> BoundPrior | None:
+    """The prior with its space, or None if it was fitted for other latents."""
+    recorded = Scaling.recorded_in(prior)
+    is_estimate = recorded is not None and recorded.family is None
+    if model_space and not is_estimate:
+        return BoundPrior(prior, model_space) if model_space.suits(prior) else None
+    usual = [*map(_scaling_of, _USUAL_FORMATS), Scaling.none(prior.channels)]
+    for scaling in [recorded] if recorded else usual:
+        if (space := VAESpace(vae, scaling)).suits(prior):
+            bound = BoundPrior(prior, space)
+            return bound.moved_to(model_space) if model_space else bound
+    return None
+
+
+def _scaling_of(family: str) -> Scaling:
     from comfy import latent_formats
 
-    space = ModelSpace(model, vae)
-    others = _SHIPPED.keys() - {space.family} if space.family in _SHIPPED else ()
-    for other in others:
-        as_other = ModelSpace(model, vae, getattr(latent_formats, other)())
-        if as_other.suits(PatchPCA.load(_SHIPPED[other])):
-            raise ValueError(
-                f"the VAE is not this model's: it is for {other}, and the model is {space.family}"
-            )
-    return space
+    return Scaling.of_format(getattr(latent_formats, family)())
 
 
 def _sources() -> dict[str, str | Path]:

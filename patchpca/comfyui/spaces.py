@@ -1,44 +1,31 @@
-"""ComfyUI's IMAGEs and LATENTs to and from the latents that a diffusion model sees.
-
-ComfyUI's VAE, and so every LATENT, holds latents before they are shifted and scaled. The model's
-latent format does that. Noise is never scaled.
-"""
+"""ComfyUI's IMAGEs and LATENTs to and from the latents that a diffusion model sees."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from patchpca.comfyui.scaling import Scaling
 from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.latents import LatentSpace, without_stripes
 from patchpca.models.fixed import PatchPCA
 
 Latent = dict[str, Any]
 
-# Newer versions of ComfyUI note in an empty latent what its size was worked out for.
-_SIZE_NOTES = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 
+class VAESpace(LatentSpace):
+    """The latents of a ComfyUI VAE, scaled as a model sees them."""
 
-class ModelSpace(LatentSpace):
-    """The latent space of a ComfyUI MODEL and its VAE, by default in the model's own format."""
+    def __init__(self, vae: Any, scaling: Scaling) -> None:
+        self._vae, self.scaling = vae, scaling
+        super().__init__(f"{scaling.family or 'a VAE'} in ComfyUI", self.encode_one)
 
-    def __init__(self, model: Any, vae: Any, latent_format: Any = None) -> None:
-        if vae is None:
-            raise ValueError("the checkpoint holds no VAE: connect one from Load VAE")
-        self._model, self._vae = model, vae
-        self._format = latent_format or model.get_model_object("latent_format")
-        self.family = type(self._format).__name__
-        if self._format.latent_dimensions not in (2, 3):
-            raise ValueError(f"the model makes {self.family} latents, which are not pictures")
-        if vae.latent_channels != self._format.latent_channels:
-            raise ValueError(
-                f"the VAE is not this model's: it makes {vae.latent_channels} channels, and the "
-                f"model's {self.family} latents have {self._format.latent_channels}"
-            )
-        super().__init__(f"{self.family} in ComfyUI", self.encode_one)
+    @property
+    def identity(self) -> dict[str, str]:
+        return super().identity | self.scaling.record
 
     def suits(self, prior: PatchPCA) -> bool:
-        if prior.channels != self.channels:
+        if not prior.channels == self._vae.latent_channels == len(self.scaling.scale):
             return False
         try:
             self.check(prior)
@@ -60,18 +47,21 @@ class ModelSpace(LatentSpace):
             raise ValueError(f"the {name} holds no pictures: its shape is {tuple(samples.shape)}")
         if planes.shape[1] != self.channels:
             raise ValueError(
-                f"the {name} has {planes.shape[1]} channels and the prior's {self.family} latents "
-                f"have {self.channels}: use the same model and VAE for both"
+                f"the {name} has {planes.shape[1]} channels and the prior's latents have "
+                f"{self.channels}: use the same model and VAE for both"
             )
         return planes.float().cpu()
 
     def as_sampled(self, latent: Latent) -> Latent:
-        """`latent` as a sampler takes it, which fits an empty one to the model."""
-        from comfy.sample import fix_empty_latent_channels
-
-        notes = {key: latent[key] for key in _SIZE_NOTES if key in latent}
-        samples = fix_empty_latent_channels(self._model, latent["samples"], **notes)
-        return latent | {"samples": samples}
+        """`latent` as a sampler takes it, which fits an empty one to the model's latents."""
+        samples = latent["samples"]
+        if not samples.is_nested and samples.ndim > 3 and not samples.any():
+            # Newer versions of ComfyUI note how many pixels an empty latent's size assumed.
+            pixels = latent.get("downscale_ratio_spacial") or self.pixels_per_latent
+            size = (round(side * pixels / self.pixels_per_latent) for side in samples.shape[-2:])
+            samples = samples.new_zeros(len(samples), self.channels, *samples.shape[2:-2], *size)
+        planes = self.planes(samples, "latent")
+        return latent | {"samples": self._with_frames(planes).to(samples.dtype)}
 
     def reference(self, source: Latent | Tensor, size: torch.Size) -> Tensor:
         """A LATENT or an IMAGE as the model's latents, cropped and resized to `size` (h, w)."""
@@ -84,7 +74,7 @@ class ModelSpace(LatentSpace):
 
     def decode(self, latents: Tensor) -> Tensor:
         """The model's latents (N, C, h, w) as an RGB IMAGE."""
-        raw = self._format.process_out(self._with_frames(latents))
+        raw = self._with_frames((latents - self.scaling.offset) / self.scaling.scale)
         # One at a time, and a video VAE gives (1, frames, H, W, C).
         images = [self._vae.decode(one) for one in raw.split(1)]
         return torch.cat([image.flatten(0, -4)[:1, :, :, :3] for image in images]).float()
@@ -100,10 +90,10 @@ class ModelSpace(LatentSpace):
 
     def _scaled(self, samples: Tensor) -> Tensor:
         planes = (samples[:, :, 0] if samples.ndim == 5 else samples).float().cpu()
-        return self._format.process_in(self._with_frames(planes)).reshape(planes.shape)
+        return planes * self.scaling.scale + self.scaling.offset
 
     def _with_frames(self, planes: Tensor) -> Tensor:
-        return planes[:, :, None] if self._format.latent_dimensions == 3 else planes
+        return planes[:, :, None] if self._vae.latent_dim == 3 else planes
 
 
 def as_pictures(image: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from comfy import latent_formats, sample
 from patchpca import PatchPCA
 from patchpca.comfyui import NODE_CLASS_MAPPINGS
 from patchpca.comfyui.priors import BoundPrior
-from patchpca.comfyui.spaces import ModelSpace, as_pictures
+from patchpca.comfyui.scaling import Scaling
+from patchpca.comfyui.spaces import VAESpace, as_pictures
 
 
 def declared_inputs(node):
@@ -28,6 +29,7 @@ def run(name, **inputs):
     for key, (kind, options) in declared.items():
         if "default" in options or isinstance(kind, list):
             inputs.setdefault(key, options.get("default", kind[0]))
+    inputs |= dict.fromkeys(node.INPUT_TYPES().get("hidden", ()), "7")  # the node's id
     if getattr(node, "INPUT_IS_LIST", False):
         inputs = {key: one if isinstance(one, list) else [one] for key, one in inputs.items()}
     outputs = getattr(node(), node.FUNCTION)(**inputs)
@@ -50,6 +52,7 @@ class VAE:
     def __init__(self, family, seed=0):
         self.format = getattr(latent_formats, family)()
         self.latent_channels = self.format.latent_channels
+        self.latent_dim = self.format.latent_dimensions
         generator = torch.Generator().manual_seed(seed)
         # Colour shows in all channels, and what lies within a latent's pixels in some.
         self.mix = torch.randn(self.latent_channels, 3, 1, generator=generator).expand(-1, -1, 16)
@@ -110,10 +113,15 @@ def scenes(count, side):
     return list((0.5 + 0.2 * total).clamp(0, 1).movedim(1, -1).split(1))
 
 
+def space_of(family):
+    vae = VAE(family)
+    return VAESpace(vae, Scaling.of_format(vae.format))
+
+
 @cache
 def fitted(family):
     """What Fit Prior gives, but with small patches, which are far quicker."""
-    space = ModelSpace(Model(family), VAE(family))
+    space = space_of(family)
     return BoundPrior(space.fit(map(as_pictures, scenes(64, 128)), 128, 5), space)
 
 

@@ -5,7 +5,6 @@ import torch
 from comfy import model_management, utils
 from comfy_cases import (
     VAE,
-    Model,
     as_sampled,
     correlation,
     empty_latent,
@@ -14,11 +13,11 @@ from comfy_cases import (
     random_noise,
     run,
     scenes,
+    space_of,
 )
 
 from patchpca import diffusion
 from patchpca.comfyui.priors import BoundPrior
-from patchpca.comfyui.spaces import ModelSpace
 from patchpca.diffusion.latents import without_stripes
 
 REFERENCE = scenes(1, 192)[0]
@@ -110,7 +109,7 @@ def test_a_black_mask_steers_nothing_and_says_so(caplog):
 @pytest.mark.parametrize(
     "samples, message",
     [
-        (torch.ones(1, 16, 8, 8), "has 16 channels and the prior's SD15 latents have 4"),
+        (torch.ones(1, 16, 8, 8), "has 16 channels and the prior's latents have 4"),
         (torch.ones(1, 4, 3, 8, 8), "is a video of 3 latent frames"),
         (torch.ones(1, 4, 100), "holds no pictures"),
         (SimpleNamespace(is_nested=True), "is nested"),
@@ -149,7 +148,7 @@ def test_a_preview_can_show_an_aligned_noise():
 
 
 def test_an_empty_latent_takes_the_scale_of_flux_2():
-    space = ModelSpace(Model("Flux2"), VAE("Flux2"))
+    space = space_of("Flux2")
     prior = BoundPrior(space.fit(torch.rand(64, 3, 256, 256), 256, 1), space)
     image = run("PreviewSeed", prior=prior, latent=empty_latent(96, 64))
     assert image.shape == (1, 64, 96, 3)
@@ -157,10 +156,13 @@ def test_an_empty_latent_takes_the_scale_of_flux_2():
     assert noise.generate_noise(as_sampled(empty_latent(96, 64), "Flux2")).shape == (1, 128, 4, 6)
 
 
-def test_older_versions_of_comfyui_note_no_scale(monkeypatch):
-    monkeypatch.setattr("comfy.sample.fix_empty_latent_channels", lambda model, latent: latent)
-    image = run("PreviewSeed", prior=fitted("SD15"), latent={"samples": torch.zeros(1, 4, 8, 12)})
-    assert image.shape == (1, 64, 96, 3)
+@pytest.mark.parametrize("family", ["SD15", "Flux", "Flux2", "Wan21"])
+@pytest.mark.parametrize("shape", [(2, 4, 9, 12), (1, 16, 5, 7), (1, 128, 6, 4)])
+@pytest.mark.parametrize("pixels", [None, 8, 16])
+def test_an_empty_latent_is_fitted_as_a_sampler_fits_it(family, shape, pixels):
+    latent = {"samples": torch.zeros(shape).half()}
+    latent |= {"downscale_ratio_spacial": pixels} if pixels else {}  # older versions note nothing
+    torch.testing.assert_close(space_of(family).as_sampled(latent), as_sampled(latent, family))
 
 
 @pytest.mark.parametrize("family", ["SD15", "Wan21"])

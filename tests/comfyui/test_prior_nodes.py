@@ -1,8 +1,9 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
-from comfy_cases import VAE, Model, ShippedVAE, fitted, run, scenes
+from comfy_cases import VAE, Model, ShippedVAE, empty_latent, fitted, run, scenes
 
 from patchpca import PatchPCA, diffusion
 from patchpca.comfyui.priors import LoadPrior
@@ -15,10 +16,15 @@ def choices():
 
 
 @pytest.mark.parametrize("family, name", [("SD15", "sd-vae"), ("SDXL", "sdxl-vae")])
-def test_stable_diffusion_needs_no_fit(family, name):
+@pytest.mark.parametrize("with_model", [True, False])
+def test_stable_diffusion_needs_no_fit(family, name, with_model):
+    vae, model = ShippedVAE(family), {"model": Model(family)} if with_model else {}
+    if family == "SDXL":
+        vae.answer *= 0.88  # in bfloat16 it is at about 0.92 of its length
     for choice in ("auto", name):
-        bound = run("LoadPrior", model=Model(family), vae=ShippedVAE(family), prior_name=choice)
+        bound = run("LoadPrior", vae=vae, prior_name=choice, **model)
         assert torch.equal(bound.prior.mean, PatchPCA.load(name).mean)
+        assert bound.space.scaling.family == family
 
 
 @pytest.mark.parametrize("family, name", [("SD15", "sd-vae"), ("SDXL", "sdxl-vae")])
@@ -31,7 +37,8 @@ def test_the_real_vaes_are_recognised_by_their_unscaled_latents(family, name):
         pytest.skip(f"cannot download the VAE: {str(error).splitlines()[0]}")
     vae = VAE(family)
     vae.encode = lambda pixels: real.encode(pixels.movedim(-1, 1) * 2 - 1).latent_dist.mode()
-    assert run("LoadPrior", model=Model(family), vae=vae).prior.metadata == prior.metadata
+    for model in ({"model": Model(family)}, {}):
+        assert run("LoadPrior", vae=vae, **model).prior.metadata == prior.metadata
 
 
 @pytest.mark.parametrize("family", ["SDXL", "Flux"])
@@ -61,6 +68,10 @@ def test_a_vae_of_another_model_is_refused(node, model, vae, message):
 def test_an_unknown_vae_leads_to_fit_prior():
     with pytest.raises(ValueError, match=r"no prior suits this Flux model.*Fit Prior"):
         run("LoadPrior", model=Model("Flux"), vae=VAE("Flux"))
+    with pytest.raises(ValueError, match=r"no prior suits this VAE.*Fit Prior"):
+        run("LoadPrior", vae=VAE("SD15"))
+    with pytest.raises(ValueError, match="the VAE is not for pictures"):
+        run("LoadPrior", vae=VAE("StableAudio1"))
 
 
 def test_a_fit_describes_batches_and_lists_of_photos_as_the_model_sees_them(monkeypatch):
@@ -79,9 +90,63 @@ def test_a_fit_describes_batches_and_lists_of_photos_as_the_model_sees_them(monk
     torch.testing.assert_close(prior.eigenvalues[:8], expected.eigenvalues[:8], atol=0, rtol=0.01)
 
 
-def test_a_fit_on_one_picture_is_refused():
-    with pytest.raises(ValueError, match="pictures"):
-        run("FitPrior", model=Model("SD15"), vae=VAE("SD15"), images=scenes(1, 256), size=256)
+@pytest.mark.parametrize("has_server", [True, False])
+def test_a_fit_on_one_picture_says_how_many_would_do(has_server, caplog, monkeypatch):
+    shown = {}
+    if has_server:
+        server = SimpleNamespace(send_progress_text=lambda text, node: shown.update({node: text}))
+        monkeypatch.setattr("server.PromptServer.instance", server, raising=False)
+    bound = run("FitPrior", vae=VAE("SD15"), images=scenes(1, 128), size=128)
+    assert "there is 1, and 29 would do" in caplog.text
+    assert ("29 would do" in shown.get("7", "")) == has_server
+    assert run("PreviewSeed", prior=bound, latent=empty_latent(64, 64)).std() > 0.01
+
+
+def small_fit(family, **inputs):
+    """Three pictures keep the patches small."""
+    return run("FitPrior", vae=VAE(family), images=scenes(3, 128), size=128, **inputs)
+
+
+@pytest.mark.parametrize("family, axes", [("Flux", (0, 1, 2, 3)), ("Wan21", (0, 2, 3))])
+def test_a_fit_without_a_model_scales_the_latents_to_unit_variance(family, axes):
+    space = small_fit(family).space
+    latents = space.reference(torch.cat(scenes(3, 128)), (16, 16))
+    variance, mean = torch.var_mean(latents, axes, correction=0)
+    assert (variance - 1).abs().max() < 1e-3 and mean.abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["Flux", "Wan21"])
+@pytest.mark.parametrize("fitted_with_model", [True, False])
+def test_a_saved_prior_loads_with_or_without_a_model(family, fitted_with_model):
+    vae, model, latent = VAE(family), Model(family), empty_latent(64, 96)
+    exact = small_fit(family, model=model)
+    saved = exact if fitted_with_model else small_fit(family)
+    run("SavePrior", prior=saved)
+    for inputs, expected in [({"model": model}, exact), ({}, saved)]:
+        found = run("LoadPrior", vae=vae, **inputs)
+        previews = (run("PreviewSeed", prior=bound, latent=latent) for bound in (found, expected))
+        torch.testing.assert_close(*previews, atol=2e-3, rtol=0)
+        with pytest.raises(ValueError, match="no prior suits"):
+            run("LoadPrior", vae=VAE(family, seed=1), **inputs)
+
+
+def test_a_prior_fitted_with_a_model_is_refused_for_another():
+    run("SavePrior", prior=small_fit("SD3", model=Model("SD3")))
+    with pytest.raises(ValueError, match="no prior suits this Flux model"):
+        run("LoadPrior", vae=VAE("SD3"), model=Model("Flux"))
+
+
+@pytest.mark.parametrize("family", ["SD15", "SDXL", "SD3", "Flux", "Flux2"])
+def test_a_prior_of_the_command_needs_no_model(comfyui, family):
+    vae, path = VAE(family), comfyui / "models/patchpca/other.safetensors"
+    space = diffusion.LatentSpace(
+        "x", lambda x: vae.format.process_in(vae.encode(x.movedim(1, -1) / 2 + 0.5))
+    )
+    path.parent.mkdir(parents=True)
+    pictures = torch.cat(scenes(16, 128)).movedim(-1, 1) * 2 - 1
+    space.fit(pictures, 128, 1).save(path)
+    found = run("LoadPrior", vae=vae).space
+    torch.testing.assert_close(found.encode(pictures[0], 64), space.encode(pictures[0], 64))
 
 
 def test_a_saved_prior_is_listed_found_and_never_replaced(comfyui):

@@ -20,6 +20,10 @@ class SDXL(Format):
     scale = 0.13025
 
 
+class SD3(Format):
+    latent_channels, shift, scale = 16, 0.0609, 1.5305
+
+
 class Flux(Format):
     latent_channels, shift, scale = 16, 0.1159, 0.3611
 
