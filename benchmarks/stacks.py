@@ -5,8 +5,8 @@
 DATA holds volumes/*.npz, each with a volume from 0 to 255 under the key "clean", and video/, whose
 pictures are clips of 16 frames from top to bottom. Indian Pines comes with the tensorly package.
 Speed is per CPU second on one thread. --peers runs BM4D, which needs the bm4d package and takes
-a minute or more for each volume, and V-BM3D, which needs BM3DCPU (see docs/benchmarks.md). The memory
-part needs Linux and 2 GB of disk.
+a minute or more for each volume, and V-BM3D, which needs BM3DCPU (see docs/benchmarks.md).
+The memory part needs Linux and 2 GB of disk.
 """
 
 import argparse
