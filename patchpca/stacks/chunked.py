@@ -3,7 +3,6 @@
 import dask
 import dask.array as da
 import numpy as np
-import torch
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 
 from patchpca import array_types
@@ -103,7 +102,6 @@ def _boxed(reading: Reading) -> np.ndarray:
     return box
 
 
-@torch.no_grad()
 def _denoise_chunk(
     pixels: np.ndarray,
     alpha: np.ndarray | None,

@@ -5,9 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from patchpca.array_types import is_lazy
 from patchpca.arrays.inference import Settings
+from patchpca.noise.estimation import estimate
+from patchpca.noise.sampling import mosaic_of
 from patchpca.stacks import persistence, samples, spectra, volumes
-from patchpca.stacks.stack import Stack, Target
+from patchpca.stacks.stack import Stack, Target, plain_torch
 
 Kind = Literal["volume", "video", "spectra"]
 
@@ -36,18 +39,26 @@ def read(
             crops = persistence.crops_of(recent)[:2]
         own = None if given is None else given[start:stop]
         has_map = stack.sigma_map is not None
-        groups.append(call(read_group)(mosaics, crops, size, own, start > 0, has_map))
+        group = call(read_group)(mosaics, crops, size, own, start > 0, has_map)
+        if kind == "volume" and given is None:
+            slices = stack.part(slice(start, stop))[:2]
+            if is_sampled := is_lazy(stack.pixels):  # a graph cannot wait to see which are needed
+                slices = tuple(None if one is None else mosaic_of(one) for one in slices)
+            group = call(_with_lone_slices)(group, slices, is_sampled, size)
+        groups.append(group)
     return call(_joined)(kind, *groups)
 
 
+@plain_torch()
 def _read_bands(
     pixels: Any, alpha: Any, size: tuple[int, ...], given: np.ndarray | None
 ) -> Reading:
     blocks = samples.blocks_of(Stack(pixels, alpha))
     noises = spectra.noises_of(blocks, size) if given is None else given
-    return Reading("spectra", noises, spectra.components_of(blocks, noises))
+    return Reading("spectra", noises, spectra.components_of(blocks, noises, size))
 
 
+@plain_torch()
 def read_group(
     mosaics: tuple[Any, ...],
     crops: tuple[Any, ...] | None,
@@ -61,14 +72,34 @@ def read_group(
     If it `has_leader`, the mosaics start one layer earlier, and the crops `LAG` layers earlier.
     """
     blocks, lead = samples.blocks_of(Stack(*mosaics)), int(has_leader)
-    known = samples.without_mask(blocks)
+    known, is_sparse = samples.without_mask(blocks)
     if given is None:
         noises = samples.noises_of(blocks[lead:], known[lead:], size)
     else:
         noises = samples.suited(given, blocks[lead:])
     if crops is not None:
         noises = persistence.corrected(noises, Stack(*crops))
-    return noises, samples.links_of(known, np.concatenate([noises[:lead], noises]), has_map)[lead:]
+    links = samples.links_of(known, np.concatenate([noises[:lead], noises]), has_map)[lead:]
+    links["sparse"] = is_sparse
+    return noises, links
+
+
+@plain_torch()
+def _with_lone_slices(
+    group: tuple[np.ndarray, np.ndarray],
+    slices: tuple[Any, ...],
+    is_sampled: bool,
+    size: tuple[int, ...],
+) -> tuple[np.ndarray, np.ndarray]:
+    """A slice that is related to neither neighbour gets the estimate that a picture would."""
+    noises, links = group[0].copy(), group[1]
+    for index in np.flatnonzero(~links["related"] & ~np.append(links["related"][1:], False)):
+        pixels, alpha = (
+            None if one is None else one[index] if is_sampled else mosaic_of(one[index])
+            for one in slices
+        )
+        noises[index] = estimate(pixels, size, alpha)
+    return noises, links
 
 
 def _joined(kind: Kind, *groups: tuple[np.ndarray, np.ndarray]) -> Reading:
@@ -76,11 +107,12 @@ def _joined(kind: Kind, *groups: tuple[np.ndarray, np.ndarray]) -> Reading:
 
 
 def denoise(stack: Stack, reading: Reading, target: Target, settings: Settings) -> None:
-    if reading.kind == "video":
-        from patchpca.stacks import video  # which needs OpenCV
+    with plain_torch(settings.device):
+        if reading.kind == "video":
+            from patchpca.stacks import video  # which needs OpenCV
 
-        video.denoise(stack, reading.noises, reading.links, target, settings)
-    elif reading.kind == "volume":
-        volumes.denoise(stack, reading.noises, reading.links, target, settings)
-    else:
-        spectra.denoise(stack, reading.noises, reading.links, target, settings)
+            video.denoise(stack, reading.noises, reading.links, target, settings)
+        elif reading.kind == "volume":
+            volumes.denoise(stack, reading.noises, reading.links, target, settings)
+        else:
+            spectra.denoise(stack, reading.noises, reading.links, target, settings)

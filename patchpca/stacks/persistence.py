@@ -48,6 +48,7 @@ class _Blocks(NamedTuple):
     detail: Tensor
     change: Tensor
     is_copy: Tensor  # (count,)
+    surplus: Tensor  # (count,), the mean by which the other frame's energies exceed `detail`
 
 
 def crops_of(stack: Stack) -> Stack:
@@ -118,7 +119,7 @@ def _compared(first: Tensor, second: Tensor, noise: PlaneNoise, unit: float) -> 
     gains = np.ones(channels) if noise.gains is None else noise.gains
     to_luma = first.new_tensor(1 / (gains * unit * math.sqrt(channels)))
     brightness = _middle_blocks(first.mean(1)).mean((1, 2))
-    level = torch.ones(len(brightness), 1)
+    level = torch.ones(len(brightness), 1, dtype=torch.float32)
     if noise.curve is not None:
         level[:, 0] = torch.from_numpy(np.interp(brightness, *noise.curve[:2]))
     first, second = (
@@ -129,9 +130,8 @@ def _compared(first: Tensor, second: Tensor, noise: PlaneNoise, unit: float) -> 
     detail, other, change = (_energies(one) / level for one in (first, aligned, first - aligned))
     # Half of the difference is the first frame's noise, or more if that frame is the noisier one.
     change *= (detail.sum(1) / (detail + other).sum(1)).clamp_min(0.5)[:, None]
-    return _Blocks(
-        detail, change, (_middle_blocks(first - second).diff() ** 2 < _NOTHING).all((1, 2))
-    )
+    is_copy = (_middle_blocks(first - second).diff() ** 2 < _NOTHING).all((1, 2))
+    return _Blocks(detail, change, is_copy, (other - detail).mean(1))
 
 
 def _lowered(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
@@ -164,6 +164,8 @@ def _raised(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
     rings = _band_shares()[:, : len(RINGS)]
     shape = (blocks.change / change[:, None])[plainer].nanmean(0) @ rings / rings.sum(0)
     variance = (change - misaligned * detail)[plainer].median().minimum(change[busier].median())
+    if blocks.surplus.nanmedian() > variance:  # most of the change is the other frame's noise
+        return None
     variance *= (shape[-1] / _FINEST).clamp_max(1) ** 2
     if not variance > _SURELY_MORE * (_band_shares() @ spectrum).mean():
         return None
@@ -173,13 +175,13 @@ def _raised(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
 def _aligned(moving: Tensor, fixed: Tensor) -> Tensor:
     """Each square of `moving`, shifted to where it correlates best with that of `fixed`."""
     side = fixed.shape[-1]
-    down, across = torch.fft.fftfreq(side), torch.fft.rfftfreq(side)
-    window = torch.hann_window(side).sqrt()
+    down, across = torch.fft.fftfreq(side).float(), torch.fft.rfftfreq(side).float()
+    window = torch.hann_window(side).float().sqrt()
     spectra = [torch.fft.rfft2(one.nan_to_num() * window.outer(window)) for one in (moving, fixed)]
     # Weighted towards fine detail, whose peak is narrow.
     cross = spectra[0] * spectra[1].conj() * down[:, None].hypot(across)
     peak = torch.fft.irfft2(cross).flatten(1).argmax(1)
-    nearby = torch.arange(-_STEPS // 2, _STEPS // 2 + 1) / _STEPS
+    nearby = torch.arange(-_STEPS // 2, _STEPS // 2 + 1).float() / _STEPS
     rows, cols = (
         _waves(whole[:, None] + nearby, frequencies)
         for whole, frequencies in ((peak // side, down), (peak % side, across))

@@ -23,8 +23,11 @@ from patchpca.stacks.stack import Stack
 
 GROUP = 16  # layers
 # A layer and the one before: whether their noise is of about the same level, whether their pictures
-# are related, and the share of their noise's variance that is the same in both.
-LINK = np.dtype([("like_noise", bool), ("related", bool), ("repeated", np.float32)])
+# are related, the share of their noise's variance that is the same in both, and whether their
+# constant areas are there by chance, as in sparse counts.
+LINK = np.dtype(
+    [("like_noise", bool), ("related", bool), ("repeated", np.float32), ("sparse", bool)]
+)
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 # Ratios of the energy of fine detail in flat parts. Layers within the first share one estimate,
 # and neighbours beyond the second are not denoised together.
@@ -64,23 +67,24 @@ def blocks_of(mosaics: Stack) -> Tensor:
     return pixels if alpha is None else pixels.masked_fill_(alpha == 0, math.nan)
 
 
-def without_mask(blocks: Tensor) -> Tensor:
+def without_mask(blocks: Tensor) -> tuple[Tensor, bool]:
     """With NaN wherever one value fills whole areas, as around a skull-stripped brain.
 
     Blocks that reach into such an area would seem to have less noise, and to repeat it.
+    Also returns whether there are such areas by chance, which are left as they are.
     """
     first = blocks[:, :, 0]
     cells = first.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL))
     corners = cells[..., 0, :, 0]
     constant = (cells == corners[..., None, :, None]).all(5).all(3)
     if not constant.any():
-        return blocks
+        return blocks, False
     masked = first == corners[constant].mode()[0]
     # Zero counts and clipped noise are scattered among the other pixels instead.
     outline, area = masked.diff().sum(), masked.sum()
     if outline > _RAGGED * area.minimum(masked.numel() - area):
-        return blocks
-    return blocks.masked_fill(masked[:, :, None], math.nan)
+        return blocks, True
+    return blocks.masked_fill(masked[:, :, None], math.nan), False
 
 
 def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
@@ -169,9 +173,14 @@ def _finest_shares() -> np.ndarray:
     return band_shares(torch.tensor([[[1.0, -1], [-1, 1]]]), 1)[0].numpy()
 
 
-def _log_finest(noise: PlaneNoise, channels: int) -> float:
+def finest_share(noise: PlaneNoise, channels: int) -> float:
+    """The variance of the noise's `finest` detail, as a multiple of σ²."""
     share = 1 if noise.spectrum is None else (noise.spectrum @ _finest_shares()).mean()
-    share *= 1 if noise.gains is None else np.square(noise.gains).sum() / channels
+    return share * (1 if noise.gains is None else np.square(noise.gains).sum() / channels)
+
+
+def _log_finest(noise: PlaneNoise, channels: int) -> float:
+    share = finest_share(noise, channels)
     return 2 * math.log(noise.sigma) + math.log(share) if noise.sigma and share else -math.inf
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, cast
@@ -23,6 +24,22 @@ from patchpca.ops import fused
 from patchpca.resampling import repeated
 
 FILL_DEPTH = 16  # pixels, to which a hole's surroundings are spread into it
+# A pixel of this many σ is a hole: float32 cannot hold its noise, and rounding it spoils others.
+WILDEST = 2**26
+_LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
+CPU = torch.device("cpu")
+
+
+@contextmanager
+def plain_torch(device: torch.device = CPU) -> Iterator[None]:
+    """Without the caller's gradients, autocast and default device."""
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        nullcontext() if torch.empty(0).is_cpu else CPU,  # which slows every operator
+    ):
+        yield
 
 
 class Stack(NamedTuple):
@@ -85,9 +102,15 @@ def mean_shape(noises: Sequence[PlaneNoise] | np.ndarray, channels: int) -> Plan
     return PlaneNoise(1.0, np.mean(spectra, 0), np.mean(gains, 0))
 
 
-def units_for(tile: Stack, sigma: float, settings: Settings) -> Units:
-    typical = 1 if tile.sigma_map is None else sigma_map.typical(tile.sigma_map, tile.pixels)
-    return replace(settings, quality="fast").model_for(1).units(tile.pixels, sigma * typical)
+def _typical(tile: Stack, sigma: float) -> float:
+    if tile.sigma_map is None:
+        return sigma
+    return sigma * sigma_map.typical(tile.sigma_map.cpu(), tile.pixels)
+
+
+def units_for(tile: Stack, noises: Sequence[PlaneNoise], settings: Settings) -> Units:
+    sigma = _typical(tile, max(noise.sigma for noise in noises) or 1)
+    return replace(settings, quality="fast").model_for(1).units(tile.pixels, sigma)
 
 
 class Shown:
@@ -102,6 +125,9 @@ class Shown:
         findings = Survey(x, tile.alpha, settings.backend).findings()
         self.has_flat_parts = findings.has(fused.EVEN)
         self.holes = holes_in(x, tile.alpha) if findings.has(fused.HOLE) else None
+        limit = WILDEST * _typical(tile, max(noise.sigma for noise in noises)) / units.scale
+        if limit and not (-limit < x.amin().item() and x.amax().item() < limit):
+            self.holes = holes_in(x, tile.alpha) | (x.abs() > limit)
         self._filled = None if self.holes is None else fill_holes(x, self.holes, FILL_DEPTH)
 
     def pixels(self, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
@@ -123,7 +149,7 @@ class Shown:
             if self.tile.sigma_map is not None:
                 own = self.tile.sigma_map[layers]
                 level = (own if own.dtype == torch.float64 else own.float()) * level
-            variance[layers] = level.square()
+            variance[layers] = level.clamp_max(_LARGEST_SIGMA).square()
         return variance
 
     def write(self, x: Tensor, result: Tensor, target: Target) -> None:

@@ -14,7 +14,7 @@ from patchpca.arrays.planes import Color, read_axes
 from patchpca.forking import survive_forks
 from patchpca.noise.description import Noise, PlaneNoise, noise_of_planes
 from patchpca.stacks import methods, persistence, samples
-from patchpca.stacks.stack import Stack
+from patchpca.stacks.stack import Stack, plain_torch
 
 
 def denoise_frames(
@@ -120,8 +120,10 @@ def _denoised(
             if axes.has_alpha:
                 axes.alpha(out)[...] = axes.alpha(frame)
             for channels, (film, reading) in enumerate(zip(films, readings, strict=True)):
-                film.add(layer(frame, channels), *next(reading), layer(out, channels).pixels)
+                with plain_torch(settings.device):
+                    film.add(layer(frame, channels), *next(reading), layer(out, channels).pixels)
             yield from written()
-    for film in films:
-        film.finish()
+    with plain_torch(settings.device):
+        for film in films:
+            film.finish()
     yield from written()

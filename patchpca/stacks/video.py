@@ -34,7 +34,7 @@ from patchpca.stacks.motion import (
     sketch_of,
     spread,
 )
-from patchpca.stacks.stack import Shown, Stack, Target, cut, strengthened, units_for
+from patchpca.stacks.stack import CPU, Shown, Stack, Target, cut, strengthened, units_for
 
 WINDOW = 8  # frames
 _SMOOTHED = 0.91  # the share of the noise's deviation that is left after interpolation
@@ -86,19 +86,16 @@ class _Frame:
         self, layer: Stack, noise: PlaneNoise, out: Array | None, settings: Settings
     ) -> None:
         self.given, self.out, self.settings = noise, out, settings
-        self.noise, self.layer = (
-            strengthened(noise, settings),
-            layer.as_tensors(torch.device("cpu")),
-        )
+        self.noise, self.layer = strengthened(noise, settings), layer.as_tensors(CPU)
         self.follows = False  # whether it is denoised together with the frame before
         self.repeated = 0.0  # the share of its noise that is that frame's too
         self.change: np.ndarray | None = None  # the windows' weighted changes to the draft
 
     def make_draft(self, like: "_Frame | None") -> None:
         """In the units of the frame that it is `like`, if any."""
-        sigma = self.noise.sigma or 1
-        units = units_for(self.layer, sigma, self.settings) if like is None else like.shown.units
-        self.shown: Shown = Shown(self.layer, [self.noise], units, self.settings)
+        noises = [self.noise]
+        units = units_for(self.layer, noises, self.settings) if like is None else like.shown.units
+        self.shown: Shown = Shown(self.layer, noises, units, self.settings)
         x = self.shown.pixels()
         variance = self.shown.variance(x)
         # One channel costs less, and loses more by having fewer passes.
@@ -153,7 +150,6 @@ class Film:
         self.stop = first  # the number of the next frame
         self._beyond = 0  # frames by which the window reaches past the last one
 
-    @torch.no_grad()
     def add(self, layer: Stack, noise: PlaneNoise, link: np.void, out: Array | None) -> None:
         """`layer` holds one frame. `out` (1, c, H, W) is None if only its neighbours are wanted."""
         frame = _Frame(layer, noise, out, self.settings)
@@ -164,7 +160,6 @@ class Film:
         self.frames.append(frame)
         self._advance()
 
-    @torch.no_grad()
     def finish(self) -> None:
         while self.frames:
             self._beyond += 1

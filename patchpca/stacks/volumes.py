@@ -93,7 +93,7 @@ def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings
     """(D, c, H, W), one colour axis at a time."""
     channels = x.shape[1]
     shape = noise.shape(channels, max(settings.chroma, 1))
-    gains = torch.ones(channels) if shape is None else shape.gains[0].float()
+    gains = x.new_ones(channels, device="cpu") if shape is None else shape.gains[0].float()
     result, rounds = x.clone(), rounds_of(settings.quality)
     for index, axis in enumerate(colour_axes(channels)):
         spectrum = None if shape is None else shape.to_remove()[0, index].float()
@@ -128,9 +128,10 @@ def denoise(
         # The slabs of a run are counted from its own first slice.
         begin = start - first if start >= first else (start - first) % SLAB
         run = slice(begin, min(stop - first, depth))
-        own = noises[first:][run]
+        own, sparse = noises[first:][run], links["sparse"][first:][run]
         shape = mean_shape(noises[start:stop], channels)
-        _denoise_run(stack.part(run), own, shape, target.within(Span(part, run), *whole), settings)
+        within = target.within(Span(part, run), *whole)
+        _denoise_run(stack.part(run), own, sparse, shape, within, settings)
 
 
 def _denoise_slice(layer: Stack, noise: PlaneNoise, target: Target, settings: Settings) -> None:
@@ -145,7 +146,12 @@ def _denoise_slice(layer: Stack, noise: PlaneNoise, target: Target, settings: Se
 
 
 def _denoise_run(
-    stack: Stack, noises: np.ndarray, shape: PlaneNoise, target: Target, settings: Settings
+    stack: Stack,
+    noises: np.ndarray,
+    sparse: np.ndarray,
+    shape: PlaneNoise,
+    target: Target,
+    settings: Settings,
 ) -> None:
     depth, channels, *size = stack.pixels.shape
     stronger = {noise: strengthened(noise, settings) for noise in set(noises)}
@@ -169,10 +175,13 @@ def _denoise_run(
             findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
             if not findings.has(fused.HOLE | fused.EVEN):
                 tile, spans = read(parts, 0)
-        shown = Shown(tile, own, units_for(tile, own[0].sigma, settings), settings)
+        shown = Shown(tile, own, units_for(tile, own, settings), settings)
         x = shown.pixels()
-        # A mask's edge is no part of the volume, and would keep the noise beside it.
+        # A mask's edge is no part of the volume, and would keep the noise beside it. The zeros of
+        # sparse counts are no mask, and filling them from the photons around would add light.
         regions = constant_regions(x) if shown.has_flat_parts else None
+        if regions is not None:
+            regions[np.flatnonzero(sparse[spans[0].read]).tolist()] = False
         seen = x if regions is None else fill_holes(x, regions.bool(), FILL_DEPTH)
         variance = shown.variance(seen).to(settings.device)
         result = _denoised(seen.to(settings.device), variance, shape, settings).to(device)

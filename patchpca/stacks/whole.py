@@ -26,6 +26,8 @@ def denoise(image: Array, sigma: Any, layout: StackAxes, settings: Settings) -> 
             "z_axis, time_axis and color='spectral' give no gradient: detach the tensor first"
         )
     arranged, axes, given = layout.arranged(image), layout.axes, None
+    if layout.kind == "spectra":
+        sigma = _for_each_band(sigma, axes.planes(image).shape)
     if (sigma_map := as_map(layout.arranged_sigma(sigma, image), arranged, axes)) is not None:
         sigma = 1.0
     if sigma is not None:
@@ -43,14 +45,21 @@ def denoise(image: Array, sigma: Any, layout: StackAxes, settings: Settings) -> 
         arranged = arranged.detach().resolve_neg()
     out = array_types.empty_like(image)
     targets = layout.by_stack(axes.planes(layout.arranged(out)))
-    with torch.no_grad():
-        for index, stack in layout.stacks(arranged, sigma_map):
-            reading = methods.read(layout.kind, stack, None if given is None else given[index])
-            keep = tuple(slice(0, size) for size in stack.pixels[:, 0].shape)
-            methods.denoise(stack, reading, Target(targets[index], keep), settings)
-        if axes.has_alpha:
-            axes.alpha(layout.arranged(out))[...] = axes.alpha(arranged)
+    for index, stack in layout.stacks(arranged, sigma_map):
+        reading = methods.read(layout.kind, stack, None if given is None else given[index])
+        keep = tuple(slice(0, size) for size in stack.pixels[:, 0].shape)
+        methods.denoise(stack, reading, Target(targets[index], keep), settings)
+    if axes.has_alpha:
+        axes.alpha(layout.arranged(out))[...] = axes.alpha(arranged)
     return array_types.in_byte_order_of(image, out)
+
+
+def _for_each_band(sigma: Any, shape: tuple[int, ...]) -> Any:
+    """A row of σ as a `Noise`, unless it may as well hold one for each cube of a batch."""
+    *batch, bands = shape[:-3]
+    if np.shape(sigma) != (bands,) or batch[-1:] == [bands]:
+        return sigma
+    return Noise(noise_of_planes(sigma, (bands, 1, *shape[-3:]))[:, 0], 1)
 
 
 def estimate_noise(image: Array, layout: StackAxes) -> Noise:

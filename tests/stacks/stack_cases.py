@@ -40,6 +40,13 @@ def cube(bands=16, side=64):
     return np.tensordot(spectra / 6, shares, 1).astype(np.float32)
 
 
+def spots(layers=16, side=96):
+    """Twelve of height 1 on a black ground, the same in each layer."""
+    points = np.zeros((side, side), np.float32)
+    points[*np.random.default_rng(0).integers(8, side - 8, (2, 12))] = 14
+    return np.stack([gaussian_filter(points, 1.5)] * layers)
+
+
 def unrelated(count=8, side=96):
     return np.stack(
         [crop(40 + 37 * i, 350 - 41 * i, side, "astronaut")[..., 1] for i in range(count)]

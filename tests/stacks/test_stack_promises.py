@@ -63,6 +63,40 @@ def test_a_tensor_gives_the_same_and_is_not_changed(kind):
     np.testing.assert_array_equal(tensor, noisy)
 
 
+def test_a_caller_s_torch_settings_do_not_matter(kind):
+    noisy = with_noise(clean_stack(kind)[:6])
+    wanted = denoise(noisy, **ALONG[kind])
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"), torch.autocast("cpu"):
+            result = denoise(noisy, **ALONG[kind])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_allclose(result, wanted, atol=0.01)
+
+
+@pytest.mark.parametrize("wild", [1e12, -1e20])
+def test_a_wild_value_harms_no_other_pixel(kind, wild):
+    noisy = with_noise(clean := clean_stack(kind)[:8], 10)
+    plain = denoise(noisy, **ALONG[kind])
+    noisy[3, 20, 20] = noisy[5, 30:40, 30:40] = wild
+    result, tame = denoise(noisy, **ALONG[kind]), np.abs(noisy) < 1e3
+    np.testing.assert_array_equal(result[~tame], noisy[~tame])
+    assert gain(result[tame], plain[tame], clean[tame]) > -0.5
+
+
+def test_an_infinite_sigma_gives_finite_pixels(kind):
+    assert np.isfinite(denoise(with_noise(clean_stack(kind)[:6]), np.inf, **ALONG[kind])).all()
+
+
+@pytest.mark.parametrize("index", [0, 15, 16])
+def test_a_layer_with_a_sigma_of_zero_is_copied(kind, index):
+    noisy = with_noise(clean := volume((22, 24, 24)))
+    result = denoise(noisy, np.where(np.arange(22) == index, 0, 20), **ALONG[kind])
+    np.testing.assert_array_equal(result[index], noisy[index])
+    assert gain(result, noisy, clean) > 5
+
+
 def test_holes_stay_and_harm_nothing(kind):
     noisy = with_noise(clean := clean_stack(kind) + 1000)
     whole = denoise(noisy, **ALONG[kind])
@@ -85,6 +119,11 @@ def test_the_total_of_counts_is_kept(kind):
     result = denoise(counts, **ALONG[kind])
     assert result.mean() == pytest.approx(counts.mean(), rel=0.005)
     assert result.std() < 0.8 * counts.std()
+
+
+def test_very_sparse_counts_gain_no_light(kind):
+    counts = np.random.default_rng(0).poisson(0.003, (16, 96, 96)).astype(np.float32)
+    assert 0.9 < denoise(counts, **ALONG[kind]).sum() / counts.sum() < 1.03
 
 
 @pytest.mark.parametrize(

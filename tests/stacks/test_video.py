@@ -2,6 +2,7 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from scipy.ndimage import fourier_shift, gaussian_filter
 from stack_cases import crop, gain, pan, rms, with_noise
 
@@ -50,6 +51,13 @@ def test_texture_that_persists_is_not_taken_for_noise(step):
 def test_a_clean_pan_over_texture_is_copied():
     clean = fabric(2, 8).round().clip(0, 255).astype(np.uint8)
     np.testing.assert_array_equal(denoise(clean, time_axis=0), clean)
+
+
+@pytest.mark.parametrize("index", [0, 7])
+def test_a_clean_frame_is_not_blamed_for_the_noise_of_its_neighbours(index):
+    noisy = with_noise(clean := pan(12, 1, 96), 10)
+    noisy[index] = clean[index]
+    assert rms(denoise(noisy, time_axis=0)[index] - clean[index]) < 1
 
 
 def test_a_stream_and_chunks_find_the_same_texture():
@@ -143,6 +151,15 @@ def test_a_stream_holds_few_frames_and_copies_them():
         assert len(read) - done <= 24
         np.testing.assert_array_equal(frame, wanted[done])
     assert done == 39
+
+
+def test_a_stream_ignores_autocast_and_leaves_it_on():
+    noisy = with_noise(pan(6, 1, 32))
+    wanted = denoise(noisy, time_axis=0)
+    with torch.autocast("cpu"):
+        for frame, own in zip(denoise_frames(iter(noisy)), wanted, strict=True):
+            assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.bfloat16
+            np.testing.assert_array_equal(frame, own)
 
 
 def test_a_stream_may_be_empty_and_must_not_change_its_shape():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
-from stack_cases import ALONG, cube, gain, rms, volume, with_noise
+from stack_cases import ALONG, cube, gain, rms, spots, unrelated, volume, with_noise
 
 from patchpca import denoise, estimate_noise
 from patchpca.stacks import spectra, volumes
@@ -23,6 +23,15 @@ def test_tiles_of_a_volume_leave_no_seams(quality, shape, monkeypatch):
 def test_a_thin_volume_is_no_worse_than_its_slices(depth):
     noisy = with_noise(clean := volume((12, 64, 64))[:depth])
     assert gain(denoise(noisy, 20, z_axis=0), denoise(noisy, 20, channel_axis=None), clean) > -0.1
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_unrelated_slices_get_the_estimates_of_pictures(is_lazy):
+    noisy = with_noise(unrelated(), 3)
+    wanted = denoise(noisy, channel_axis=None)
+    if is_lazy:
+        noisy = pytest.importorskip("dask.array").from_array(noisy, (3, 50, 50))
+    np.testing.assert_allclose(denoise(noisy, z_axis=0), wanted, atol=1e-3)
 
 
 def test_noise_that_is_correlated_within_the_slices():
@@ -60,6 +69,40 @@ def test_each_band_has_its_own_noise():
     np.testing.assert_allclose(found, sigma, rtol=0.25)
     result, alone = denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None)
     assert min(map(gain, result, alone, clean)) > -0.1 and gain(result, alone, clean) > 4
+
+
+def test_each_band_may_be_given_its_sigma():
+    sigma = np.geomspace(3, 40, 6)
+    noisy = with_noise(clean := cube(6), sigma[:, None, None])
+    result, alone = (
+        denoise(noisy, sigma, **ALONG["spectra"]),
+        denoise(noisy, sigma, channel_axis=None),
+    )
+    assert gain(result, alone, clean) > 2
+
+
+@pytest.mark.parametrize(("bands", "side", "least"), [(300, 12, -0.1), (400, 24, 5), (200, 64, 9)])
+def test_few_pixels_for_each_band(bands, side, least):
+    noisy = with_noise(clean := cube(bands, side), 15)
+    result, alone = denoise(noisy, 15, **ALONG["spectra"]), denoise(noisy, 15, channel_axis=None)
+    assert gain(result, alone, clean) > least
+
+
+@pytest.mark.parametrize("sigma", [None, 20])
+def test_a_repeated_band_costs_the_others_nothing(sigma):
+    noisy, twice = with_noise(clean := cube()), [0, 1, 1, *range(1, 16)]
+    result, plain = (denoise(one, sigma, **ALONG["spectra"]) for one in (noisy[twice], noisy))
+    assert gain(result, plain[twice], clean[twice]) > -0.1
+
+
+def test_counts_on_a_black_ground_are_denoised_across_bands():
+    noisy = np.random.default_rng(0).poisson(clean := 20 * spots()).astype(np.float32)
+    assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 3
+
+
+def test_a_picture_that_no_other_band_predicts_is_not_taken_for_noise():
+    noisy = with_noise(volume((16 * 12, 64, 64))[::12], 100)
+    assert estimate_noise(noisy, **ALONG["spectra"]).sigma == pytest.approx(100, rel=0.06)
 
 
 def test_a_small_object_keeps_a_spectrum_of_its_own():
