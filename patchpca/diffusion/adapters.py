@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchpca.diffusion.inputs import check_is_prior, class_names
+from patchpca.diffusion.inputs import check_is_prior, class_names, unwrapped
 from patchpca.diffusion.tokens import FLUX_1, FLUX_2
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
@@ -19,10 +20,8 @@ from patchpca.precision import working_dtype
 _LEAST_SIGNAL = 1e-4
 _FLUX_TIMESTEPS = 1000  # FLUX's transformers take the timestep divided by this
 
-# Other networks of diffusers scale or reverse the timestep, or negate their prediction.
-_NETWORKS = {
-    "UNet2DModel": None,
-    "UNet2DConditionModel": None,
+# Other transformers of diffusers scale or reverse the timestep, or negate their prediction.
+_TRANSFORMERS = {
     "DiTTransformer2DModel": None,
     "SD3Transformer2DModel": None,
     "FluxTransformer2DModel": FLUX_1,
@@ -60,10 +59,14 @@ def from_unet(unet: Any, scheduler: Any, **conditions: Any) -> "UNetDenoiser":
     FLUX too: the tokens and their `img_ids` and `txt_ids` are made here.
     """
     names = class_names(unet)
-    known = next((name for name in names if name in _NETWORKS), None)
-    # A module that is not diffusers' own is called as a UNet.
+    known = next((name for name in names if name in _TRANSFORMERS), None)
+    # Any other module is called as a UNet, and those of diffusers show whether they are one.
     if known is None and "ModelMixin" in names:
-        raise ValueError(f"{names[0]} is not supported: use one of {', '.join(_NETWORKS)}")
+        arguments = list(signature(unwrapped(unet).forward).parameters)
+        if arguments[:2] != ["sample", "timestep"]:
+            raise ValueError(
+                f"{names[0]} is not supported: use a UNet or one of {', '.join(_TRANSFORMERS)}"
+            )
     return UNetDenoiser(unet, NoiseLevels(scheduler), conditions, known)
 
 
@@ -235,7 +238,7 @@ class UNetDenoiser(nn.Module):
     def _predict(self, sample: Tensor, timestep: Tensor, conditions: dict[str, Any]) -> Tensor:
         if self.kind is None:
             return self.unet(sample, timestep, **conditions).sample
-        if (tokens := _NETWORKS[self.kind]) is None:
+        if (tokens := _TRANSFORMERS[self.kind]) is None:
             return self.unet(sample, timestep=timestep, **conditions).sample
         positions = tokens.positions(sample)
         words = positions.new_zeros(conditions["encoder_hidden_states"].shape[1], tokens.axes)

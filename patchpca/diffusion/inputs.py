@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -58,9 +59,14 @@ def check_prior(prior: PatchPCA, name: str, channels: int) -> None:
         raise ValueError(f"the prior has {prior.channels} channels and the {name} has {channels}")
 
 
+def unwrapped(model: Any) -> Any:
+    """A model without `torch.compile`'s wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
 def class_names(model: object) -> list[str]:
-    """The names of a model's class and its bases, seen through `torch.compile`'s wrapper."""
-    return [kind.__name__ for kind in type(getattr(model, "_orig_mod", model)).__mro__]
+    """The names of a model's class and its bases."""
+    return [kind.__name__ for kind in type(unwrapped(model)).__mro__]
 
 
 def cover(images: Tensor, size: Sequence[int]) -> Tensor:

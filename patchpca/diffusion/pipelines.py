@@ -20,15 +20,23 @@ class _Family(NamedTuple):
 _SD = _Family("unet", ("scaling_factor",))
 _SDXL = _Family("unet", ("scaling_factor", "latents_mean"))
 _SD3 = _Family("transformer", ("scaling_factor", "shift_factor"))
+_FLUX_1 = _SD3._replace(packed=True)
 _FLUX_2 = _Family("transformer", ("batch norm",), fold=2)
-# By exact name: image-to-image and inpainting pipelines give `latents=` other meanings.
+# By name: image-to-image and inpainting pipelines give `latents=` other meanings.
 _FAMILIES = {
     "StableDiffusionPipeline": _SD,
     "StableDiffusionControlNetPipeline": _SD,
+    "StableDiffusionPAGPipeline": _SD,
+    "StableDiffusionControlNetPAGPipeline": _SD,
     "StableDiffusionXLPipeline": _SDXL,
     "StableDiffusionXLControlNetPipeline": _SDXL,
+    "StableDiffusionXLPAGPipeline": _SDXL,
+    "StableDiffusionXLControlNetPAGPipeline": _SDXL,
     "StableDiffusion3Pipeline": _SD3,
-    "FluxPipeline": _SD3._replace(packed=True),
+    "StableDiffusion3ControlNetPipeline": _SD3,
+    "StableDiffusion3PAGPipeline": _SD3,
+    "FluxPipeline": _FLUX_1,
+    "FluxControlNetPipeline": _FLUX_1,
     "Flux2Pipeline": _FLUX_2,
     "Flux2KleinPipeline": _FLUX_2,
 }
@@ -44,7 +52,7 @@ def noise_shape(pipeline: Any, size: Size) -> tuple[int, int, int]:
     if family.packed:
         channels, token_side = config.in_channels // FLUX_1.side**2, FLUX_1.side
     else:
-        channels, token_side = config.in_channels, getattr(pipeline, "patch_size", 1)
+        channels, token_side = config.in_channels, getattr(config, "patch_size", 1)
     height, width = height_and_width(size, factor * token_side, type(pipeline).__name__)
     return channels, height // factor, width // factor
 
@@ -77,12 +85,14 @@ def _pixels_per_latent(pipeline: Any) -> int:
 
 def _family(pipeline: Any) -> _Family:
     name = type(pipeline).__name__
-    if name not in _FAMILIES:
+    known: Any = next((base for base in type(pipeline).__mro__ if base.__name__ in _FAMILIES), None)
+    # A subclass takes noise as its parent does, unless it prepares its latents itself.
+    if known is None or type(pipeline).prepare_latents is not known.prepare_latents:
         raise ValueError(
             f"{name} is not supported, since pipelines differ in how they draw and take noise: "
             f"use one of {', '.join(_FAMILIES)}"
         )
-    family = _FAMILIES[name]
+    family = _FAMILIES[known.__name__]
     # A pipeline may be loaded without its VAE, to save memory.
     if pipeline.vae is not None:
         kind = normalisation_kind(pipeline.vae)

@@ -14,7 +14,12 @@ pytest.importorskip("transformers")
 SIZE = (32, 48)  # not square, so that height and width cannot be confused
 SD, SDXL, SD3 = "StableDiffusion", "StableDiffusionXL", "StableDiffusion3"
 FAMILIES = [SD, SDXL, SD3, "Flux", "Flux2", "Flux2Klein"]
-CONTROLLED = [f"{SD}ControlNet", f"{SDXL}ControlNet"]
+VARIANTS = [
+    *((family, "ControlNet") for family in (SD, SDXL, SD3, "Flux")),
+    *((family, "PAG") for family in (SD, SDXL, SD3)),
+    *((family, "ControlNetPAG") for family in (SD, SDXL)),
+]
+POSTERIOR = pytest.importorskip("diffusers.models.autoencoders.vae").DiagonalGaussianDistribution
 POOLED = 1280  # as wide as SDXL's pooled prompt
 BLOCKS = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4}
 
@@ -82,7 +87,15 @@ def assembled(name, parts):
     return pipeline
 
 
-def build(family):
+def controlnet_of(family, network):
+    if family == SD3:
+        return diffusers.SD3ControlNetModel.from_config(network.config)
+    if family == "Flux":
+        return diffusers.FluxControlNetModel.from_config(network.config)
+    return diffusers.ControlNetModel.from_unet(network, conditioning_embedding_out_channels=(4, 4))
+
+
+def build(family, variant=""):
     torch.manual_seed(0)
     parts = {"vae": vae_of(family).eval()}
     if family == SD3 or family.startswith("Flux"):
@@ -93,30 +106,31 @@ def build(family):
         parts["scheduler"] = diffusers.EulerDiscreteScheduler(
             steps_offset=1, timestep_spacing="trailing"
         )
-    if family in CONTROLLED:
-        parts["controlnet"] = diffusers.ControlNetModel.from_unet(
-            parts["unet"], conditioning_embedding_out_channels=(4, 4)
-        )
-    return assembled(family, parts)
+    if "ControlNet" in variant:
+        parts["controlnet"] = controlnet_of(family, parts.get("unet") or parts["transformer"])
+    if "PAG" in variant:
+        parts["pag_applied_layers"] = "blocks.0" if family == SD3 else "mid"
+    return assembled(family + variant, parts)
 
 
 def network_name(pipeline):
     return "unet" if "unet" in pipeline.components else "transformer"
 
 
-def run(pipeline, output_type="latent", steps=2, **options):
+def run(pipeline, output_type="latent", steps=2, prompts=1, **options):
     network, generator = getattr(pipeline, network_name(pipeline)), torch.manual_seed(1)
     prompt = {
         "prompt_embeds": torch.randn(1, 3, 8, generator=generator).to(network.dtype),
         "pooled_prompt_embeds": torch.randn(1, POOLED, generator=generator).to(network.dtype),
     }
+    prompt = {name: value.repeat_interleave(prompts, 0) for name, value in prompt.items()}
     if "controlnet" in pipeline.components:
-        prompt["image"] = torch.zeros(1, 3, *SIZE)
+        prompt["image"] = prompt["control_image"] = torch.zeros(1, 3, *SIZE)
+    prompt |= {f"negative_{name}": -value for name, value in prompt.items() if "embeds" in name}
     taken = signature(pipeline.__call__).parameters
     options |= {name: value for name, value in prompt.items() if name in taken}
-    return pipeline(
-        num_inference_steps=steps, guidance_scale=1.0, output_type=output_type, **options
-    ).images
+    options = {"guidance_scale": 1.0} | options
+    return pipeline(num_inference_steps=steps, output_type=output_type, **options).images
 
 
 def unpacked(pipeline, latents):
@@ -169,9 +183,11 @@ def priors(pipelines, pictures):
     return cache(lambda family: diffusion.fit_latent_prior(pictures, pipelines(family).vae, 64, 3))
 
 
-@pytest.mark.parametrize("family", FAMILIES + CONTROLLED)
-def test_a_seeds_noise_gives_the_image_of_that_seed(pipelines, family):
-    pipeline = pipelines(family)
+@pytest.mark.parametrize(("family", "variant"), [*((one, "") for one in FAMILIES), *VARIANTS])
+def test_a_seeds_noise_gives_the_image_of_that_seed(family, variant, monkeypatch):
+    # FLUX's ControlNet pipeline would first spend the generator on encoding its control image.
+    monkeypatch.setattr(POSTERIOR, "sample", lambda self, generator=None: self.mean)
+    pipeline = build(family, variant)
     generator = torch.Generator().manual_seed(7)
     expected = run(pipeline, generator=generator, height=SIZE[0], width=SIZE[1])
     same, other = (
@@ -180,6 +196,33 @@ def test_a_seeds_noise_gives_the_image_of_that_seed(pipelines, family):
     )
     torch.testing.assert_close(same, expected)
     assert not torch.allclose(other, expected, atol=0.1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("network", ["own", "prior"])
+def test_each_noise_of_a_guided_batch_gives_its_own_image(pipelines, priors, family, network):
+    pipeline = pipelines(family) if network == "own" else with_prior(family, priors(family))
+    noise = start(pipeline, range(3))
+    # SD3's pipeline repeats a prompt's words for each image, but not embeddings that it is given.
+    three = {"prompts" if family == SD3 else "num_images_per_prompt": 3}
+    together = run(
+        pipeline, guidance_scale=3.0, **three, **diffusion.pipeline_kwargs(pipeline, noise)
+    )
+    alone = run(pipeline, guidance_scale=3.0, **diffusion.pipeline_kwargs(pipeline, noise[2]))
+    assert (together[2:] - alone).norm() < 1e-3 * (together[1] - alone).norm()
+
+
+@pytest.mark.parametrize("family", [SDXL, SD3, "Flux"])
+def test_a_subclass_with_compiled_parts_takes_noise_as_its_parent_does(pipelines, family):
+    parent, pipeline = pipelines(family), build(family)
+    pipeline.__class__ = type("Mine", (type(parent),), {})
+    for part in ("vae", network_name(parent)):
+        setattr(pipeline, part, torch.compile(getattr(pipeline, part), backend="eager"))
+    found, expected = (diffusion.pipeline_kwargs(p, start(p, 0)) for p in (pipeline, parent))
+    torch.testing.assert_close(found, expected)
+    type(pipeline).prepare_latents = lambda *_: None
+    with pytest.raises(ValueError, match="Mine is not supported"):
+        diffusion.noise_shape(pipeline, SIZE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -220,8 +263,7 @@ def test_decode_is_the_pipelines_decoding(pipelines, family):
 def test_encode_is_the_pipelines_encoding(pipelines, pictures, family, monkeypatch):
     pipeline, picture = pipelines(family), pictures[:1, :, : SIZE[0], : SIZE[1]]
     # Image-to-image pipelines draw from the VAE's posterior and add noise. Here they do neither.
-    posterior = diffusers.models.autoencoders.vae.DiagonalGaussianDistribution
-    monkeypatch.setattr(posterior, "sample", lambda self, generator: self.mean)
+    monkeypatch.setattr(POSTERIOR, "sample", lambda self, generator: self.mean)
     for method in ("add_noise", "scale_noise"):
         monkeypatch.setattr(pipeline.scheduler, method, lambda clean, *_: clean, raising=False)
     if family.startswith("Flux2"):
@@ -312,6 +354,21 @@ def test_wrong_sizes_and_channels_are_named(pipelines, family):
         diffusion.noise_shape(pipeline, (32, 34))
     with pytest.raises(ValueError, match="channels and the noise has 4"):
         diffusion.pipeline_kwargs(pipeline, torch.zeros(4, 8, 8))
+
+
+@torch.no_grad()
+def test_from_unet_takes_any_unet_of_diffusers():
+    plain = diffusers.UNet2DConditionModel.from_config(unet_of(SD).config, layers_per_block=2)
+    plain, scheduler = plain.eval(), diffusers.DDPMScheduler()
+    # Its ControlNet starts at zero, so it predicts what the plain one does.
+    other = diffusers.UNetControlNetXSModel.from_unet(
+        plain, size_ratio=1.0, ctrl_optional_kwargs={}
+    )
+    x, prompt = torch.randn(1, 4, 8, 8), {"encoder_hidden_states": torch.randn(1, 3, 8)}
+    control = {"controlnet_cond": torch.zeros(1, 3, 64, 64)}
+    found = diffusion.from_unet(other.eval(), scheduler, **prompt, **control)(x, 0.5)
+    expected = diffusion.from_unet(plain, scheduler, **prompt)(x, 0.5)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
 def test_as_unet_in_flux_1_asks_to_be_packed(pipelines):
