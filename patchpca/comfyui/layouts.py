@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca import diffusion
-from patchpca.comfyui.node import LARGEST_SEED, Inputs, Node, field, number, tracked, warn
+from patchpca.comfyui.node import LARGEST_SEED, NODE_ID, Inputs, Node, field, number, tracked, warn
 from patchpca.comfyui.priors import PRIOR, BoundPrior
 from patchpca.comfyui.spaces import Latent, as_pictures
 from patchpca.diffusion.inputs import cover
@@ -62,7 +62,8 @@ class AlignNoise(Node):
         strength = number(0.7, 0, 1, 0.01, "0 gives RandomNoise's noise, and 1 steers the most.")
         mask = field("MASK", "Steers only where it is white. It is cropped like the reference.")
         required = {"prior": _PRIOR, "reference": _REFERENCE, "noise_seed": _SEED}
-        return {"required": required | {"strength": strength}, "optional": {"mask": mask}}
+        required |= {"strength": strength}
+        return {"required": required, "optional": {"mask": mask}, "hidden": NODE_ID}
 
     def run(
         self,
@@ -71,10 +72,11 @@ class AlignNoise(Node):
         noise_seed: int,
         strength: float,
         mask: Tensor | None = None,
+        node_id: str | None = None,
     ) -> tuple[AlignedNoise]:
         if not isinstance(reference, Tensor):
             prior.space.planes(reference["samples"], "reference")  # to fail here, not in a sampler
-        return (AlignedNoise(noise_seed, prior, reference, strength, _weights(mask)),)
+        return (AlignedNoise(noise_seed, prior, reference, strength, _weights(mask, node_id)),)
 
 
 class PreviewSeed(Node):
@@ -162,10 +164,10 @@ def _noise_of(latent: Latent, seed: int) -> Any:
     return prepare_noise(latent["samples"], seed, latent.get("batch_index"))
 
 
-def _weights(mask: Tensor | None) -> Tensor | None:
+def _weights(mask: Tensor | None, node_id: str | None) -> Tensor | None:
     """A MASK as `align` takes it."""
     if mask is None or (mask.shape[-2:] == _ABSENT_MASK and not mask.any()):
         return None
     if not mask.any():
-        warn("the mask is black all over, so Align Noise steers nothing")
+        warn("the mask is black all over, so Align Noise steers nothing", node_id)
     return mask.reshape(-1, 1, *mask.shape[-2:]).to("cpu", torch.float32).clamp(0, 1)

@@ -10,8 +10,9 @@ Item = TypeVar("Item")
 
 # An input is its type, or a list of choices, and its options.
 Input = tuple[str | list[str], dict[str, Any]]
-Inputs = dict[str, dict[str, Input | str]]
+Inputs = dict[str, dict[str, Any]]
 
+NODE_ID = {"node_id": "UNIQUE_ID"}  # a hidden input, which `warn` needs to show its message
 LARGEST_SEED = 2**64 - 1
 _PROGRESS_STEPS = 200  # each one is a message to the browser
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from patchpca.comfyui.node import Inputs, Node, field, number, progress, warn
+from patchpca.comfyui.node import NODE_ID, Inputs, Node, field, number, progress, warn
 from patchpca.comfyui.scaling import Scaling, rescaled
 from patchpca.comfyui.spaces import VAESpace, as_pictures
 from patchpca.diffusion.latents import LatentSpace, is_latent
@@ -66,16 +66,23 @@ class LoadPrior(Node):
     def run(self, vae: Any, prior_name: str, model: Any = None) -> tuple[BoundPrior]:
         space, sources = _model_space(model, vae), _sources()
         given = f"this {space.scaling.family} model with this VAE" if space else "this VAE"
+        shipped = space and _SHIPPED.get(str(space.scaling.family))
         if prior_name == "auto":
             for source in sources.values():
                 if bound := _bound(PatchPCA.load(source), vae, space):
                     return (bound,)
-            raise ValueError(f"no prior suits {given}: make one with the node Fit Prior")
+            advice = f", or choose {shipped!r} if the VAE imitates that one" if shipped else ""
+            raise ValueError(f"no prior suits {given}: make one with the node Fit Prior{advice}")
         if prior_name not in sources:
             raise FileNotFoundError(f"there is no prior named {prior_name!r} in models/{_FOLDER}")
         prior = PatchPCA.load(sources[prior_name])
         if bound := _bound(prior, vae, space):
             return (bound,)
+        # An imitation, such as TAESD, may answer the fixed picture too differently to be known.
+        if space and prior_name == shipped:
+            warn(f"the VAE is not the usual one for {prior_name!r}, and is taken to imitate it")
+            prior.metadata |= space.identity
+            return (BoundPrior(prior, space),)
         made_for = f"the VAE {prior.metadata['vae']!r}" if is_latent(prior) else "pixels"
         raise ValueError(
             f"the prior {prior_name!r} was fitted for {made_for}, and {given} has other latents: "
@@ -102,7 +109,7 @@ class FitPrior(Node):
         return {
             "required": {"vae": _VAE, "images": images, "size": size},
             "optional": {"model": _MODEL},
-            "hidden": {"node_id": "UNIQUE_ID"},
+            "hidden": NODE_ID,
         }
 
     def run(

@@ -42,8 +42,8 @@ class Scaling(NamedTuple):
             x.reshape(groups, -1) for x in (unscaled.mean, unscaled.covariance.diag())
         )
         scale = (variances.mean(1) + means.var(1, correction=0)).rsqrt().float()
-        parts = scale, -means.mean(1) * scale
-        return cls(*(part.expand(unscaled.channels).reshape(-1, 1, 1) for part in parts))
+        scale = scale.expand(unscaled.channels)
+        return cls(scale.reshape(-1, 1, 1), (-means.mean(1) * scale).reshape(-1, 1, 1))
 
     @classmethod
     def recorded_in(cls, prior: PatchPCA) -> Self | None:

@@ -65,6 +65,19 @@ def test_a_vae_of_another_model_is_refused(node, model, vae, message):
         run(node, model=Model(model), vae=vae and ShippedVAE(vae), **images)
 
 
+def test_a_models_own_prior_can_be_chosen_for_a_vae_that_is_not_recognised(caplog):
+    inputs = {"model": Model("SDXL"), "vae": VAE("SDXL")}
+    with pytest.raises(ValueError, match="or choose 'sdxl-vae' if the VAE imitates"):
+        run("LoadPrior", **inputs)
+    bound = run("LoadPrior", prior_name="sdxl-vae", **inputs)
+    assert "taken to imitate" in caplog.text
+    assert torch.equal(bound.prior.mean, PatchPCA.load("sdxl-vae").mean)
+    noise = run("AlignNoise", prior=bound, reference=scenes(1, 64)[0])
+    assert abs(noise.generate_noise(empty_latent(128, 128)).std() - 1) < 0.1
+    with pytest.raises(ValueError, match="this VAE has other latents"):
+        run("LoadPrior", vae=inputs["vae"], prior_name="sdxl-vae")
+
+
 def test_an_unknown_vae_leads_to_fit_prior():
     with pytest.raises(ValueError, match=r"no prior suits this Flux model.*Fit Prior"):
         run("LoadPrior", model=Model("Flux"), vae=VAE("Flux"))

@@ -77,6 +77,12 @@ def test_there_is_a_workflow_for_each_use():
     assert "PatchPCADenoise" in denoising and "PatchPCAAlignNoise" in layout
 
 
+def test_a_references_alpha_does_not_mask_the_steering():
+    """Load Image makes a black mask of an opaque PNG's alpha, and that would steer nothing."""
+    (align,) = (node for node in nodes_of(WORKFLOWS[1]) if node["type"] == "PatchPCAAlignNoise")
+    assert [one["link"] for one in align["inputs"] if one["name"] == "mask"] == [None]
+
+
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
 def test_nodes_have_their_real_inputs_widgets_and_outputs(path):
     for node in nodes_of(path):
