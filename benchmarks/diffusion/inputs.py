@@ -36,6 +36,7 @@ class Network:
     def __init__(self, name: str, arguments: argparse.Namespace) -> None:
         self.name, self.arguments = name, arguments
         self.pipeline = load_pipeline(name).to(arguments.device)
+        self.pipeline.unet.to(memory_format=torch.channels_last)  # faster on a CPU
         config = self.pipeline.unet.config
         self.shape = (config.in_channels, config.sample_size, config.sample_size)
 

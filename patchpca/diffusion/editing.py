@@ -1,13 +1,11 @@
 """Edits of a noise that change its layout and leave it white."""
 
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.diffusion.equalising import MixedPower, equalise
 from patchpca.diffusion.inputs import as_batch, check_fraction, check_prior, cover
-from patchpca.diffusion.latents import fitted_reference
+from patchpca.diffusion.latents import fitted_reference, is_latent
 from patchpca.diffusion.spectrum import (
     DCT,
     Response,
@@ -23,10 +21,6 @@ from patchpca.precision import no_autocast
 # Frequencies with less than this share of σ² get next to no weight. Whitening them in full would
 # let a sketch's sharp lines leak into the layout at the edge of a mask.
 _WHITENING_FLOOR = 0.01
-# In deviations. A white page lies far beyond any mean colour that a network has met in noise.
-_MEAN_LIMIT = 2.5
-# A flat reference stays flat: its rounding errors are no layout.
-_LARGEST_GAIN = 100.0
 # The first term left out of a rotation by at most π/2 is below 1e-8.
 _TAYLOR_TERMS = 14
 
@@ -43,7 +37,8 @@ def align(
     """Edit `noise` so that a diffusion model makes the layout of `reference` from it.
 
     The reference is whitened by the prior into the noise e that would have made it. A frequency of
-    power λ becomes √(1 − m²)·noise + m·e, with m = strength · λ/(λ + σ²), so the noise stays white.
+    power λ becomes cos θ · noise + sin θ · e, so the noise stays white. The angle θ grows with
+    the strength and with λ/σ², so the layout is replaced and the fine detail is left to the noise.
 
     Args:
         noise: unit noise, (N, C, H, W) or (C, H, W).
@@ -69,12 +64,13 @@ def align(
 
     variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, z)
     whiten = spectrum.matrices(lambda power: (power + _WHITENING_FLOOR * variance).rsqrt())
-    shares = spectrum.matrices(lambda power: power / (power + variance))
-    angles = spectrum.matrices(lambda power: (strength * power / (power + variance)).asin())
+    shares = spectrum.matrices(lambda power: _angle(power / variance, 1).sin())
+    angles = spectrum.matrices(lambda power: _angle(power / variance, strength))
     with no_autocast(z):
         dct = DCT(z)
         whitened = dct.filter(whiten, target - mean_colour(prior, spectrum))
-        plausible = _scaled_like_noise(whitened, weights, shares, dct)
+        is_rgb = prior.channels == 3 and not is_latent(prior)
+        plausible = equalise(whitened, MixedPower(weights, shares, dct), is_rgb)
         edited = _rotate(z, plausible, weights.sqrt(), angles, dct)
     return edited.to(noise.dtype).view(noise.shape)
 
@@ -133,51 +129,15 @@ def _fitted_mask(mask: Tensor, size: tuple[int, int]) -> Tensor:
     return cover(weights, size).clamp(0, 1)
 
 
-def _scaled_like_noise(whitened: Tensor, mask: Tensor, shares: Tensor, dct: DCT) -> Tensor:
-    """Give what will be mixed in of `whitened` the power of white noise, octave by octave.
+def _angle(power_ratio: Tensor, strength: float) -> Tensor:
+    """How far to turn a frequency whose power is `power_ratio` times σ².
 
-    A sketch is far from the prior: with one scale its white page would take all the power, or
-    failing that its thin lines, and neither is a layout. The mean is only limited.
+    The strongest frequencies get a sine of about `strength` while that is low, and then close in
+    on a right angle, because a network builds objects from whatever is left of the old noise in
+    them. The angle falls off fast below about σ²/2, which leaves the fine detail to the seed.
     """
-    tiny = torch.finfo(mask.dtype).tiny
-    area, root = mask.sum((2, 3), keepdim=True).clamp_min(tiny), mask.sqrt()
-
-    def mean(x: Tensor) -> Tensor:
-        return (x * mask).sum((2, 3), keepdim=True) / area
-
-    def mixed_power(x: Tensor) -> Tensor:
-        return mix(shares, dct.forward(x * root)).square().sum(1, keepdim=True)
-
-    # The mixed power at each frequency, had `whitened` been white noise less its mean.
-    by_mean = dct.forward(root) / area
-    white = dct.rows.square() @ mask @ dct.cols.T.square()
-    white = white - 2 * by_mean * dct.forward(mask * root)
-    white = white + by_mean.square() * mask.square().sum((2, 3), keepdim=True)
-    white = white * shares.square().sum((0, 1))
-
-    def gains(x: Tensor, bands: Tensor, largest: float) -> Tensor:
-        """(N, 1, H, W), constant on each of `bands` (B, H, W)."""
-        wanted = torch.tensordot(white, bands.permute(1, 2, 0)).clamp_min(tiny)
-        found = torch.tensordot(mixed_power(x), bands.permute(1, 2, 0))
-        return torch.tensordot((wanted / found).clamp_max(largest**2).sqrt(), bands, 1)
-
-    layout = (whitened - mean(whitened)) * (mask > 0)
-    layout = dct.inverse(dct.forward(layout) * gains(layout, _octaves(mask), _LARGEST_GAIN))
-    layout = layout - mean(layout)
-    # A mask smears the octaves into each other, so the sum can still come out too large.
-    layout = layout * gains(layout, torch.ones_like(mask[0]), 1)
-    limit = _MEAN_LIMIT * area.rsqrt()
-    return layout + mean(whitened).clamp(-limit, limit)
-
-
-def _octaves(like: Tensor) -> Tensor:
-    """(B, H, W), 1 in each band. The first reaches two cycles across the image."""
-    sizes = like.shape[-2:]
-    down, across = (
-        torch.arange(size).to(like) * (math.sqrt(sizes.numel()) / size) for size in sizes
-    )
-    octave = (down[:, None].hypot(across) / 2).clamp_min(1).log2().long()
-    return F.one_hot(octave).permute(2, 0, 1).to(like)
+    weight = 3 * power_ratio.square()
+    return (strength * weight).atan2((1 - strength**2) ** 1.5 * weight + 1)
 
 
 def _rotate(z: Tensor, e: Tensor, root_mask: Tensor, angles: Tensor, dct: DCT) -> Tensor:

@@ -1,7 +1,9 @@
 import pytest
+import skimage.data
 import torch
 
 from patchpca import diffusion
+from patchpca.diffusion.inputs import cover
 
 SIDE, COUNT = 32, 1024
 
@@ -86,8 +88,51 @@ def test_steering_rises_with_strength(noise, drawn_from_prior, rgb, correlation)
     made = [diffusion.sample(rgb, diffusion.align(z, reference, rgb, s)) for s in (0, 0.3, 0.7, 1)]
     scores = torch.stack([correlation(x, reference).mean() for x in made])
     assert (scores.diff() > 0.1).all()
-    # The prior's sampler is linear, so a layout's correlation is m: a little under the strength.
+    # The prior's sampler is linear, so a layout's correlation is sin θ: near the strength.
     assert scores.tolist() == pytest.approx([0, 0.3, 0.7, 1], abs=0.15)
+
+
+@pytest.fixture(scope="module")
+def photos():
+    arrays = (
+        getattr(skimage.data, name)() for name in ("astronaut", "coffee", "chelsea", "rocket")
+    )
+    pictures = (torch.from_numpy(array).permute(2, 0, 1)[None] / 127.5 - 1 for array in arrays)
+    return torch.cat([cover(picture, (SIDE, SIDE)) for picture in pictures]).repeat(4, 1, 1, 1)
+
+
+def test_a_strong_edit_takes_a_photos_layout_and_keeps_the_seeds_detail(
+    noise, photos, rgb, correlation
+):
+    edited = diffusion.align(noise[:16], photos, rgb, 0.9)
+    assert correlation(diffusion.preview(edited, rgb), photos).mean() > 0.93
+    fine = [z.diff(n=2).diff(n=2, dim=2).flatten() for z in (edited, noise[:16])]
+    assert torch.cosine_similarity(*fine, dim=0) > 0.999
+    assert edited.std() == pytest.approx(1, abs=0.02)
+
+
+def brightness_contrast(noise, prior):
+    return diffusion.preview(noise, prior).mean(1).flatten(1).std(1).mean()
+
+
+def test_a_grey_reference_is_no_harsher_than_a_coloured_one(noise, drawn_from_prior, rgb):
+    coloured = drawn_from_prior[:64]
+    grey = coloured.mean(1, keepdim=True).expand_as(coloured)
+    contrasts = [
+        brightness_contrast(diffusion.align(noise[:64], reference, rgb, 1), rgb)
+        for reference in (grey, coloured)
+    ]
+    assert contrasts[0] < 1.1 * contrasts[1]
+
+
+def test_contrast_follows_the_references_within_limits(noise, drawn_from_prior, rgb):
+    plain = brightness_contrast(noise[:64], rgb)
+    faint, harsh = (
+        brightness_contrast(diffusion.align(noise[:64], scale * drawn_from_prior[:64], rgb, 1), rgb)
+        for scale in (0.1, 3)
+    )
+    assert 0.7 * plain < faint < 0.9 * plain
+    assert plain < harsh < 1.25 * plain
 
 
 def line_art(side):
