@@ -34,6 +34,7 @@ _MARGIN = 1.1  # for the blocks' being chosen by how little they change
 # Motion is followed in a block if less than this share of its detail changes, and it has to be
 # followed in this share of the blocks.
 _FOLLOWED, _MOSTLY = 0.5, 0.5
+_SHIFTED = 0.35  # if a shift explains more of a block's change, the rest is misalignment too
 # Noise is measured in this share of those blocks, the plainest. As many of the busiest show what
 # share of their detail misalignment changes.
 _MEASURED = 0.35
@@ -49,6 +50,7 @@ class _Blocks(NamedTuple):
     change: Tensor
     is_copy: Tensor  # (count,)
     surplus: Tensor  # (count,), the mean by which the other frame's energies exceed `detail`
+    shifted: Tensor  # (count,), the share of the difference that the block's own shift explains
 
 
 def crops_of(stack: Stack) -> Stack:
@@ -127,11 +129,13 @@ def _compared(first: Tensor, second: Tensor, noise: PlaneNoise, unit: float) -> 
         for one in (first, second)
     )
     aligned = _aligned(second, first)
-    detail, other, change = (_energies(one) / level for one in (first, aligned, first - aligned))
+    blocks = _middle_blocks(first), _middle_blocks(aligned), _unexplained(first, aligned)
+    detail, other, change = (_energies(one) / level for one in blocks)
     # Half of the difference is the first frame's noise, or more if that frame is the noisier one.
     change *= (detail.sum(1) / (detail + other).sum(1)).clamp_min(0.5)[:, None]
     is_copy = (_middle_blocks(first - second).diff() ** 2 < _NOTHING).all((1, 2))
-    return _Blocks(detail, change, is_copy, (other - detail).mean(1))
+    shifted = 1 - blocks[2].var((1, 2)) / _middle_blocks(first - aligned).var((1, 2))
+    return _Blocks(detail, change, is_copy, (other - detail).mean(1), shifted)
 
 
 def _lowered(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
@@ -155,7 +159,7 @@ def _raised(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
     Water or smoke changes too, but is not followed.
     """
     detail, change = blocks.detail.mean(1), blocks.change.mean(1)
-    followed = change < _FOLLOWED * detail
+    followed = (change < _FOLLOWED * detail) & ~(blocks.shifted > _SHIFTED)
     if followed.sum() <= _MOSTLY * (detail > 0).sum():
         return None
     plainer = followed & (detail <= detail[followed].quantile(_MEASURED))
@@ -203,10 +207,25 @@ def _middle_blocks(squares: Tensor) -> Tensor:
     return middle.unfold(1, BLOCK, BLOCK).unfold(2, BLOCK, BLOCK).flatten(0, 2)
 
 
-def _energies(squares: Tensor) -> Tensor:
-    """Those of each middle block's cosine coefficients, other than its mean."""
+def _unexplained(first: Tensor, second: Tensor) -> Tensor:
+    """The middle blocks of their difference, less what a slight shift of each block accounts for.
+
+    One shift cannot align a whole square that turns or zooms.
+    """
+    change = _middle_blocks(first - second).flatten(1)[..., None]
+    gradients = torch.gradient(first + second, dim=(1, 2))
+    slopes = torch.stack([_middle_blocks(one).flatten(1) for one in gradients], 1)
+    slopes -= slopes.mean(2, keepdim=True)  # or a change of brightness would pass for a shift
+    normal = slopes @ slopes.mT
+    normal.diagonal(0, 1, 2).mul_(1.001).add_(_NOTHING)  # a straight edge shows only one direction
+    shifts = torch.linalg.solve_ex(normal, slopes @ change)[0]
+    return (change - slopes.mT @ shifts).view(-1, BLOCK, BLOCK)
+
+
+def _energies(blocks: Tensor) -> Tensor:
+    """Those of each block's cosine coefficients, other than its mean."""
     waves = torch.from_numpy(dct_matrix(BLOCK)).float()
-    return (waves @ _middle_blocks(squares) @ waves.T).flatten(1)[:, 1:].square()
+    return (waves @ blocks @ waves.T).flatten(1)[:, 1:].square()
 
 
 @cache

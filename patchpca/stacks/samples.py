@@ -10,7 +10,6 @@ from functools import cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import as_tensor
@@ -22,11 +21,15 @@ from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.stacks.stack import Stack
 
 GROUP = 16  # layers
-# A layer and the one before: whether their noise is of about the same level, whether their pictures
-# are related, the share of their noise's variance that is the same in both, and whether their
-# constant areas are there by chance, as in sparse counts.
+# How a layer stands to the one before.
 LINK = np.dtype(
-    [("like_noise", bool), ("related", bool), ("repeated", np.float32), ("sparse", bool)]
+    [
+        ("like_noise", bool),  # their noise is of about the same level
+        ("related", bool),  # their pictures are
+        ("like_shading", bool),  # and so are the broadest features, however faint
+        ("repeated", np.float32),  # the share of their noise's variance that is the same in both
+        ("sparse", bool),  # their constant areas are there by chance, as in sparse counts
+    ]
 )
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 # Ratios of the energy of fine detail in flat parts. Layers within the first share one estimate,
@@ -39,6 +42,7 @@ _RELATED, STANDARD_ERRORS = 0.55, 3.5
 _NO_ENERGY = -1e4  # as a logarithm
 _RAGGED = 0.3  # the outline of a mask, over its area or that of the rest
 _FEWEST_KNOWN, _FEWEST_LEVELS = 16, 4  # fine details in a block, and such blocks in a layer
+_FAINT = 30  # the variance of the blocks' means, over that of their noise
 _FARTHEST = 2  # a ratio of mean squared differences, between layers and within them
 
 
@@ -76,7 +80,9 @@ def without_mask(blocks: Tensor) -> tuple[Tensor, bool]:
     first = blocks[:, :, 0]
     cells = first.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL))
     corners = cells[..., 0, :, 0]
-    constant = (cells == corners[..., None, :, None]).all(5).all(3)
+    constant = (cells.diagonal(0, 3, 5) == corners[..., None]).all(4)
+    if constant.any():  # the diagonals alone mostly settle it, in a quarter of the time
+        constant = (cells == corners[..., None, :, None]).all(5).all(3)
     if not constant.any():
         return blocks, False
     masked = first == corners[constant].mode()[0]
@@ -159,10 +165,12 @@ def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
     differ = levels.diff().abs() > math.log(_OTHER_NOISE)
     links["like_noise"][1:] = ~differ & noisy[1:] & noisy[:-1]
     links["related"][1:] = are_related(blocks)
+    links["like_shading"][1:] = _are_shaded_alike(blocks)
     if not has_map:
         varies = ((detail[1:].abs() + detail[:-1].abs()) > 0).any(2)  # which no hole does
         apart = _log_levels(detail.diff(dim=0) / math.sqrt(2), varies)
-        expected = levels.new_tensor([_log_finest(noise, blocks.shape[2]) for noise in noises])
+        logs = {noise: _log_finest(noise, blocks.shape[2]) for noise in set(noises)}
+        expected = levels.new_tensor([logs[noise] for noise in noises])
         repeated = 1 - (apart - levels.minimum(expected)[1:]).exp()
         links["repeated"][1:] = repeated.where(repeated > _REPEATED, 0)
     return links
@@ -200,17 +208,38 @@ def edge_pairs(blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             yield steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
 
 
+def _quarters(blocks: Tensor) -> Tensor:
+    """The means of each block's four squares."""
+    return blocks.unflatten(3, (2, -1)).mean(4).unflatten(4, (2, -1)).mean(5)
+
+
 def _are_near(blocks: Tensor) -> Tensor:
     """Whether neighbours differ about as little as places in one layer that lie 8 pixels apart.
 
     This tells smooth or very noisy pictures apart, whose edges are too faint for `edge_pairs`.
     """
-    means = F.avg_pool2d(blocks.flatten(0, 1), BLOCK // 2).unflatten(0, blocks.shape[:2])
+    means = _quarters(blocks)
     steps = torch.stack([means.diff(dim=3), means.diff(dim=4).mT], 1).flatten(1)
     jumps, unit = means.diff(dim=0).flatten(1), steps.abs().nan_to_num().amax()
     within, between = ((one / unit).square().nanmean(1) for one in (steps, jumps))
     chance = math.exp(2 * STANDARD_ERRORS / math.sqrt(4 * blocks.shape[1]))
     return ~(between > _FARTHEST * chance * (within[1:] + within[:-1]) / 2)
+
+
+def _are_shaded_alike(blocks: Tensor) -> Tensor:
+    """False if the blocks' means surely differ by more than noise, and have little in common.
+
+    This tells apart pictures that are too faint for `are_related`.
+    """
+    quarters = _quarters(blocks).double()
+    quarters /= quarters.abs().nan_to_num().amax()
+    means, noise = quarters.mean((3, 4)), finest(quarters).square().nanmean((1, 2)) / 4
+    own = (means - means.nanmean(1, keepdim=True)).square().nanmean((1, 2)) - noise
+    own, noise = own[1:] + own[:-1], noise[1:] + noise[:-1]
+    apart = means.diff(dim=0).square().nanmean((1, 2)) - noise
+    error = 3 * noise / math.sqrt(blocks.shape[1])  # generously, since the blocks may overlap
+    differ = (apart > (1 - _RELATED) * own) & (apart > STANDARD_ERRORS * error)
+    return ~(differ & (own < _FAINT * noise))
 
 
 def are_related(blocks: Tensor) -> np.ndarray:

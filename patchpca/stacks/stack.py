@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, cast
@@ -33,12 +33,11 @@ CPU = torch.device("cpu")
 @contextmanager
 def plain_torch(device: torch.device = CPU) -> Iterator[None]:
     """Without the caller's gradients, autocast and default device."""
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
-        nullcontext() if torch.empty(0).is_cpu else CPU,  # which slows every operator
-    ):
+    with torch.no_grad(), ExitStack() as modes:  # which cost time, so only those that are needed
+        for kind in filter(torch.is_autocast_enabled, {"cpu", device.type}):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        if not torch.empty(0).is_cpu:
+            modes.enter_context(CPU)
         yield
 
 
@@ -126,7 +125,7 @@ class Shown:
         self.has_flat_parts = findings.has(fused.EVEN)
         self.holes = holes_in(x, tile.alpha) if findings.has(fused.HOLE) else None
         limit = WILDEST * _typical(tile, max(noise.sigma for noise in noises)) / units.scale
-        if limit and not (-limit < x.amin().item() and x.amax().item() < limit):
+        if limit and not all(abs(end.item()) < limit for end in x.aminmax()):
             self.holes = holes_in(x, tile.alpha) | (x.abs() > limit)
         self._filled = None if self.holes is None else fill_holes(x, self.holes, FILL_DEPTH)
 
@@ -140,7 +139,7 @@ class Shown:
         """(layers, 1, H, W): that of the noise at each of the `pixels`."""
         variance = torch.empty_like(x[:, :1])
         for layers, noise in self._alike(slice(0, len(x))):
-            level = x.new_full((), noise.sigma / self.units.scale)
+            level = x.new_full((), min(noise.sigma / self.units.scale, _LARGEST_SIGMA))
             if noise.curve is not None:
                 knots = noise.curve.in_units(*self.units[:2]).knots().to(x).contiguous()
                 cells = fused.read_in(x[layers], CELL, curve=knots, backend=self.settings.backend)
@@ -149,7 +148,8 @@ class Shown:
             if self.tile.sigma_map is not None:
                 own = self.tile.sigma_map[layers]
                 level = (own if own.dtype == torch.float64 else own.float()) * level
-            variance[layers] = level.clamp_max(_LARGEST_SIGMA).square()
+                level.clamp_max_(_LARGEST_SIGMA)
+            variance[layers] = level.square_()
         return variance
 
     def write(self, x: Tensor, result: Tensor, target: Target) -> None:

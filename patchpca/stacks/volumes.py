@@ -111,7 +111,8 @@ def denoise(
     stack: Stack, noises: np.ndarray, links: np.ndarray, target: Target, settings: Settings
 ) -> None:
     """`noises` and `links` are those of the whole volume."""
-    follows = links["like_noise"] & links["related"] & (links["repeated"] == 0)
+    follows = links["like_noise"] & links["related"] & links["like_shading"]
+    follows &= links["repeated"] == 0
     first, (depth, channels, *sizes) = target.origin[0], stack.pixels.shape
     wanted, *box = target.keep
     whole = [Span(part, slice(0, size)) for part, size in zip(box, sizes, strict=True)]

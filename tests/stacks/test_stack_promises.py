@@ -86,7 +86,9 @@ def test_a_wild_value_harms_no_other_pixel(kind, wild):
 
 
 def test_an_infinite_sigma_gives_finite_pixels(kind):
-    assert np.isfinite(denoise(with_noise(clean_stack(kind)[:6]), np.inf, **ALONG[kind])).all()
+    noisy = with_noise(clean_stack(kind)[:6])
+    for sigma in (np.inf, np.where(np.eye(noisy.shape[1]), np.inf, 20)):
+        assert np.isfinite(denoise(noisy, sigma, **ALONG[kind])).all()
 
 
 @pytest.mark.parametrize("index", [0, 15, 16])

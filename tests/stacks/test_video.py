@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from scipy.ndimage import fourier_shift, gaussian_filter
+from scipy.ndimage import fourier_shift, gaussian_filter, rotate
 from stack_cases import crop, gain, pan, rms, with_noise
 
 from patchpca import denoise, estimate_noise
@@ -48,9 +48,15 @@ def test_texture_that_persists_is_not_taken_for_noise(step):
     assert min(map(gain, found, noisy, clean)) > 0 and gain(found, given, clean) > -0.5
 
 
-def test_a_clean_pan_over_texture_is_copied():
-    clean = fabric(2, 8).round().clip(0, 255).astype(np.uint8)
-    np.testing.assert_array_equal(denoise(clean, time_axis=0), clean)
+def test_a_clean_pan_is_copied():
+    for clean in (fabric(2, 8).round().clip(0, 255).astype(np.uint8), pan(8, 1, 96)):
+        np.testing.assert_array_equal(denoise(clean, time_axis=0), clean)
+
+
+def test_texture_that_turns_is_not_taken_for_noise():
+    turned = [rotate(crop(100, 100, 128, "gravel"), t / 2, reshape=False) for t in range(10)]
+    noisy = with_noise(np.stack(turned)[:, 16:-16, 16:-16], 2)
+    assert estimate_noise(noisy, time_axis=0).sigma < estimate_noise(noisy, channel_axis=None).sigma
 
 
 @pytest.mark.parametrize("index", [0, 7])

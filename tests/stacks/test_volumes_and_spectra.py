@@ -34,6 +34,14 @@ def test_unrelated_slices_get_the_estimates_of_pictures(is_lazy):
     np.testing.assert_allclose(denoise(noisy, z_axis=0), wanted, atol=1e-3)
 
 
+@pytest.mark.parametrize("sigma", [None, 25])
+def test_unrelated_slices_far_fainter_than_the_noise_are_not_mixed(sigma):
+    shading = gaussian_filter(unrelated(8, 128), (0, 12, 12))
+    noisy = with_noise(clean := (shading - shading.mean((1, 2), keepdims=True)) / 10, 25)
+    alone = denoise(noisy, sigma, channel_axis=None)
+    assert gain(denoise(noisy, sigma, z_axis=0), alone, clean) > -0.1
+
+
 def test_noise_that_is_correlated_within_the_slices():
     noise = gaussian_filter(with_noise(0 * (clean := volume((16, 64, 64)))), 0.8, axes=(1, 2))
     noisy = clean + 2 * noise
