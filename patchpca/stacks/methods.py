@@ -9,7 +9,7 @@ from patchpca.array_types import is_lazy
 from patchpca.arrays.inference import Settings
 from patchpca.noise.estimation import estimate
 from patchpca.noise.sampling import mosaic_of
-from patchpca.stacks import persistence, samples, spectra, volumes
+from patchpca.stacks import components, persistence, samples, spectra, volumes
 from patchpca.stacks.stack import Stack, Target, plain_torch
 
 Kind = Literal["volume", "video", "spectra"]
@@ -29,7 +29,7 @@ def read(
     """The stack's `Reading`, which is a lazy one if `call` is `dask.delayed`."""
     layers, _, *size = stack.pixels.shape
     if kind == "spectra":
-        return call(_read_bands)(*spectra.mosaics_of(stack)[:2], size, given)
+        return call(_read_bands)(*components.mosaics_of(stack)[:2], size, given)
     groups = []
     for start in range(0, layers, samples.GROUP):
         stop, crops = start + samples.GROUP, None
@@ -41,7 +41,7 @@ def read(
         has_map = stack.sigma_map is not None
         group = call(read_group)(mosaics, crops, size, own, start > 0, has_map)
         if kind == "volume" and given is None:
-            slices = stack.part(slice(start, stop))[:2]
+            slices: tuple[Any, ...] = stack.part(slice(start, stop))[:2]
             if is_sampled := is_lazy(stack.pixels):  # a graph cannot wait to see which are needed
                 slices = tuple(None if one is None else mosaic_of(one) for one in slices)
             group = call(_with_lone_slices)(group, slices, is_sampled, size)
@@ -54,8 +54,8 @@ def _read_bands(
     pixels: Any, alpha: Any, size: tuple[int, ...], given: np.ndarray | None
 ) -> Reading:
     blocks = samples.blocks_of(Stack(pixels, alpha))
-    noises = spectra.noises_of(blocks, size) if given is None else given
-    return Reading("spectra", noises, spectra.components_of(blocks, noises, size))
+    noises = components.noises_of(blocks, size) if given is None else given
+    return Reading("spectra", noises, components.components_of(blocks, noises, size))
 
 
 @plain_torch()

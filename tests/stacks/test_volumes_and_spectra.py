@@ -103,6 +103,11 @@ def test_a_repeated_band_costs_the_others_nothing(sigma):
     assert gain(result, plain[twice], clean[twice]) > -0.1
 
 
+def test_noise_that_resampling_has_spread_across_bands():
+    noisy = (clean := cube(24)) + gaussian_filter(with_noise(0 * clean, 30), (1, 0, 0))
+    assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 0
+
+
 def test_counts_on_a_black_ground_are_denoised_across_bands():
     noisy = np.random.default_rng(0).poisson(clean := 20 * spots()).astype(np.float32)
     assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 3
