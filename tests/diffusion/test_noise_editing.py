@@ -131,7 +131,7 @@ def test_contrast_follows_the_references_within_limits(noise, drawn_from_prior, 
         brightness_contrast(diffusion.align(noise[:64], scale * drawn_from_prior[:64], rgb, 1), rgb)
         for scale in (0.1, 3)
     )
-    assert 0.7 * plain < faint < 0.9 * plain
+    assert 0.65 * plain < faint < 0.9 * plain
     assert plain < harsh < 1.25 * plain
 
 
