@@ -11,6 +11,7 @@ from torch import Tensor
 from patchpca.arrays import simd_regions
 from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
+from patchpca.arrays.spills import SPILL_REACH, may_spill, restore_regions_and_spills
 from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
@@ -52,13 +53,14 @@ class Reach(NamedTuple):
     period: int
 
 
-def reach_of(model: Denoiser) -> Reach | None:
+def reach_of(model: Denoiser, *noises: PlaneNoise) -> Reach | None:
     """None if opposite edges of the image affect each other, so that it cannot be tiled."""
     if model.halo is None:
         return None
     halo = model.halo + CELL
     if model.allows_retouching:
         halo = max(halo + max(TONE_REACH, UNDERSHOOT_REACH), REGION_REACH)
+        halo += SPILL_REACH * any(may_spill(noise, model.channels) for noise in noises)
     return Reach(halo, math.lcm(model.period, CELL))
 
 
@@ -139,4 +141,5 @@ def retouch_flat_parts(
             else offset_undershoots
         )
         offset(x, result, -units.offset / units.scale, 1 / units.scale)
-    restore_regions(result, x, seen)
+    restore = restore_regions_and_spills if may_spill(noise, x.shape[1]) else restore_regions
+    restore(result, x, seen)

@@ -85,7 +85,7 @@ def denoised_tiles(planes: Planes, settings: Settings) -> Iterator[Tile]:
                 continue
             model = settings.model_for(1 if as_grey else channels)
             batch = _Batch(planes, indices, model, noise, settings)
-            for down, across in _tiles(height, width, budget, inference.reach_of(model)):
+            for down, across in _tiles(height, width, budget, inference.reach_of(model, noise)):
                 yield from batch.denoised(down, across)
 
 

@@ -34,7 +34,7 @@ def denoise(
     stack: Stack, noises: np.ndarray, components: Components, target: Target, settings: Settings
 ) -> None:
     bands, _, *size = stack.pixels.shape
-    reach = inference.reach_of(settings.model_for(1))
+    reach = inference.reach_of(settings.model_for(1), *noises)
     assert reach is not None
     side = max(math.isqrt(TILE // bands), SHORTEST_SIDE)
     for parts in product(*(cut(part, side) for part in target.keep[1:])):

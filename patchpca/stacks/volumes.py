@@ -14,6 +14,7 @@ from patchpca.arrays import tiling
 from patchpca.arrays.holes import fill_holes
 from patchpca.arrays.inference import Settings
 from patchpca.arrays.regions import REGION_REACH, constant_regions
+from patchpca.arrays.spills import SPILL_REACH, may_spill
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.undershoots import UNDERSHOOT_REACH
 from patchpca.geometry import Span
@@ -168,9 +169,11 @@ def _denoise_run(
         ]
         return stack.part(*(span.read for span in spans)).as_tensors(device), spans
 
+    margin = FILL_DEPTH + max(REGION_REACH, UNDERSHOOT_REACH + CELL)
+    margin += SPILL_REACH * any(may_spill(noise, channels) for noise in stronger)
     for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
         # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
-        tile, spans = read(parts, FILL_DEPTH + max(REGION_REACH, UNDERSHOOT_REACH + CELL))
+        tile, spans = read(parts, margin)
         own = [stronger[noise] for noise in noises[spans[0].read]]
         if not any(noise.limits for noise in own):
             findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()

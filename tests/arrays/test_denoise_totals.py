@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from array_cases import noisy_photo, photo, psnr
+from scipy.ndimage import gaussian_filter
 
 from patchpca import denoise
 from patchpca.arrays import tiling
@@ -61,6 +62,31 @@ def test_sparse_counts_leave_no_seams():
     with mock.patch.object(tiling, "CPU_TILE", 130**2):
         tiled = denoise(image, 0.15, quality="fast")
     np.testing.assert_allclose(tiled, denoise(image, 0.15, quality="fast"), rtol=0, atol=1e-6)
+
+
+def spots_on_black(peak, shape=(250, 403)):
+    points, random = np.zeros(shape), np.random.default_rng(0)
+    points[random.integers(shape[0], size=60), random.integers(shape[1], size=60)] = 14 * peak
+    mean = gaussian_filter(points, 1.5)
+    return random.poisson(mean).astype(np.float32), mean
+
+
+@pytest.mark.parametrize("peak", [0.7, 3, 20])
+def test_spots_on_a_black_ground_keep_their_total(peak):
+    image, mean = spots_on_black(peak)
+    result = denoise(image)
+    assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
+    assert np.mean(result == 0) > 0.3 and (result - mean).std() < 0.8 * (image - mean).std()
+
+
+def test_spots_on_a_black_ground_leave_no_seams():
+    da = pytest.importorskip("dask.array")
+    image = spots_on_black(3, (60, 900))[0]
+    whole = denoise(image, quality="fast")
+    with mock.patch.object(tiling, "CPU_TILE", 100**2):
+        np.testing.assert_allclose(denoise(image, quality="fast"), whole, atol=1e-5)
+    chunked = denoise(da.from_array(image, (60, 301)), quality="fast").compute()
+    np.testing.assert_allclose(chunked, whole, atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
