@@ -30,6 +30,8 @@ _STEPS = 16  # to which a pixel of shift is divided
 # As multiples of the estimated variance: blocks with less detail than the first say nothing about
 # it, and it stands unless they change by less than the second or by more than the third.
 _PLAIN, _SURELY_LESS, _SURELY_MORE = 0.5, 0.65, 1.5
+_FINE_RINGS = slice(len(RINGS) - 3, len(RINGS))
+_COPIED = 0.45  # the share of a block's steps that are the same in both frames
 _MARGIN = 1.1  # for the blocks' being chosen by how little they change
 # Motion is followed in a block if less than this share of its detail changes, and it has to be
 # followed in this share of the blocks.
@@ -48,7 +50,8 @@ class _Blocks(NamedTuple):
 
     detail: Tensor
     change: Tensor
-    is_copy: Tensor  # (count,)
+    # (count,). A repeated frame, or a black ground, says nothing against a picture's own estimate.
+    is_copy: Tensor
     surplus: Tensor  # (count,), the mean by which the other frame's energies exceed `detail`
     shifted: Tensor  # (count,), the share of the difference that the block's own shift explains
 
@@ -133,17 +136,20 @@ def _compared(first: Tensor, second: Tensor, noise: PlaneNoise, unit: float) -> 
     detail, other, change = (_energies(one) / level for one in blocks)
     # Half of the difference is the first frame's noise, or more if that frame is the noisier one.
     change *= (detail.sum(1) / (detail + other).sum(1)).clamp_min(0.5)[:, None]
-    is_copy = (_middle_blocks(first - second).diff() ** 2 < _NOTHING).all((1, 2))
+    is_copy = (_middle_blocks(first - second).diff() ** 2 < _NOTHING).float().mean((1, 2)) > _COPIED
     shifted = 1 - blocks[2].var((1, 2)) / _middle_blocks(first - aligned).var((1, 2))
     return _Blocks(detail, change, is_copy, (other - detail).mean(1), shifted)
 
 
 def _lowered(spectrum: Tensor, blocks: _Blocks) -> Tensor | None:
-    """None unless most blocks change much less than this noise would make them."""
-    expected = _band_shares() @ spectrum
-    telling = blocks.detail.sum(1) > _PLAIN * expected.sum()
-    # Where a frame is a mere copy of the other, a picture's own estimate is all that there is.
-    ratios = (blocks.change.sum(1) / expected.sum()).masked_fill(blocks.is_copy, math.inf)
+    """None unless most blocks have fine detail that could pass for this noise, and it persists.
+
+    Broad detail says nothing: bright spots persist too, and their noise is real.
+    """
+    expected, fine = _band_shares() @ spectrum, _band_shares()[:, _FINE_RINGS].sum(1)
+    detail, most = blocks.detail @ fine, expected @ fine
+    telling = detail > _PLAIN * most
+    ratios = (blocks.change @ fine / detail.minimum(most)).masked_fill(blocks.is_copy, math.inf)
     ratios = ratios.nan_to_num(math.inf)
     persists = telling & (ratios < _SURELY_LESS)
     if 2 * persists.sum() <= telling.sum():

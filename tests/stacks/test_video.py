@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import fourier_shift, gaussian_filter, rotate
-from stack_cases import crop, gain, pan, rms, with_noise
+from stack_cases import crop, gain, pan, rms, spots, with_noise
 
 from patchpca import denoise, estimate_noise
 from patchpca.stacks import denoise_frames
@@ -46,6 +46,13 @@ def test_texture_that_persists_is_not_taken_for_noise(step):
     assert estimate_noise(noisy, channel_axis=None).sigma > 12
     found, given = (denoise(noisy, sigma, time_axis=0) for sigma in (None, 6))
     assert min(map(gain, found, noisy, clean)) > 0 and gain(found, given, clean) > -0.5
+
+
+@pytest.mark.parametrize("ground", [0, 5])
+def test_the_noise_of_bright_spots_that_persist_is_still_removed(ground):
+    clean = 200 * spots() + ground
+    noisy = np.random.default_rng(0).poisson(clean).astype(np.float32)
+    assert gain(*both_ways(noisy), clean) > 2
 
 
 def test_a_clean_pan_is_copied():
