@@ -73,7 +73,7 @@ class Canvas:
         shrink = _LAYOUT_SIDE / max(self.shape[1:])
         if self.vae is not None and shrink < 1:
             layouts = cover(layouts, [max(round(side * shrink), 1) for side in self.shape[1:]])
-        return self._pictures(layouts, self.black, self.white)
+        return self._pictures(layouts, self.black, self.white, smooth=True)
 
     def samples(self, noise: Tensor) -> list[Tensor]:
         batches = tracked(noise.split(_BATCH), "Sampling")
@@ -89,7 +89,10 @@ class Canvas:
             ]
         return self._pictures(torch.cat(made), -1, 1)
 
-    def _pictures(self, x: Tensor, black: float, white: float) -> list[Tensor]:
+    def _pictures(
+        self, x: Tensor, black: float, white: float, smooth: bool = False
+    ) -> list[Tensor]:
         if self.vae is not None:
-            x = torch.cat([diffusion.decode(one, self.vae) for one in tracked(x, "Decoding")])
+            latents = tracked(x, "Decoding")
+            x = torch.cat([diffusion.decode(one, self.vae, smooth=smooth) for one in latents])
         return list((x - black) / (white - black))
