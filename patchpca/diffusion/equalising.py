@@ -13,7 +13,7 @@ _MEAN_LIMIT = 2.5
 # A flat reference stays flat: its rounding errors are no layout.
 _LARGEST_GAIN = 100.0
 # The first octave holds most of an image's contrast. It keeps the reference's own deviation within
-# these limits, which is about as far as its few coefficients vary from one seed to the next.
+# these limits. Raising a faint photo all the way to white noise would make a harsh image.
 _FIRST_OCTAVE_DEVIATIONS = 0.65, 1.1
 # The least and the most: a vivid reference stays vivid, and a grey one stays grey.
 _TINT_GAINS = 0.8, 1.15
