@@ -65,8 +65,8 @@ def denoise(
     Args:
         image: a NumPy array, torch tensor or Dask array (which gives a lazy result), in any range.
         sigma: the standard deviation of white noise in the image's own units, as one number, one
-            for each image of a batch, or a map that is shaped like one channel of the image; a
-            `Noise`; or None to estimate each image's own.
+            for each image of a batch or band of a spectrum, or a map that is shaped like one
+            channel of the image; a `Noise`; or None to estimate each image's own.
         strength: multiplies the noise. Below 1 removes less, and above 1 smooths more.
         chroma: above 1, multiplies the colour noise, on top of `strength`. Below 1, it is the share
             of the colour noise that is removed. It does nothing to a grey image.
