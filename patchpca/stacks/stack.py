@@ -135,8 +135,8 @@ class Shown:
             return inference.to_model(self.tile.pixels, self.units, layout)
         return self._filled.contiguous(memory_format=layout)
 
-    def variance(self, x: Tensor) -> Tensor:
-        """(layers, 1, H, W): that of the noise at each of the `pixels`."""
+    def variance(self, x: Tensor, box: Sequence[slice] = ()) -> Tensor:
+        """(layers, 1, H, W): that of the noise at each of the `pixels`, or of a `box` of them."""
         variance = torch.empty_like(x[:, :1])
         for layers, noise in self._alike(slice(0, len(x))):
             level = x.new_full((), min(noise.sigma / self.units.scale, _LARGEST_SIGMA))
@@ -146,7 +146,7 @@ class Shown:
                 level = level * cast(Tensor, cells.levels)
                 level = repeated(level, CELL, *x.shape[2:])
             if self.tile.sigma_map is not None:
-                own = self.tile.sigma_map[layers]
+                own = self.tile.sigma_map[layers, :, *box]
                 level = (own if own.dtype == torch.float64 else own.float()) * level
                 level.clamp_max_(_LARGEST_SIGMA)
             variance[layers] = level.square_()

@@ -13,10 +13,11 @@ from patchpca import array_types, reference
 from patchpca.arrays import tiling
 from patchpca.arrays.holes import fill_holes
 from patchpca.arrays.inference import Settings
-from patchpca.arrays.regions import REGION_REACH, constant_regions
-from patchpca.arrays.spills import SPILL_REACH, may_spill
+from patchpca.arrays.regions import REGION_REACH
+from patchpca.arrays.restoring import restore_regions
+from patchpca.arrays.spills import SPILL_REACH
 from patchpca.arrays.survey import Survey, grey_planes
-from patchpca.arrays.undershoots import UNDERSHOOT_REACH
+from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
 from patchpca.geometry import Span
 from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
@@ -161,35 +162,70 @@ def _denoise_run(
     side = math.isqrt(TILE // channels // min(depth, TILE_DEPTH))
     device = float64_device(settings.device)
 
-    def read(parts: tuple[slice, ...], margin: int) -> tuple[Stack, list[Span]]:
+    def spans_of(parts: tuple[slice, ...], margin: int) -> list[Span]:
         margins = (0, margin, margin)
-        spans = [
+        return [
             around(part, length, halo + more, SLAB)
             for part, length, halo, more in zip(parts, (depth, *size), halos, margins, strict=True)
         ]
-        return stack.part(*(span.read for span in spans)).as_tensors(device), spans
 
-    margin = FILL_DEPTH + max(REGION_REACH, UNDERSHOOT_REACH + CELL)
-    margin += SPILL_REACH * any(may_spill(noise, channels) for noise in stronger)
+    def tile_at(spans: list[Span]) -> Stack:
+        return stack.part(*(span.read for span in spans)).as_tensors(device)
+
+    # Retouching needs the result around a pixel only for clipped noise and for sparse counts.
+    is_clipped = any(noise.limits for noise in stronger)
+    is_faint = any(noise.sigma < STRONGEST_NOISE for noise in stronger.values())
+    retouched = (UNDERSHOOT_REACH + CELL) * (is_clipped or is_faint) + SPILL_REACH * int(
+        sparse.any()
+    )
     for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
         # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
-        tile, spans = read(parts, margin)
-        own = [stronger[noise] for noise in noises[spans[0].read]]
-        if not any(noise.limits for noise in own):
-            findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
-            if not findings.has(fused.HOLE | fused.EVEN):
-                tile, spans = read(parts, 0)
+        inner, outer = (
+            spans_of(parts, retouched + more) for more in (0, FILL_DEPTH + REGION_REACH)
+        )
+        tile = tile_at(outer)
+        findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
+        if not is_clipped and not findings.has(fused.HOLE | fused.EVEN):
+            tile = tile_at(inner := (outer := spans_of(parts, 0)))
+        own = [stronger[noise] for noise in noises[outer[0].read]]
         shown = Shown(tile, own, units_for(tile, own, settings), settings)
-        x = shown.pixels()
+        box = [
+            Span(near.read, far.read).keep for near, far in zip(inner[1:], outer[1:], strict=True)
+        ]
+        _denoise_tile(shown, box, sparse[outer[0].read], shape, target.within(*outer))
+        del shown  # or it would be held while the next tile is read
+
+
+def _denoise_tile(
+    shown: Shown, box: list[slice], sparse: np.ndarray, shape: PlaneNoise, target: Target
+) -> None:
+    """Only the rows and columns of `box` go through the passes."""
+    x, device, inner = shown.pixels(), shown.settings.device, (..., *box)
+    seen, masked = x[inner], None
+    if shown.has_flat_parts:
         # A mask's edge is no part of the volume, and would keep the noise beside it. The zeros of
         # sparse counts are no mask, and filling them from the photons around would add light.
-        regions = constant_regions(x) if shown.has_flat_parts else None
-        if regions is not None:
-            regions[np.flatnonzero(sparse[spans[0].read]).tolist()] = False
-        seen = x if regions is None else fill_holes(x, regions.bool(), FILL_DEPTH)
-        variance = shown.variance(seen).to(settings.device)
-        result = _denoised(seen.to(settings.device), variance, shape, settings).to(device)
-        if regions is not None:
-            result = x.where(regions.bool(), result)
-        shown.write(x, result, target.within(*spans))
-        del shown, x, seen, variance, result  # or they would be held while the next tile is read
+        near = [
+            around(part, size, FILL_DEPTH, 1) for part, size in zip(box, x.shape[2:], strict=True)
+        ]
+        masked = _constant_regions(x)[..., near[0].read, near[1].read]
+        masked[np.flatnonzero(sparse).tolist()] = False
+        seen = fill_holes(x[..., near[0].read, near[1].read], masked, FILL_DEPTH)
+        seen, masked = (one[..., near[0].keep, near[1].keep] for one in (seen, masked))
+    seen = seen.contiguous()
+    variance = shown.variance(seen, box).to(device)
+    result = _denoised(seen.to(device), variance, shape, shown.settings).to(x.device)
+    del seen, variance
+    if masked is not None:
+        result = x[inner].where(masked, result)
+    if result.shape != x.shape:
+        result, part = x.clone(), result
+        result[inner] = part
+    shown.write(x, result, target)
+
+
+def _constant_regions(x: Tensor) -> Tensor:
+    """Found by the kernels that copy them, which are far quicker than plain torch."""
+    copied = torch.full_like(x, math.nan)
+    restore_regions(copied, x, x)
+    return copied == x

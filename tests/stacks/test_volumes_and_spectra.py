@@ -146,3 +146,17 @@ def test_tiles_of_a_cube_leave_no_seams(monkeypatch):
     monkeypatch.setattr(spectra, "SHORTEST_SIDE", 120)
     tiled = denoise(noisy, 20, quality="fast", **ALONG["spectra"])
     np.testing.assert_allclose(tiled, whole, atol=2e-3)
+
+
+@pytest.mark.parametrize("case", ["mask", "holes", "counts", "faint"])
+def test_tiles_of_a_volume_with_flat_parts_leave_no_seams(case, monkeypatch):
+    clean = np.tile(spots(5), (1, 1, 5))[:, :48]
+    noisy = with_noise(volume(clean.shape))
+    if case in ("mask", "holes"):
+        noisy[:, 10:40, 150:260] = 0 if case == "mask" else np.nan
+    else:
+        counts = np.random.default_rng(0).poisson(3 * clean + 0.02 * (case == "faint"))
+        noisy = counts.astype(np.float32)
+    whole = denoise(noisy, z_axis=0, quality="fast")
+    monkeypatch.setattr(volumes, "TILE", 5 * 60**2)
+    np.testing.assert_allclose(denoise(noisy, z_axis=0, quality="fast"), whole, atol=2e-4)
