@@ -14,6 +14,8 @@ from patchpca.stacks.stack import Stack, Target, plain_torch
 
 Kind = Literal["volume", "video", "spectra"]
 
+_LINK_SAMPLE = 256  # blocks of one channel, from which half as many are enough
+
 
 class Reading(NamedTuple):
     """What samples say about a whole stack."""
@@ -79,6 +81,8 @@ def read_group(
         noises = samples.suited(given, blocks[lead:])
     if crops is not None:
         noises = persistence.corrected(noises, Stack(*crops))
+    if known.shape[1] * known.shape[2] > _LINK_SAMPLE:  # colour says as much in fewer blocks
+        known = known[:, ::2]
     links = samples.links_of(known, np.concatenate([noises[:lead], noises]), has_map)[lead:]
     links["sparse"] = is_sparse
     return noises, links

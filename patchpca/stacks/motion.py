@@ -15,7 +15,7 @@ except ImportError as error:
 
 _SMALLEST_SIDE = 48  # that the search is given, since its pyramid needs some levels
 _CONTRAST = 44  # grey levels for one standard deviation
-_REFINEMENTS = 3
+_DESCENTS, _REFINEMENTS = 8, 3  # iterations of the search
 # Motion has to fit better than no motion does, by this factor and over this area.
 _STILL_BIAS, _COMPARED = 1.12, (9, 9)
 _LEFT_OVER = (
@@ -28,6 +28,12 @@ _ROUND_TRIP = 0.4  # how far from its start a place may end up, when it is moved
 def interleaved(planar: np.ndarray) -> np.ndarray:
     """(c, H, W) as an image."""
     return cv2.merge(list(planar)).reshape(*planar.shape[1:], -1)
+
+
+def separated(image: np.ndarray, planar: np.ndarray) -> np.ndarray:
+    """The inverse of `interleaved`, written into `planar`."""
+    cv2.split(image, list(planar))
+    return planar
 
 
 def resized(plane: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -79,6 +85,7 @@ def _flow(
     height, width = reference.shape
     search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
     search.setFinestScale(0 if is_fine else 1)
+    search.setGradientDescentIterations(_DESCENTS)
     search.setVariationalRefinementIterations(_REFINEMENTS)
     margins = 0, max(_SMALLEST_SIDE - height, 0), 0, max(_SMALLEST_SIDE - width, 0)
     first, second = (

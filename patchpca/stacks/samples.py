@@ -147,7 +147,7 @@ def _log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:
     """
     scale = detail.abs().nan_to_num().amax(2)  # or squares of float64 may overflow
     usable = scale > 0 if usable is None else usable
-    counts = (detail == detail).sum(2)
+    counts = torch.eq(detail, detail, out=torch.empty_like(detail)).sum(2)  # quicker than booleans
     logs = ((detail / scale[..., None]).square().nansum(2) / counts).log() + 2 * scale.log()
     enough = usable & (counts >= _FEWEST_KNOWN * detail.shape[2] // (BLOCK // 2) ** 2)
     logs = logs.nan_to_num(_NO_ENERGY, neginf=_NO_ENERGY).where(enough, math.nan)

@@ -31,6 +31,7 @@ from patchpca.stacks.motion import (
     local_distance,
     motions_from,
     resized,
+    separated,
     sketch_of,
     spread,
 )
@@ -45,7 +46,7 @@ _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of fr
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
 _SAMPLED_BLOCKS = 64  # from which cuts are found
-_MIXED_AT_ONCE = 2**14
+_MIXED_AT_ONCE = 2**12
 
 
 class _Effort(NamedTuple):
@@ -126,13 +127,14 @@ class _Frame:
         if self.change is None:
             result = self.denoised(x, self.shown.variance(x).sqrt(), self.settings.quality)
         else:
-            self.change /= spread(self.weight, self.change)
             result = x.new_empty(x.shape)
-            change = result.copy_(_planar(self.change))[0]
+            change = torch.from_numpy(separated(self.change, result[0].numpy()))
+            change /= torch.from_numpy(resized(self.weight, self.change))
             # The draft has the frame's total, and motion would shift a little of it.
             sizes = change.abs()
             excess = change.sum((1, 2), keepdim=True) / sizes.sum((1, 2), keepdim=True)
-            change.addcmul_(sizes, excess.nan_to_num_(), value=-1).add_(_planar(self.draft))
+            change.addcmul_(sizes, excess.nan_to_num_(), value=-1)
+            change += torch.from_numpy(separated(self.draft, sizes.numpy()))
         self.shown.write(x, result, Target(self.out, tuple(slice(0, n) for n in x[:, 0].shape)))
 
 
@@ -207,10 +209,8 @@ def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
         variance += motion.aligned_sketch(frame.variance) / len(frames)
     trusts = _set_aside_what_stands_out(slab, drafts, variance)
 
-    waves = torch.from_numpy(dct_matrix(len(frames))).float()
-    levels = (
-        torch.tensor(np.sqrt(_plane_variances(waves.numpy(), frames))).float().view(-1, 1, 1, 1)
-    )
+    waves = dct_matrix(len(frames)).astype(np.float32)
+    levels = torch.tensor(np.sqrt(_plane_variances(waves, frames))).float().view(-1, 1, 1, 1)
     sigma = _SMOOTHED * torch.from_numpy(resized(np.sqrt(variance), middle.draft))[None, None]
     _mix(waves, slab)
     # Each plane's memory is used again for its result, in which the channels lie apart.
@@ -224,7 +224,9 @@ def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
     _mix(waves.T, slab)
 
     for frame, motion, result in zip(frames, motions, results.numpy(), strict=True):
-        change, shown = motion.returned(interleaved(result) - drafts.pop(0), trusts.pop(0))
+        change = interleaved(result)
+        change -= drafts.pop(0)
+        change, shown = motion.returned(change, trusts.pop(0))
         frame.add(change, len(frames) * shown)
 
 
@@ -247,10 +249,12 @@ def _set_aside_what_stands_out(
     return [1 - share for share in shares]
 
 
-def _mix(matrix: Tensor, slab: np.ndarray) -> None:
+def _mix(matrix: np.ndarray, slab: np.ndarray) -> None:
     """Multiply along the frames, in place."""
-    for part in torch.from_numpy(slab).flatten(1).split(_MIXED_AT_ONCE, 1):
-        part.copy_(matrix @ part)
+    rows = slab.reshape(len(slab), -1)
+    for start in range(0, rows.shape[1], _MIXED_AT_ONCE):
+        part = rows[:, start : start + _MIXED_AT_ONCE]
+        part[:] = matrix @ part
 
 
 def denoise(
