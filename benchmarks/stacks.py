@@ -102,6 +102,13 @@ def spectral_pca(cube: np.ndarray, sigma: float) -> np.ndarray:
     )
 
 
+def without_own_noise(cube: np.ndarray) -> np.ndarray:
+    """Each band as the other bands predict it, by least squares."""
+    spectra = (cube - cube.mean((0, 1))).reshape(-1, cube.shape[2]).astype(float)
+    precision = np.linalg.inv(spectra.T @ spectra)
+    return cube - (spectra @ precision / precision.diagonal()).reshape(cube.shape)
+
+
 def spectra(args: argparse.Namespace) -> None:
     from tensorly.datasets import load_indian_pines
 
@@ -112,6 +119,7 @@ def spectra(args: argparse.Namespace) -> None:
     methods["balanced, given σ"] = partial(patchpca.denoise, sigma=25, color="spectral")
     methods["spectral PCA, given σ"] = partial(spectral_pca, sigma=25)
     compare({"Indian Pines": cube}, 25, methods)
+    print(f"The cube itself, without its own noise: {psnr(without_own_noise(cube), cube):.2f}")
 
 
 def memory(args: argparse.Namespace) -> None:
