@@ -200,7 +200,7 @@ def _denoise_tile(
     shown: Shown, box: list[slice], sparse: np.ndarray, shape: PlaneNoise, target: Target
 ) -> None:
     """Only the rows and columns of `box` go through the passes."""
-    x, device, inner = shown.pixels(), shown.settings.device, (..., *box)
+    x, device, inner = shown.pixels(), shown.settings.device, (..., box[0], box[1])
     seen, masked = x[inner], None
     if shown.has_flat_parts:
         # A mask's edge is no part of the volume, and would keep the noise beside it. The zeros of
