@@ -76,7 +76,7 @@ def read_group(
     blocks, lead = samples.blocks_of(Stack(*mosaics)), int(has_leader)
     known, is_sparse = samples.without_mask(blocks)
     if given is None:
-        noises = samples.noises_of(blocks[lead:], known[lead:], size)
+        noises = samples.noises_of(known[lead:], None if known is blocks else blocks[lead:], size)
     else:
         noises = samples.suited(given, blocks[lead:])
     if crops is not None:

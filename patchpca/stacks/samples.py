@@ -102,18 +102,18 @@ def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
     return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
 
 
-def noises_of(blocks: Tensor, known: Tensor, size: tuple[int, ...]) -> np.ndarray:
+def noises_of(known: Tensor, with_mask: Tensor | None, size: tuple[int, ...]) -> np.ndarray:
     """A `PlaneNoise` for each layer of a group. It changes only where the layers' noise does.
 
-    `known` are the same blocks `without_mask`.
+    `known` are the blocks `without_mask`. If there was a mask, `with_mask` are those that hold it.
     """
-    levels, noises, start = _log_levels(finest(known)).numpy(), np.empty(len(blocks), object), 0
-    for stop in range(1, len(blocks) + 1):
+    levels, noises, start = _log_levels(finest(known)).numpy(), np.empty(len(known), object), 0
+    for stop in range(1, len(known) + 1):
         run = levels[start : stop + 1]
-        if stop == len(blocks) or np.fmax.reduce(run) > np.fmin.reduce(run) + math.log(_SAME_NOISE):
+        if stop == len(known) or np.fmax.reduce(run) > np.fmin.reduce(run) + math.log(_SAME_NOISE):
             noise = estimate_from(known[start:stop], size)
-            if not noise.sigma:  # the mask may have left no whole block
-                noise = estimate_from(blocks[start:stop], size)
+            if not noise.sigma and with_mask is not None:  # the mask may have left no whole block
+                noise = estimate_from(with_mask[start:stop], size)
             noises[start:stop], start = noise, stop
     return noises
 

@@ -175,18 +175,17 @@ def _denoise_run(
     # Retouching needs the result around a pixel only for clipped noise and for sparse counts.
     is_clipped = any(noise.limits for noise in stronger)
     is_faint = any(noise.sigma < STRONGEST_NOISE for noise in stronger.values())
-    retouched = (UNDERSHOOT_REACH + CELL) * (is_clipped or is_faint) + SPILL_REACH * int(
-        sparse.any()
-    )
+    retouched = UNDERSHOOT_REACH + CELL if is_clipped or is_faint else 0
+    retouched += SPILL_REACH if sparse.any() else 0
     for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
-        # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
-        inner, outer = (
-            spans_of(parts, retouched + more) for more in (0, FILL_DEPTH + REGION_REACH)
-        )
+        inner = spans_of(parts, retouched)
+        outer = spans_of(parts, retouched + FILL_DEPTH + REGION_REACH)
         tile = tile_at(outer)
         findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
         if not is_clipped and not findings.has(fused.HOLE | fused.EVEN):
-            tile = tile_at(inner := (outer := spans_of(parts, 0)))
+            # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
+            inner = outer = spans_of(parts, 0)
+            tile = tile_at(outer)
         own = [stronger[noise] for noise in noises[outer[0].read]]
         shown = Shown(tile, own, units_for(tile, own, settings), settings)
         box = [
