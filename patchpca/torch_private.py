@@ -67,6 +67,11 @@ def example_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
 
 
+def unwrapped(model: Any) -> Any:
+    """A model without `torch.compile`'s wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
 def transformed() -> bool:
     """Whether forward-mode AD or a `torch.func` transform is active."""
     return forward_ad._current_level >= 0 or under_torch_func()

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchpca.diffusion.inputs import check_is_prior, class_names, unwrapped
+from patchpca.diffusion.inputs import check_is_prior, class_names
 from patchpca.diffusion.tokens import FLUX_1, FLUX_2
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
 from patchpca.precision import working_dtype
+from patchpca.torch_private import unwrapped
 
 # Flow models and zero-terminal-SNR schedules start with no signal at all. This keeps σ finite.
 _LEAST_SIGNAL = 1e-4

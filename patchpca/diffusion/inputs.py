@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.fixed import PatchPCA, Range
 from patchpca.precision import no_autocast, working_dtype
+from patchpca.torch_private import unwrapped
 
 
 def as_batch(name: str, x: Tensor) -> Tensor:
@@ -57,11 +57,6 @@ def check_prior(prior: PatchPCA, name: str, channels: int) -> None:
     check_is_prior(prior)
     if prior.channels != channels:
         raise ValueError(f"the prior has {prior.channels} channels and the {name} has {channels}")
-
-
-def unwrapped(model: Any) -> Any:
-    """A model without `torch.compile`'s wrapper."""
-    return getattr(model, "_orig_mod", model)
 
 
 def class_names(model: object) -> list[str]:
