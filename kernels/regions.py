@@ -1,4 +1,4 @@
-"""`arrays.regions.constant_regions` as two kernels, with masks of one bit a pixel.
+"""`retouch.regions.constant_regions` as two kernels, with masks of one bit a pixel.
 
 The first packs which pixels equal their neighbours into words of 64. The second takes a window of
 256×256 pixels, finds the regions there by shifting and combining words, and restores the middle
@@ -8,8 +8,8 @@ of it. No pixel outside the window has a say in that. A cell's bit is that of it
 import triton
 import triton.language as tl
 
-from patchpca.arrays import regions
 from patchpca.kernels.sizes import jit_for_any_size
+from patchpca.retouch import regions
 
 WORD, WINDOW, SIDE = tl.constexpr(64), tl.constexpr(256), tl.constexpr(112)
 WORDS = tl.constexpr(WINDOW.value // WORD.value)  # in a row of the window

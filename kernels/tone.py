@@ -1,4 +1,4 @@
-"""The three steps of `noise.clipping.with_tone_restored`, on contiguous RGB images."""
+"""The three steps of `retouch.tone.with_tone_restored`, on contiguous RGB images."""
 
 import triton
 import triton.language as tl
@@ -6,10 +6,10 @@ import triton.language as tl
 from patchpca.kernels.coarse import enlarged
 from patchpca.kernels.pixels import LANES, STRIP_ROWS, strip_place
 from patchpca.kernels.sizes import jit_for_any_size
-from patchpca.noise import clipping
+from patchpca.retouch import tone
 
-CELL, NEIGHBOURS = tl.constexpr(clipping.CELL), tl.constexpr(clipping.NEIGHBOURS)
-INPUTS, HIDDEN = tl.constexpr(clipping.INPUTS), tl.constexpr(clipping.HIDDEN)
+CELL, NEIGHBOURS = tl.constexpr(tone.CELL), tl.constexpr(tone.NEIGHBOURS)
+INPUTS, HIDDEN = tl.constexpr(tone.INPUTS), tl.constexpr(tone.HIDDEN)
 STATISTICS = tl.constexpr(18)  # of a cell: six for each colour
 PADDED = tl.constexpr(32)  # the width of every layer here
 CELLS = tl.constexpr(32)  # for a program of the network

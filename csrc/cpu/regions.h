@@ -1,4 +1,4 @@
-// Copying constant regions into a result. patchpca/arrays/regions.py defines them.
+// Copying constant regions into a result. patchpca/retouch/regions.py defines them.
 
 // A bit for each pixel or cell. Spare bits end each row, so the whole mask shifts as one string.
 class Mask {

@@ -39,7 +39,7 @@ struct NetworkArgs {
   float* out;
 };
 
-// See patchpca/noise/clipping.py.
+// See patchpca/retouch/tone.py.
 struct ToneArgs {
   float* denoised;  // (batch, 3, height, width), changed in place
   const float* noisy;
@@ -48,12 +48,12 @@ struct ToneArgs {
   Layer first, second, last;
 };
 
-// See patchpca/arrays/regions.py. Both are float32, with contiguous rows.
+// See patchpca/retouch/regions.py. Both are float32, with contiguous rows.
 struct RegionArgs {
   Pixels result, x;
 };
 
-// See patchpca/arrays/undershoots.py.
+// See patchpca/retouch/undershoots.py.
 struct UndershootArgs : RegionArgs {
   const float* levels;  // zero, and the mean above it below which counts are sparse
 };

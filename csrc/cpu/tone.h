@@ -1,4 +1,4 @@
-// The correction of tone where noise was clipped. patchpca/noise/clipping.py defines it.
+// The correction of tone where noise was clipped. patchpca/retouch/tone.py defines it.
 
 constexpr int kToneRows = 32, kToneCols = 256;  // the cells of a task
 

@@ -1,4 +1,4 @@
-// Keeping the total of sparse counts. patchpca/arrays/undershoots.py defines it.
+// Keeping the total of sparse counts. patchpca/retouch/undershoots.py defines it.
 
 // One channel, in whole cells.
 class Undershoots {

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays import simd_regions
-from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
-from patchpca.arrays.spills import SPILL_REACH, may_spill, restore_regions_and_spills
-from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.accelerated import with_tone_restored
-from patchpca.noise.clipping import TONE_REACH
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.precision import has_float64
+from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch.spills import SPILL_REACH, may_spill, restore_regions_and_spills
+from patchpca.retouch.tone import TONE_REACH
+from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays import simd_regions
-from patchpca.arrays.regions import constant_regions
 from patchpca.ops import self_check
 from patchpca.ops.backends import Failure
 from patchpca.ops.backends.triton_runner import Launch, start_on
 from patchpca.ops.dispatch import triton_serves
+from patchpca.retouch.regions import constant_regions
 
 
 def restore_regions(result: Tensor, x: Tensor, seen: Tensor) -> None:

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from patchpca.arrays.undershoots import SPARSE
 from patchpca.noise.description import CELL
 from patchpca.ops.backends import simd
 from patchpca.ops.backends.native import pixel_fields
 from patchpca.ops.dispatch import simd_serves
+from patchpca.retouch.undershoots import SPARSE
 
 
 def serves(result: Tensor, *images: Tensor) -> bool:

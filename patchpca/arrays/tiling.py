@@ -14,13 +14,13 @@ from patchpca.array_types import Array, as_tensor
 from patchpca.arrays import inference, rounding, sigma_map
 from patchpca.arrays.holes import fill_holes, holes_in
 from patchpca.arrays.inference import Reach, Settings
-from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.survey import Findings, Survey
 from patchpca.geometry import Span, spans
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import PlaneNoise
 from patchpca.ops import fused
 from patchpca.precision import float64_device
+from patchpca.retouch.regions import REGION_REACH
 
 # Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21

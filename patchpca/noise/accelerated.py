@@ -9,13 +9,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from patchpca.noise import clipping, simd_steps, triton_steps
+from patchpca.noise import simd_steps, triton_steps
 from patchpca.noise.blocks import Statistics, statistics
 from patchpca.noise.estimator import Estimator, Features, features
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
 from patchpca.ops import self_check
 from patchpca.ops.backends import Failure
 from patchpca.ops.dispatch import simd_serves, triton_serves
+from patchpca.retouch import tone
 
 _TOLERANCE = 1e-2  # of logarithms, and of pixels that run from 0 to 255
 _LIMITS = 0.0, 255.0
@@ -48,10 +49,10 @@ def plane_outputs(estimator: Estimator, inputs: Tensor) -> Tensor:
 
 
 def with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
-    """As in `clipping`, but it may overwrite `denoised`."""
+    """As in `tone`, but it may overwrite `denoised`."""
     if simd_serves(noisy, denoised):
         return simd_steps.with_tone_restored(noisy, denoised, limits)
-    module = triton_steps if triton_serves(_tone_failure, noisy, denoised) else clipping
+    module = triton_steps if triton_serves(_tone_failure, noisy, denoised) else tone
     return module.with_tone_restored(noisy, denoised, limits)
 
 
@@ -88,6 +89,6 @@ def _tone_failure(device: torch.device, channels: int) -> Failure | None:
         lambda: triton_steps.with_tone_restored(
             noisy.to(device), denoised.to(device), _LIMITS
         ).cpu(),
-        clipping.with_tone_restored(noisy, denoised, _LIMITS),
+        tone.with_tone_restored(noisy, denoised, _LIMITS),
         _TOLERANCE,
     )

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from patchpca.noise import blocks as plain
-from patchpca.noise.clipping import shipped_network
 from patchpca.noise.estimator import HEADS, Estimator, Features, feature_count
 from patchpca.ops.backends import simd
+from patchpca.retouch.tone import shipped_network
 
 
 def described(blocks: Tensor) -> tuple[plain.Statistics, Features]:

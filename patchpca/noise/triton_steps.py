@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from patchpca.noise import blocks as plain
-from patchpca.noise.clipping import shipped_network
 from patchpca.noise.description import CELL
 from patchpca.noise.estimator import Features, feature_count
 from patchpca.ops.backends.triton_pixels import strip_programs
 from patchpca.ops.backends.triton_runner import Launch, start_on
+from patchpca.retouch.tone import shipped_network
 
 
 def described(blocks: Tensor) -> tuple[plain.Statistics, Features]:

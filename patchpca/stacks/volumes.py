@@ -13,11 +13,8 @@ from patchpca import array_types, reference
 from patchpca.arrays import tiling
 from patchpca.arrays.holes import fill_holes
 from patchpca.arrays.inference import Settings
-from patchpca.arrays.regions import REGION_REACH
 from patchpca.arrays.restoring import restore_regions
-from patchpca.arrays.spills import SPILL_REACH
 from patchpca.arrays.survey import Survey, grey_planes
-from patchpca.arrays.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
 from patchpca.geometry import Span
 from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
@@ -28,6 +25,9 @@ from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.precision import float64_device
+from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch.spills import SPILL_REACH
+from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
 from patchpca.rules.adaptive import ADAPTIVE_PATCH
 from patchpca.rules.separable import mirrored
 from patchpca.stacks.stack import (

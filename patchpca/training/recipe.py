@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from patchpca.noise.bands import colour_axes
-from patchpca.noise.clipping import ToneNetwork
 from patchpca.noise.estimator import Estimator
+from patchpca.retouch.tone import ToneNetwork
 from patchpca.training import blind
 from patchpca.training.chance import Chance
 from patchpca.training.crops import Crops

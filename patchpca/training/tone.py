@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.noise.clipping import ToneNetwork, cell_statistics, tone_shift
 from patchpca.noise.description import CELL
 from patchpca.noise.estimator import Estimator
+from patchpca.retouch.tone import ToneNetwork, cell_statistics, tone_shift
 from patchpca.training.blind import denoised
 from patchpca.training.examples import Examples
 from patchpca.training.loop import descend

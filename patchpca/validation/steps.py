@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays import simd_regions
-from patchpca.arrays.regions import constant_regions
-from patchpca.arrays.undershoots import offset_undershoots
-from patchpca.noise import clipping, simd_steps
+from patchpca.noise import simd_steps
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimation import shipped_estimator
 from patchpca.noise.estimator import features, plane_inputs
+from patchpca.retouch import tone
+from patchpca.retouch.regions import constant_regions
+from patchpca.retouch.undershoots import offset_undershoots
 from patchpca.validation.measure import Result, distance
 
 STEPS = "noise and tone"
@@ -64,7 +65,7 @@ def _estimate_in_float64(shape: tuple[int, ...]) -> list[Result]:
 def _tone(shape: tuple[int, ...]) -> list[Result]:
     noisy, clean = _photo(shape)
     found = simd_steps.with_tone_restored(noisy, clean.clone(), (5, 250))
-    return [_within(8 * _EPS, "tone", found, clipping.with_tone_restored(noisy, clean, (5, 250)))]
+    return [_within(8 * _EPS, "tone", found, tone.with_tone_restored(noisy, clean, (5, 250)))]
 
 
 def _regions(shape: tuple[int, ...]) -> list[Result]:

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchpca import denoise
-from patchpca.arrays.regions import constant_regions
 from patchpca.noise.sampling import BLOCK
+from patchpca.retouch.regions import constant_regions
 
 QUALITIES = ["fast", "balanced", "best"]
 SIDES = st.sampled_from([1, 2, 3, 7, 8, 9, 13, 41, 67])

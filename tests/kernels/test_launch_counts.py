@@ -19,10 +19,11 @@ from torch.profiler import ProfilerActivity, profile
 from patchpca import denoise, geometry
 from patchpca.arrays import restoring
 from patchpca.models.adaptive import shipped_model
-from patchpca.noise import accelerated, blocks, clipping, estimation
+from patchpca.noise import accelerated, blocks, estimation
 from patchpca.noise.sampling import as_blocks, mosaic_of
 from patchpca.ops import dispatch
 from patchpca.ops.backends import triton_launch
+from patchpca.retouch import tone
 from patchpca.validation.models import separable_model
 
 pytestmark = [pytest.mark.xdist_group("emulator"), pytest.mark.filterwarnings("error:patchpca")]
@@ -31,7 +32,7 @@ CACHES = (
     shipped_model,
     geometry._shared_indices,
     blocks.matrices_for,
-    clipping.shipped_network,
+    tone.shipped_network,
     estimation.shipped_estimator,
     accelerated._estimate_failure,
     accelerated._tone_failure,

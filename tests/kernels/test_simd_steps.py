@@ -8,10 +8,10 @@ import torch
 
 from patchpca import denoise, estimate_noise
 from patchpca.arrays import simd_regions
-from patchpca.arrays.regions import constant_regions
-from patchpca.noise import clipping
 from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
 from patchpca.ops.backends import simd
+from patchpca.retouch import tone
+from patchpca.retouch.regions import constant_regions
 from patchpca.validation.report import backend_subjects, has_steps, steps_of
 from patchpca.validation.steps import STEP_CASES
 
@@ -44,14 +44,14 @@ def test_a_kernel_that_changes_nothing_fails(kernel):
 def test_the_tone_agrees_under_random_weights(subject):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = clipping.ToneNetwork().requires_grad_(False)
+        network = tone.ToneNetwork().requires_grad_(False)
     case = next(case for case in STEP_CASES if str(case).startswith("tone"))
-    with mock.patch.object(clipping.shipped, "load", return_value=network):
-        clipping.shipped_network.cache_clear()
+    with mock.patch.object(tone.shipped, "load", return_value=network):
+        tone.shipped_network.cache_clear()
         try:
             assert steps_of(subject, case)[0].share <= 1
         finally:
-            clipping.shipped_network.cache_clear()
+            tone.shipped_network.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -7,13 +7,14 @@ import torch
 from skimage import data
 
 from patchpca.arrays import restoring
-from patchpca.arrays.regions import constant_regions
-from patchpca.noise import accelerated, clipping, triton_steps
+from patchpca.noise import accelerated, triton_steps
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimator import features
 from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.ops.backends import triton_launch as backend
 from patchpca.ops.backends import triton_runner
+from patchpca.retouch import tone
+from patchpca.retouch.regions import constant_regions
 
 REASON = backend.unavailable()
 pytestmark = pytest.mark.skipif(bool(REASON), reason=str(REASON))
@@ -72,14 +73,14 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
 
 @pytest.mark.parametrize("shape", [(2, 3, 22, 107), (1, 3, 1, 1), (1, 3, 70, 3)])
 def test_tone_correction_with_random_weights(monkeypatch, shape):
-    network = clipping.ToneNetwork().requires_grad_(False)
-    monkeypatch.setattr(clipping, "shipped_network", lambda device: network)
+    network = tone.ToneNetwork().requires_grad_(False)
+    monkeypatch.setattr(tone, "shipped_network", lambda device: network)
     monkeypatch.setattr(triton_steps, "shipped_network", network.to)
     clean = torch.linspace(-5, 20, math.prod(shape[2:])).view(shape[2:]).expand(shape)
     noisy = (clean + 4 * torch.randn(shape)).clamp(-2, 17)
     noisy[..., 0, 0] = -2
     denoised = noisy.lerp(clean.clamp(-1, 17.5), 0.9)
-    expected = clipping.with_tone_restored(noisy, denoised, (-2, 17))
+    expected = tone.with_tone_restored(noisy, denoised, (-2, 17))
     assert (expected - denoised).abs().max() > 1e-3
     found = triton_steps.with_tone_restored(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
     torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)

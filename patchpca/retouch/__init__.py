@@ -1,0 +1,1 @@
+"""What is done to a result after denoising, for every method alike."""
