@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.training.chance import Chance
 from patchpca.training.filters import (
     blurred,
     luma,
@@ -14,6 +13,7 @@ from patchpca.training.filters import (
     smoothed_where_flat,
     through_jpeg,
 )
+from patchpca.training.random_source import RandomSource
 
 
 def _to_linear(picture: Tensor) -> Tensor:
@@ -24,10 +24,10 @@ def _to_srgb(light: Tensor) -> Tensor:
     return torch.where(light < 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
-def bayer_masks(chance: Chance, height: int, width: int) -> Tensor:
+def bayer_masks(rng: RandomSource, height: int, width: int) -> Tensor:
     """(3, height, width), 1 where the sensor measures that colour."""
-    down = (torch.arange(height)[:, None] + chance.below(2)) % 2
-    colour = down + (torch.arange(width) + chance.below(2)) % 2
+    down = (torch.arange(height)[:, None] + rng.below(2)) % 2
+    colour = down + (torch.arange(width) + rng.below(2)) % 2
     return (colour == torch.arange(3)[:, None, None]).float()
 
 
@@ -80,32 +80,34 @@ class _Finishing(NamedTuple):
         return sharpened(grey, self.sharpening_radius, self.sharpening) + colour
 
 
-def photograph(chance: Chance, scene: Tensor, noisy: bool, finishes: bool) -> tuple[Tensor, Tensor]:
+def photograph(
+    rng: RandomSource, scene: Tensor, noisy: bool, finishes: bool
+) -> tuple[Tensor, Tensor]:
     """An 8-bit photo of `scene` (3, H, W), and the same photo with no noise and no JPEG.
 
     A camera that `finishes` its photos reduces their noise and sharpens them.
     """
-    masks = bayer_masks(chance, *scene.shape[1:])
+    masks = bayer_masks(rng, *scene.shape[1:])
     crosstalk = torch.tensor([[0, 0.6, 0.1], [0.2, 0, 0.25], [0.05, 0.6, 0]])
-    crosstalk = crosstalk * chance.uniform(0.3, 1.3) * (0.35 * chance.randn(3, 3)).exp()
+    crosstalk = crosstalk * rng.uniform(0.3, 1.3) * (0.35 * rng.randn(3, 3)).exp()
     colour_matrix = torch.diag(1 + crosstalk.sum(1)) - crosstalk
-    balance = torch.tensor([chance.uniform(1.2, 2.5), 1, chance.uniform(1.3, 2.6)])[:, None, None]
+    balance = torch.tensor([rng.uniform(1.2, 2.5), 1, rng.uniform(1.3, 2.6)])[:, None, None]
     light = _to_linear(scene)
-    nearly_white = chance.uniform(0.8, 1.3) / (float(light.amax(0).quantile(0.6)) + 0.02)
-    light = light * chance.pick({1: 1, chance.log_uniform(0.06, 2): 1.5, nearly_white: 0.5})
+    nearly_white = rng.uniform(0.8, 1.3) / (float(light.amax(0).quantile(0.6)) + 0.02)
+    light = light * rng.pick({1: 1, rng.log_uniform(0.06, 2): 1.5, nearly_white: 0.5})
     raw = (mixed(colour_matrix.inverse(), light) / balance * masks).sum(0).clamp_min(0)
 
-    shot = chance.log_uniform(3e-4, 0.008 if finishes else 0.03) if noisy else 3e-6
-    read = shot * chance.log_uniform(0.3, 3)
-    noise = (shot * raw + read**2).sqrt() * chance.randn(*raw.shape)
-    if chance.happens(0.2):
-        noise += read * chance.uniform(0, 0.25) * chance.randn(len(raw), 1)
-    floor = chance.pick({-1: 15, 0: 1})  # most sensors keep the noise that falls below black
+    shot = rng.log_uniform(3e-4, 0.008 if finishes else 0.03) if noisy else 3e-6
+    read = shot * rng.log_uniform(0.3, 3)
+    noise = (shot * raw + read**2).sqrt() * rng.randn(*raw.shape)
+    if rng.happens(0.2):
+        noise += read * rng.uniform(0, 0.25) * rng.randn(len(raw), 1)
+    floor = rng.pick({-1: 15, 0: 1})  # most sensors keep the noise that falls below black
     demosaic = _Demosaicking(
-        *chance.pick({(0, 0, 0): 0.1, (1, 0, 0.8): 0.2, (1, 8, 1): 0.4, (0.5, 2, 1): 0.3})
+        *rng.pick({(0, 0, 0): 0.1, (1, 0, 0.8): 0.2, (1, 8, 1): 0.4, (0.5, 2, 1): 0.3})
     )
-    contrast = chance.pick({0: 1, chance.uniform(0, 1): 1})
-    lift = chance.pick({0: 1, chance.uniform(0, 1.5): 1})  # of the shadows
+    contrast = rng.pick({0: 1, rng.uniform(0, 1): 1})
+    lift = rng.pick({0: 1, rng.uniform(0, 1.5): 1})  # of the shadows
 
     def developed(raw: Tensor) -> Tensor:
         balanced = (raw.clamp(floor, 1) * (balance * masks).sum(0)).clamp_max(1)
@@ -116,20 +118,20 @@ def photograph(chance: Chance, scene: Tensor, noisy: bool, finishes: bool) -> tu
     photo, clean = developed(raw + noise), developed(raw)
     if finishes:
         finish = _Finishing(
-            colour_radius=chance.log_uniform(0.8, 4),
-            colour_kept=chance.pick({0: 3, chance.uniform(0, 0.4): 1}),
-            radius=chance.uniform(0.6, 2.2),
-            threshold=chance.pick({0: 1, chance.log_uniform(0.25, 2): 3}),
-            kept=chance.uniform(0, 0.5),
-            softening=chance.pick({0: 1, chance.uniform(0.45, 1): 3}),
-            sharpening=chance.uniform(0, 1.2),
-            sharpening_radius=chance.uniform(0.7, 2),
+            colour_radius=rng.log_uniform(0.8, 4),
+            colour_kept=rng.pick({0: 3, rng.uniform(0, 0.4): 1}),
+            radius=rng.uniform(0.6, 2.2),
+            threshold=rng.pick({0: 1, rng.log_uniform(0.25, 2): 3}),
+            kept=rng.uniform(0, 0.5),
+            softening=rng.pick({0: 1, rng.uniform(0.45, 1): 3}),
+            sharpening=rng.uniform(0, 1.2),
+            sharpening_radius=rng.uniform(0.7, 2),
         )
         grain = luma(photo - clean)
         # Cameras reduce colour noise at coarse scales too.
-        photo, level = torch.lerp(clean + grain, photo, chance.uniform(0.4, 1)), float(grain.std())
+        photo, level = torch.lerp(clean + grain, photo, rng.uniform(0.4, 1)), float(grain.std())
         photo, clean = finish(photo, level, 0), finish(clean, level, 0.7 * level).clamp(0, 1)
-    if chance.happens(0.8 if finishes else 0.1):
-        quality = round(100 - chance.log_uniform(1, 20))
-        return through_jpeg(photo, quality, chance.below(3)), clean
+    if rng.happens(0.8 if finishes else 0.1):
+        quality = round(100 - rng.log_uniform(1, 20))
+        return through_jpeg(photo, quality, rng.below(3)), clean
     return (photo.clamp(0, 1) * 255).round() / 255, clean

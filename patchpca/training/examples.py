@@ -12,8 +12,8 @@ from patchpca.noise.bands import colour_axes, ring_weights
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, features, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
-from patchpca.training.chance import Chance
 from patchpca.training.filters import mixed
+from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import Pair, Simulator
 
 CROP, _CROPS, _BLOCKS = 64, 2, 144
@@ -73,11 +73,11 @@ class Examples(NamedTuple):
 
 
 def _example(simulator: Simulator) -> Examples | None:
-    chance = simulator.chance
-    pair = _of_any_size(chance, simulator.draw(chance.pick(_SIDES)))
+    rng = simulator.rng
+    pair = _of_any_size(rng, simulator.draw(rng.pick(_SIDES)))
     scales = torch.ones(simulator.channels)
-    if not pair.clipped and chance.happens(_RESCALED_SHARE):  # bands in units of their own
-        scales = (chance.log_uniform(0.3, 3) * chance.randn(len(scales))).exp()
+    if not pair.clipped and rng.happens(_RESCALED_SHARE):  # bands in units of their own
+        scales = (rng.log_uniform(0.3, 3) * rng.randn(len(scales))).exp()
         scales /= scales.max()
     noisy, noise = (x * scales[:, None, None] for x in (pair.noisy, pair.noisy - pair.clean))
     found = statistics(as_blocks(mosaic_of(noisy, _BLOCKS)))
@@ -90,7 +90,7 @@ def _example(simulator: Simulator) -> Examples | None:
     variance = squares[~brightness.isnan()].mean(0)
     cut_off = ((noisy == lowest) | (noisy == highest)) & (noise.abs() > 0.004)
     spare = _BLOCKS - len(blocks)
-    clean, crop_noise = _crops(chance, torch.stack([pair.clean, pair.noisy - pair.clean]))
+    clean, crop_noise = _crops(rng, torch.stack([pair.clean, pair.noisy - pair.clean]))
     return Examples(
         torch.nn.functional.pad(blocks, (0, 0, 0, spare)).half(),
         torch.nn.functional.pad(brightness, (0, spare), value=torch.nan),
@@ -106,26 +106,26 @@ def _example(simulator: Simulator) -> Examples | None:
     )
 
 
-def _of_any_size(chance: Chance, pair: Pair) -> Pair:
+def _of_any_size(rng: RandomSource, pair: Pair) -> Pair:
     both = torch.stack(pair[:2])
-    if chance.happens(_SMALL_SHARE):
-        height, width = (round(chance.log_uniform(BLOCK, 80)) for _ in range(2))
+    if rng.happens(_SMALL_SHARE):
+        height, width = (round(rng.log_uniform(BLOCK, 80)) for _ in range(2))
         both = both[..., :height, :width]
-    elif chance.happens(_THIN_SHARE):  # strips of the picture, laid end to end
-        height = int(chance.log_uniform(1, BLOCK))
-        strips = both.split(BLOCK, 2)[: 2 + chance.below(both.shape[2] // BLOCK - 1)]
+    elif rng.happens(_THIN_SHARE):  # strips of the picture, laid end to end
+        height = int(rng.log_uniform(1, BLOCK))
+        strips = both.split(BLOCK, 2)[: 2 + rng.below(both.shape[2] // BLOCK - 1)]
         both = torch.cat([s.flip(3) if i % 2 else s for i, s in enumerate(strips)], 3)[
             :, :, :height
         ]
-        both = both.mT if chance.happens(0.5) else both
+        both = both.mT if rng.happens(0.5) else both
     return Pair(both[0], both[1], pair.clipped)
 
 
-def _crops(chance: Chance, both: Tensor) -> Tensor:
+def _crops(rng: RandomSource, both: Tensor) -> Tensor:
     """(2, crops, C, CROP, CROP) from (2, C, H, W), which is mirrored if it is too small."""
     crops = []
     for _ in range(_CROPS):
-        starts = {dim: chance.below(max(both.shape[dim] - CROP, 0) + 1) for dim in (2, 3)}
+        starts = {dim: rng.below(max(both.shape[dim] - CROP, 0) + 1) for dim in (2, 3)}
         lines = (source_indices(both, dim, at, at + CROP, "reflect") for dim, at in starts.items())
         crops.append(gather(both, *lines))
     return torch.stack(crops, 1)

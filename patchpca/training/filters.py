@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from patchpca.training.chance import Chance
+from patchpca.training.random_source import RandomSource
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
 
@@ -60,18 +60,18 @@ def sharpened(picture: Tensor, radius: float, amount: float) -> Tensor:
     return torch.lerp(picture, blurred(picture, radius), -amount)
 
 
-def smooth_field(chance: Chance, side: int, bumps: int) -> Tensor:
+def smooth_field(rng: RandomSource, side: int, bumps: int) -> Tensor:
     """(1, side, side) of about unit variance, with this many bumps along a side."""
-    return resized(chance.randn(1, bumps + 1, bumps + 1), side, side)
+    return resized(rng.randn(1, bumps + 1, bumps + 1), side, side)
 
 
-def pink_field(chance: Chance, side: int, slope: float, stretch: float = 1) -> Tensor:
+def pink_field(rng: RandomSource, side: int, slope: float, stretch: float = 1) -> Tensor:
     """(1, side, side) of unit variance, with an amplitude of frequency to the power of −slope."""
     down, across = torch.fft.fftfreq(side)[:, None], torch.fft.rfftfreq(side)
-    angle = chance.uniform(0, math.pi)
+    angle = rng.uniform(0, math.pi)
     along = down * math.cos(angle) + across * math.sin(angle)
     radius = (down**2 + across**2 + (stretch**2 - 1) * along**2 + 4 / side**2).sqrt()
-    field = torch.fft.irfft2(torch.fft.rfft2(chance.randn(1, side, side)) * radius**-slope)
+    field = torch.fft.irfft2(torch.fft.rfft2(rng.randn(1, side, side)) * radius**-slope)
     return (field - field.mean()) / field.std()
 
 

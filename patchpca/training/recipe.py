@@ -16,12 +16,12 @@ from patchpca.noise.bands import colour_axes
 from patchpca.noise.estimator import Estimator
 from patchpca.retouch.tone import ToneNetwork
 from patchpca.training import blind
-from patchpca.training.chance import Chance
 from patchpca.training.crops import Crops
 from patchpca.training.examples import Examples
 from patchpca.training.filters import luma
 from patchpca.training.loop import LEARNING_RATE, descend, grids_for, white_noise_loss
 from patchpca.training.passes import NATIVE_BATCH
+from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import Scenes
 from patchpca.training.simulator import Simulator
 from patchpca.training.tone import fit_tone
@@ -69,13 +69,13 @@ class Recipe:
 
     @cached_property
     def _crops(self) -> Crops:
-        chance, count = Chance(0), self._scaled(_PICTURES)
-        drawn = (self.scenes.any(chance, _PICTURE_SIDE, _NATURAL_SHARE) for _ in range(count))
+        rng, count = RandomSource(0), self._scaled(_PICTURES)
+        drawn = (self.scenes.any(rng, _PICTURE_SIDE, _NATURAL_SHARE) for _ in range(count))
         return Crops(map(luma, drawn) if self.channels == 1 else drawn, self.generator)
 
     @cached_property
     def _examples(self) -> Examples:
-        simulator = Simulator(self.scenes, self.channels, Chance(self.channels))
+        simulator = Simulator(self.scenes, self.channels, RandomSource(self.channels))
         return Examples.simulate(simulator, self._scaled(_EXAMPLES))
 
     @cached_property

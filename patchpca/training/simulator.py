@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from patchpca.training.camera import bayer_masks, photograph
-from patchpca.training.chance import Chance
 from patchpca.training.filters import (
     blurred,
     luma,
@@ -20,6 +19,7 @@ from patchpca.training.filters import (
     smooth_field,
     through_jpeg,
 )
+from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import GRAPHICS, SCIENCE, TEXTURES, Scenes
 
 _MARGIN = 4  # the camera's filters wrap around the edges
@@ -34,187 +34,187 @@ class Pair(NamedTuple):
 class Simulator:
     """Draws pairs of one channel or three. Each kind of noise is a method, listed in `KINDS`."""
 
-    def __init__(self, scenes: Scenes, channels: int, chance: Chance) -> None:
-        self.scenes, self.channels, self.chance = scenes, channels, chance
+    def __init__(self, scenes: Scenes, channels: int, rng: RandomSource) -> None:
+        self.scenes, self.channels, self.rng = scenes, channels, rng
 
     def draw(self, side: int, kind: str | None = None) -> Pair:
-        chance = self.chance
-        kind = kind or chance.pick({name: both[self.channels > 1] for name, both in KINDS.items()})
+        rng = self.rng
+        kind = kind or rng.pick({name: both[self.channels > 1] for name, both in KINDS.items()})
         make: Callable[[int], Pair] = getattr(self, kind)
         pair = make(side)
-        if chance.happens(0.02 if kind == "camera" else 0.09):
+        if rng.happens(0.02 if kind == "camera" else 0.09):
             pair = self._with_outliers(pair)
-        return self._with_constant_region(pair) if chance.happens(0.06) else pair
+        return self._with_constant_region(pair) if rng.happens(0.06) else pair
 
     def clean(self, side: int) -> Pair:
-        chance = self.chance
-        if chance.happens(0.08):
+        rng = self.rng
+        if rng.happens(0.08):
             picture = self._own(self._photo(side, noisy=False)[0])
-        elif chance.happens(0.27):
-            picture = self._own(self.scenes.texture(chance, side))
+        elif rng.happens(0.27):
+            picture = self._own(self.scenes.texture(rng, side))
         else:
             picture = self._scene(side, natural=0.45)
-        if chance.happens(0.25):
-            picture = through_jpeg(picture, 100 - chance.below(30), chance.below(3))
-        picture = _eight_bits(picture) if chance.happens(0.8) else picture
+        if rng.happens(0.25):
+            picture = through_jpeg(picture, 100 - rng.below(30), rng.below(3))
+        picture = _eight_bits(picture) if rng.happens(0.8) else picture
         return Pair(picture, picture)
 
     def white(self, side: int) -> Pair:
         clean = self._scene(side)
-        return self._recorded(clean + self._levels() * self.chance.randn(*clean.shape), clean)
+        return self._recorded(clean + self._levels() * self.rng.randn(*clean.shape), clean)
 
     def photon(self, side: int) -> Pair:
-        chance = self.chance
+        rng = self.rng
         clean = self._scene(side, natural=0.8, science=0.55).clamp_min(0)
-        clean = clean ** chance.pick({1: 2, 2.2: 1}) + 1e-4
-        scale = chance.pick({chance.log_uniform(0.02, 2): 1, chance.log_uniform(1, 400): 2})
+        clean = clean ** rng.pick({1: 2, 2.2: 1}) + 1e-4
+        scale = rng.pick({rng.log_uniform(0.02, 2): 1, rng.log_uniform(1, 400): 2})
         scale = scale / float(clean.mean())
-        counts = torch.poisson(clean * scale, chance.torch)
-        if chance.happens(0.35):  # a photomultiplier gives each photon a pulse of another height
-            counts += chance.uniform(0.2, 0.7) * counts.sqrt() * chance.randn(*clean.shape)
+        counts = torch.poisson(clean * scale, rng.torch)
+        if rng.happens(0.35):  # a photomultiplier gives each photon a pulse of another height
+            counts += rng.uniform(0.2, 0.7) * counts.sqrt() * rng.randn(*clean.shape)
             counts = counts.clamp_min(0)
-        if chance.happens(0.4):
-            counts += chance.log_uniform(0.1, 4) * chance.randn(*clean.shape)
-        if chance.happens(0.3):  # a slow amplifier smears each line, and resampling both ways
-            across = chance.uniform(0.35, 1.1)
-            down = across * chance.pick({0: 1, 1: 3})
+        if rng.happens(0.4):
+            counts += rng.log_uniform(0.1, 4) * rng.randn(*clean.shape)
+        if rng.happens(0.3):  # a slow amplifier smears each line, and resampling both ways
+            across = rng.uniform(0.35, 1.1)
+            down = across * rng.pick({0: 1, 1: 3})
             counts, clean = blurred(counts, down, across), blurred(clean, down, across)
-        elif chance.happens(0.25):  # one colour of a mosaic sensor, with the gaps interpolated
-            mask = bayer_masks(chance, side, side)[chance.below(3)]
-            radius = chance.uniform(0.55, 1)
+        elif rng.happens(0.25):  # one colour of a mosaic sensor, with the gaps interpolated
+            mask = bayer_masks(rng, side, side)[rng.below(3)]
+            radius = rng.uniform(0.55, 1)
             counts, clean = (
                 blurred(x * mask, radius) / blurred(mask[None], radius) for x in (counts, clean)
             )
         noisy = counts / scale
-        if self.channels == 1 and chance.happens(0.3):
-            top = float(noisy.flatten()[::7].quantile(0.9995)) * chance.log_uniform(0.8, 3) + 1e-4
+        if self.channels == 1 and rng.happens(0.3):
+            top = float(noisy.flatten()[::7].quantile(0.9995)) * rng.log_uniform(0.8, 3) + 1e-4
             return Pair(_eight_bits(noisy / top), (clean / top).clamp_max(1))
         return Pair(noisy, clean)
 
     def correlated(self, side: int) -> Pair:
-        chance, clean = self.chance, self._scene(side, natural=0.85, science=0.2)
-        noise = chance.randn(*clean.shape)
-        kind = chance.pick({"blurred": 3, "enlarged": 2, "pink": 1, "blotches": self.channels - 1})
+        rng, clean = self.rng, self._scene(side, natural=0.85, science=0.2)
+        noise = rng.randn(*clean.shape)
+        kind = rng.pick({"blurred": 3, "enlarged": 2, "pink": 1, "blotches": self.channels - 1})
         if kind == "enlarged":  # the picture is as soft as its noise
-            zoom, mode = chance.uniform(1.1, 3), chance.pick({"bicubic": 2, "bilinear": 1})
+            zoom, mode = rng.uniform(1.1, 3), rng.pick({"bicubic": 2, "bilinear": 1})
             small = round(side / zoom)
             clean, noise = (resized(x[:, :small, :small], side, side, mode) for x in (clean, noise))
         elif kind == "blurred":
-            radius = chance.log_uniform(0.35, 1.5)
-            noise = blurred(noise, radius, radius * chance.pick({1: 3, chance.uniform(0.5, 1): 1}))
-            clean = blurred(clean, radius * chance.pick({0: 1, chance.uniform(0.5, 1.5): 2}))
+            radius = rng.log_uniform(0.35, 1.5)
+            noise = blurred(noise, radius, radius * rng.pick({1: 3, rng.uniform(0.5, 1): 1}))
+            clean = blurred(clean, radius * rng.pick({0: 1, rng.uniform(0.5, 1.5): 2}))
         elif kind == "pink":
-            slope = chance.uniform(0.1, 0.6)
-            noise = torch.cat([pink_field(chance, side, slope) for _ in clean])
+            slope = rng.uniform(0.1, 0.6)
+            noise = torch.cat([pink_field(rng, side, slope) for _ in clean])
         else:
-            coarse = blurred(chance.randn(*clean.shape), chance.log_uniform(1, 5))
-            noise += (coarse - luma(coarse)) / coarse.std() * chance.log_uniform(0.3, 2)
-        if self.channels > 1 and chance.happens(0.2):
-            noise = torch.lerp(noise, luma(noise), chance.uniform(0.2, 0.6))
-        noise = noise / noise.std() + chance.uniform(0, 0.3) ** 2 * chance.randn(*clean.shape)
+            coarse = blurred(rng.randn(*clean.shape), rng.log_uniform(1, 5))
+            noise += (coarse - luma(coarse)) / coarse.std() * rng.log_uniform(0.3, 2)
+        if self.channels > 1 and rng.happens(0.2):
+            noise = torch.lerp(noise, luma(noise), rng.uniform(0.2, 0.6))
+        noise = noise / noise.std() + rng.uniform(0, 0.3) ** 2 * rng.randn(*clean.shape)
         return self._recorded(clean + 0.6 * self._levels() * noise, clean)
 
     def scan_lines(self, side: int) -> Pair:
-        chance, clean = self.chance, self._scene(side, natural=0.85, science=0.25)
-        lines = chance.randn(chance.pick({1: 1, self.channels: 1}), side, 1)
-        if chance.happens(0.4):  # the offset drifts along each line
-            lines = blurred(chance.randn(len(lines), side, side), 0, chance.log_uniform(2, 30))
-        noise = chance.randn(*clean.shape) + lines / lines.std() * chance.log_uniform(0.15, 2)
+        rng, clean = self.rng, self._scene(side, natural=0.85, science=0.25)
+        lines = rng.randn(rng.pick({1: 1, self.channels: 1}), side, 1)
+        if rng.happens(0.4):  # the offset drifts along each line
+            lines = blurred(rng.randn(len(lines), side, side), 0, rng.log_uniform(2, 30))
+        noise = rng.randn(*clean.shape) + lines / lines.std() * rng.log_uniform(0.15, 2)
         noise = noise / noise.std()
-        noise = noise.mT if chance.happens(0.4) else noise
+        noise = noise.mT if rng.happens(0.4) else noise
         return self._recorded(clean + 0.6 * self._levels() * noise, clean)
 
     def speckle(self, side: int) -> Pair:
         clean = self._scene(side, natural=0.9).clamp_min(0.01)
-        spread = self.chance.log_uniform(0.04, 0.6)
-        factor = (spread * self.chance.randn(*clean.shape) - spread**2 / 2).exp()
+        spread = self.rng.log_uniform(0.04, 0.6)
+        factor = (spread * self.rng.randn(*clean.shape) - spread**2 / 2).exp()
         return Pair(clean * factor, clean)
 
     def jpeg(self, side: int) -> Pair:
-        chance, clean = self.chance, self._scene(side, natural=0.85).clamp(0, 1)
-        noise = 0.6 * self._levels() * chance.randn(*clean.shape) * chance.happens(0.85)
-        quality = round(100 - chance.log_uniform(3, 60))
-        return Pair(through_jpeg(clean + noise, quality, chance.below(3)), clean, True)
+        rng, clean = self.rng, self._scene(side, natural=0.85).clamp(0, 1)
+        noise = 0.6 * self._levels() * rng.randn(*clean.shape) * rng.happens(0.85)
+        quality = round(100 - rng.log_uniform(3, 60))
+        return Pair(through_jpeg(clean + noise, quality, rng.below(3)), clean, True)
 
     def camera(self, side: int) -> Pair:
         noisy, clean = self._photo(side, noisy=True)
-        if self.chance.happens(0.1):  # reduced for a screen
-            smaller = round(side * self.chance.uniform(0.5, 0.9))
+        if self.rng.happens(0.1):  # reduced for a screen
+            smaller = round(side * self.rng.uniform(0.5, 0.9))
             noisy, clean = (resized(x, smaller, smaller).clamp(0, 1) for x in (noisy, clean))
         return Pair(_eight_bits(self._own(noisy)), self._own(clean), True)
 
     def mosaic(self, side: int) -> Pair:
         """A sensor's raw frame, whose colour pattern is not noise."""
-        chance = self.chance
-        colours = self.scenes.natural(chance, side) ** chance.uniform(1, 2.2)
-        masks = bayer_masks(chance, side, side) * (0.35 + 0.65 * chance.rand(3, 1, 1))
+        rng = self.rng
+        colours = self.scenes.natural(rng, side) ** rng.uniform(1, 2.2)
+        masks = bayer_masks(rng, side, side) * (0.35 + 0.65 * rng.rand(3, 1, 1))
         clean = (colours * masks).sum(0, keepdim=True)
-        growth = torch.lerp(clean.mean(), clean, chance.pick({0: 1, 0.9: 1})) / clean.mean()
-        level = chance.log_uniform(0.002, 0.06) * chance.happens(0.9)
-        return Pair(clean + level * growth.sqrt() * chance.randn(*clean.shape), clean)
+        growth = torch.lerp(clean.mean(), clean, rng.pick({0: 1, 0.9: 1})) / clean.mean()
+        level = rng.log_uniform(0.002, 0.06) * rng.happens(0.9)
+        return Pair(clean + level * growth.sqrt() * rng.randn(*clean.shape), clean)
 
     def toned(self, side: int) -> Pair:
         """A grey picture in colour, such as a sepia print or one stain shown in green."""
-        kind = self.chance.pick({"white": 1, "photon": 1, "clean": 1})
-        noisy, clean, _ = Simulator(self.scenes, 1, self.chance).draw(side, kind)
-        tint = self.chance.rand(3, 1, 1) ** self.chance.log_uniform(0.1, 2)
+        kind = self.rng.pick({"white": 1, "photon": 1, "clean": 1})
+        noisy, clean, _ = Simulator(self.scenes, 1, self.rng).draw(side, kind)
+        tint = self.rng.rand(3, 1, 1) ** self.rng.log_uniform(0.1, 2)
         return Pair(_eight_bits(noisy * tint), (clean * tint).clamp(0, 1))
 
     def _own(self, picture: Tensor) -> Tensor:
         return luma(picture) if self.channels == 1 else picture
 
     def _scene(self, side: int, natural: float = 0.65, science: float = 0) -> Tensor:
-        chance, scenes = self.chance, self.scenes
-        if chance.happens(science):
-            picture = scenes.generated(chance, side, SCIENCE)
+        rng, scenes = self.rng, self.scenes
+        if rng.happens(science):
+            picture = scenes.generated(rng, side, SCIENCE)
             return picture[: self.channels]
-        if chance.happens(0.12):
-            return self._own(scenes.photo(chance, side, chance.uniform(1.5, 4), detail=0.3))
-        picture = scenes.any(chance, side, natural)
-        if chance.happens(0.15):  # a whole photo has more variety than a part of one
-            region = (30 * smooth_field(chance, side, 2)).sigmoid()
-            picture = torch.lerp(picture, scenes.natural(chance, side), region)
+        if rng.happens(0.12):
+            return self._own(scenes.photo(rng, side, rng.uniform(1.5, 4), detail=0.3))
+        picture = scenes.any(rng, side, natural)
+        if rng.happens(0.15):  # a whole photo has more variety than a part of one
+            region = (30 * smooth_field(rng, side, 2)).sigmoid()
+            picture = torch.lerp(picture, scenes.natural(rng, side), region)
         return self._own(picture)
 
     def _photo(self, side: int, noisy: bool) -> tuple[Tensor, Tensor]:
         """Frames at their full size are much softer than the photos that they are made from."""
-        chance, wide = self.chance, side + 2 * _MARGIN
-        finishes = chance.happens(0.55)
-        zoom = chance.log_uniform(1.02, 3 if finishes else 6)
-        if chance.happens(0.82):
-            scene = self.scenes.photo(chance, wide, zoom, chance.uniform(0, 1.4))
+        rng, wide = self.rng, side + 2 * _MARGIN
+        finishes = rng.happens(0.55)
+        zoom = rng.log_uniform(1.02, 3 if finishes else 6)
+        if rng.happens(0.82):
+            scene = self.scenes.photo(rng, wide, zoom, rng.uniform(0, 1.4))
         else:
-            kinds = chance.pick({0: 3, 1: 1})
-            small = self.scenes.generated(chance, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
-            scene = 0.08 + chance.uniform(0.5, 0.9) * blurred(resized(small, wide, wide), 0.7)
-        if chance.happens(0.3):
-            scene = luma(scene) + (scene - luma(scene)).roll(chance.below(3), 0) * 1.5
-        photo, clean = photograph(chance, scene.clamp(0, 1), noisy, finishes)
+            kinds = rng.pick({0: 3, 1: 1})
+            small = self.scenes.generated(rng, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
+            scene = 0.08 + rng.uniform(0.5, 0.9) * blurred(resized(small, wide, wide), 0.7)
+        if rng.happens(0.3):
+            scene = luma(scene) + (scene - luma(scene)).roll(rng.below(3), 0) * 1.5
+        photo, clean = photograph(rng, scene.clamp(0, 1), noisy, finishes)
         inside = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
         return photo[inside], clean[inside]
 
     def _levels(self) -> Tensor:
-        chance = self.chance
-        level = chance.pick({chance.log_uniform(1, 8): 1, chance.log_uniform(5, 80): 2.5}) / 255
-        spread = chance.pick({0: 3, chance.uniform(0, 0.7): 1})
-        return level * (spread * chance.randn(self.channels, 1, 1)).exp()
+        rng = self.rng
+        level = rng.pick({rng.log_uniform(1, 8): 1, rng.log_uniform(5, 80): 2.5}) / 255
+        spread = rng.pick({0: 3, rng.uniform(0, 0.7): 1})
+        return level * (spread * rng.randn(self.channels, 1, 1)).exp()
 
     def _recorded(self, noisy: Tensor, clean: Tensor) -> Pair:
-        if self.chance.happens(0.55):
+        if self.rng.happens(0.55):
             return Pair(noisy, clean)
         return Pair(_eight_bits(noisy), clean.clamp(0, 1), True)
 
     def _with_outliers(self, pair: Pair) -> Pair:
         """Hot, dead and missing pixels are in both pictures, since they are not to be smoothed."""
-        chance, (_, height, width) = self.chance, pair.noisy.shape
-        shape = chance.pick({(height, width): 6, (1, width): 0.5, (height, 1): 0.5})
-        density = chance.log_uniform(3e-4, 0.04) * (1 if shape == (height, width) else 4)
-        bad = chance.rand(chance.pick({1: 1, self.channels: 1}), *shape) < density
-        size, spread = chance.log_uniform(1, 300), chance.rand(*pair.noisy.shape)
-        kind = chance.pick({"hot": 3, "marked": 2, "dead": 1, "both": 1})
+        rng, (_, height, width) = self.rng, pair.noisy.shape
+        shape = rng.pick({(height, width): 6, (1, width): 0.5, (height, 1): 0.5})
+        density = rng.log_uniform(3e-4, 0.04) * (1 if shape == (height, width) else 4)
+        bad = rng.rand(rng.pick({1: 1, self.channels: 1}), *shape) < density
+        size, spread = rng.log_uniform(1, 300), rng.rand(*pair.noisy.shape)
+        kind = rng.pick({"hot": 3, "marked": 2, "dead": 1, "both": 1})
         outliers: dict[str, Any] = {
-            "hot": pair.noisy + size * spread ** chance.uniform(1, 3),
-            "marked": size * chance.pick({-1: 2, 1: 1}),
+            "hot": pair.noisy + size * spread ** rng.uniform(1, 3),
+            "marked": size * rng.pick({-1: 2, 1: 1}),
             "dead": 0.0,
             "both": spread.round(),
         }
@@ -222,10 +222,10 @@ class Simulator:
         return Pair(noisy, clean, pair.clipped and kind in ("dead", "both"))
 
     def _with_constant_region(self, pair: Pair) -> Pair:
-        chance = self.chance
-        region = smooth_field(chance, pair.noisy.shape[1], 1 + chance.below(4))
-        region = region > chance.uniform(-0.7, 1)
-        value = chance.pick({0.0: 2, 1.0: 1, 0.5: 0.5})
+        rng = self.rng
+        region = smooth_field(rng, pair.noisy.shape[1], 1 + rng.below(4))
+        region = region > rng.uniform(-0.7, 1)
+        value = rng.pick({0.0: 2, 1.0: 1, 0.5: 0.5})
         noisy, clean = (x.masked_fill(region, value) for x in pair[:2])
         return Pair(noisy, clean, pair.clipped)
 

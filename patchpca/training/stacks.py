@@ -9,10 +9,10 @@ from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.slabs import CUTS, PASSES, SLAB
 from patchpca.rules.separable import patch_axis
-from patchpca.training.chance import Chance
 from patchpca.training.filters import luma
 from patchpca.training.loop import LEARNING_RATE, Progress, descend
 from patchpca.training.passes import NATIVE_BATCH, Operands, removed_by_pass
+from patchpca.training.random_source import RandomSource
 from patchpca.training.solids import SIDE, Solid
 from patchpca.training.trainable import TrainableCascade
 
@@ -56,22 +56,22 @@ class TrainableSlabs(TrainableCascade):
             yield x
 
 
-def volume_loss(model: TrainableSlabs, volumes: Tensor, chance: Chance, turn: bool) -> Tensor:
+def volume_loss(model: TrainableSlabs, volumes: Tensor, rng: RandomSource, turn: bool) -> Tensor:
     def crop() -> Tensor:
-        volume = volumes[chance.below(len(volumes))]
-        volume = volume.mT if chance.happens(0.5) else volume
+        volume = volumes[rng.below(len(volumes))]
+        volume = volume.mT if rng.happens(0.5) else volume
         for dim, size in enumerate(_CROP):
-            volume = volume.narrow(dim, chance.below(SIDE - size + 1), size)
-        return volume.flip([dim for dim in range(3) if chance.happens(0.5)])
+            volume = volume.narrow(dim, rng.below(SIDE - size + 1), size)
+        return volume.flip([dim for dim in range(3) if rng.happens(0.5)])
 
     clean = torch.stack([crop() for _ in range(NATIVE_BATCH)], 3).float()
     low, high = _NOISE_RANGE
-    levels = [chance.log_uniform(low, high) for _ in range(NATIVE_BATCH - 1)]
+    levels = [rng.log_uniform(low, high) for _ in range(NATIVE_BATCH - 1)]
     # From one crop with far less noise, the rule learns to leave clean 16-bit data alone.
-    sigma = torch.tensor([*levels, low * 0.002 ** (chance.uniform(0, 1) ** 2)])
+    sigma = torch.tensor([*levels, low * 0.002 ** (rng.uniform(0, 1) ** 2)])
     weights = torch.full((*_CROP, 1), _RIM_WEIGHT)
     weights[_RIM:-_RIM, _RIM:-_RIM, _RIM:-_RIM] = 1
-    results = list(model.results(clean + sigma * chance.randn(*clean.shape), sigma, turn))
+    results = list(model.results(clean + sigma * rng.randn(*clean.shape), sigma, turn))
     loss = torch.zeros(())
     for quality, share in _QUALITY_WEIGHTS.items():
         squares = (results[PASSES[quality] - 1] - clean).square()
@@ -87,12 +87,12 @@ def fit_volume_model(
     progress: Progress = lambda: None,
 ) -> AdaptivePatchPCA:
     """`photos` are (3, H, W), from 0 to 1. The model's passes go with `CUTS`."""
-    chance, greys = Chance(seed), [luma(photo) for photo in photos]
-    volumes = torch.stack([Solid(chance, greys).drawn().half() for _ in range(steps // 3 + 1)])
-    model = TrainableSlabs(chance.torch)
+    rng, greys = RandomSource(seed), [luma(photo) for photo in photos]
+    volumes = torch.stack([Solid(rng, greys).drawn().half() for _ in range(steps // 3 + 1)])
+    model = TrainableSlabs(rng.torch)
     descend(
         {model: LEARNING_RATE},
-        lambda turn: volume_loss(model, volumes, chance, turn),
+        lambda turn: volume_loss(model, volumes, rng, turn),
         steps,
         progress,
     )

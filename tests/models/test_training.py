@@ -9,10 +9,10 @@ from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
 from patchpca.ops.backends import simd
 from patchpca.rules.separable import patch_axis
 from patchpca.training import scenes
-from patchpca.training.chance import Chance
 from patchpca.training.examples import _spectrum
 from patchpca.training.loop import grids_for
 from patchpca.training.passes import Operands, removed_by_pass, removed_in_torch
+from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import KINDS, Simulator
 from patchpca.training.trainable import TrainableCascade
 
@@ -71,7 +71,7 @@ def few_scenes():
 )
 def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
     def pairs():
-        simulator = Simulator(few_scenes, channels, Chance(1))
+        simulator = Simulator(few_scenes, channels, RandomSource(1))
         return [simulator.draw(48, kind) for _ in range(6)]
 
     drawn = pairs()

@@ -11,7 +11,7 @@ from torch import Tensor
 Option = TypeVar("Option")
 
 
-class Chance:
+class RandomSource:
     def __init__(self, *seed: int) -> None:
         self.numpy = np.random.default_rng(seed)
         self.torch = torch.Generator().manual_seed(int(self.numpy.integers(2**62)))
