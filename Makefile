@@ -28,10 +28,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 bench: .venv/installed-dev
-	$(BIN)/python -m pytest benchmarks -q --benchmark-quiet $(ARGS)
+	$(BIN)/python -m pytest benchmarks/speed -q --benchmark-quiet $(ARGS)
 
 docs: .venv/installed-dev
-	$(BIN)/python -m benchmarks.publish
+	$(BIN)/python -m benchmarks.publishing.publish
 
 # Offline, with $(PYTHON) as it is. A step that fails does not stop the later ones.
 REPORT ?= build/gpu-report

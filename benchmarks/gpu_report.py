@@ -42,7 +42,7 @@ def command(step: str, folder: Path, rehearse: bool) -> list[str]:
         tiny = ["--device=cpu", "--size=32x32", "--brief", "--seconds=0.01"]
         options = tiny if rehearse else ["--device=cuda", "--seconds=0.3"]
         options.append(f"--save={folder / 'gpu.json'}")
-        return ["-m", "pytest", "benchmarks", "-q", "--benchmark-quiet", *options]
+        return ["-m", "pytest", "benchmarks/speed", "-q", "--benchmark-quiet", *options]
     report = f"--junitxml={folder / 'tests.xml'}"
     return ["-m", "pytest", "-v", "-m", "gpu", report, *gpu_test_files()]
 

@@ -12,9 +12,11 @@ import pytest
 import torch
 
 import patchpca
-from benchmarks import gpu_report, images, manual, peers, publish
-from benchmarks.checkout import Checkout
-from benchmarks.workloads import Grid
+from benchmarks import gpu_report
+from benchmarks.publishing import manual, publish
+from benchmarks.speed.checkout import Checkout
+from patchpca.bench import images, peers
+from patchpca.bench.workloads import Grid
 
 ROOT = Path(__file__).parents[1]
 

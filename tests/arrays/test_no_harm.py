@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.harm import CASES, flux_kept
+from benchmarks.quality.harm import CASES, flux_kept
 
 
 @pytest.mark.parametrize("name", CASES)

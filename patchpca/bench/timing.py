@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import images, machine
-from benchmarks.workloads import Entry
+from patchpca.bench import images, machine
+from patchpca.bench.workloads import Entry
 
 # Contenders take turns, so that a machine whose speed drifts treats them all alike.
 TURNS = 6

@@ -8,8 +8,10 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+ROOT = Path(__file__).parents[2]
 _contenders: dict[str, Any] = {}  # those of the current case, in the other process
 
 
@@ -20,10 +22,13 @@ def _import_from(root: Path) -> None:
     sys.path.pop(0)
     if Path(patchpca.__file__).parents[1] != root:
         raise ImportError(f"patchpca was imported from {patchpca.__file__}, not from {root}")
+    # Both sides must time the same calls, so the workloads are always this checkout's.
+    sys.modules["patchpca.bench"] = bench = ModuleType("patchpca.bench")
+    bench.__path__ = [str(ROOT / "patchpca" / "bench")]
 
 
 def _prepare(grid: Any, case: str, name: str, seconds: float) -> None:
-    from benchmarks.timing import Contender
+    from patchpca.bench.timing import Contender
 
     entry = next(one for one in grid.entries() if (one.case, one.name) == (case, name))
     _contenders[name] = Contender(entry, grid.device, seconds)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import patchpca
-from benchmarks import machine, tables
-from benchmarks.checkout import Checkout
-from benchmarks.images import Shape
-from benchmarks.workloads import Grid
+from benchmarks.speed.checkout import Checkout
+from patchpca.bench import machine, tables
+from patchpca.bench.images import Shape
+from patchpca.bench.workloads import Grid
 from patchpca.validation.report import environment
 
 RESULTS = pytest.StashKey[tables.Results]()

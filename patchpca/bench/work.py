@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from benchmarks.images import Shape
 from patchpca import AdaptivePatchPCA
+from patchpca.bench.images import Shape
 from patchpca.ops import dispatch
 
 CHANNELS = 3

@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/stacks.md: python -m benchmarks.stack_pictures"""
+"""Draw the pictures of docs/stacks.md: python -m benchmarks.publishing.stack_pictures"""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from scipy.ndimage import gaussian_filter
 from skimage.transform import rotate
 
 import patchpca
-from benchmarks.quality import psnr, with_noise
+from benchmarks.quality.photos import psnr, with_noise
 
-FOLDER = Path(__file__).parents[1] / "docs" / "images"
+FOLDER = Path(__file__).parents[2] / "docs" / "images"
 ZOOM, CAPTION = 2, 22
 
 

@@ -1,6 +1,6 @@
 """Print the quality, speed and memory of `denoise` on volumes, video and spectra, with σ not given.
 
-    python -m benchmarks.stacks DATA [--parts volumes video still spectra memory] [--peers]
+    python -m benchmarks.quality.stacks DATA [--parts volumes video still spectra memory] [--peers]
 
 DATA holds volumes/*.npz, each with a volume from 0 to 255 under the key "clean", and video/, whose
 pictures are clips of 16 frames from top to bottom. Indian Pines comes with the tensorly package.
@@ -23,9 +23,9 @@ import torch
 from skimage.io import imread
 
 import patchpca
-from benchmarks.machine import with_peak_memory
-from benchmarks.peers import vbm3d
-from benchmarks.quality import QUALITIES, psnr, with_noise
+from benchmarks.quality.photos import QUALITIES, psnr, with_noise
+from patchpca.bench.machine import with_peak_memory
+from patchpca.bench.peers import vbm3d
 from patchpca.stacks import denoise_frames
 
 PARTS = ("volumes", "video", "still", "spectra", "memory")

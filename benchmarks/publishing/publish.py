@@ -7,10 +7,11 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks import manual, tables
+from benchmarks.publishing import manual
+from patchpca.bench import tables
 
-RESULTS = Path(__file__).with_name("results")
-DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).parents[1] / "results"
+DOCS = Path(__file__).parents[2] / "docs"
 PLACE = re.compile(r"(<!-- (\w+\.json): (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from benchmarks import tables
-from benchmarks.tables import Results, Row, figure, markdown, median, milliseconds
-from benchmarks.workloads import ESTIMATED, GIVEN, QUALITIES, UINT8
+from patchpca.bench import tables
+from patchpca.bench.tables import Results, Row, figure, markdown, median, milliseconds
+from patchpca.bench.workloads import ESTIMATED, GIVEN, QUALITIES, UINT8
 
 FLOAT32_RGB_BYTES = 12
 

@@ -1,6 +1,6 @@
 """Memory and time of `patchpca denoise` on large files and on a folder of photos.
 
-    python -m benchmarks.large_files [zarr] [volume] [video] [tiff] [folder]
+    python -m benchmarks.speed.large_files [zarr] [volume] [video] [tiff] [folder]
 
 Makes its own inputs in a temporary folder, which needs 4 GB. Each run is a new process.
 """

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmarks.diffusion.inputs import Network, options, recorded_ffhq
-from benchmarks.diffusion.measures import mse, other_seeds, ssim
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options, recorded_ffhq
+from benchmarks.quality.diffusion.measures import mse, other_seeds, ssim
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 from patchpca.models.fixed import SHIPPED_PRIORS
 

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.diffusion.measures import correlation, other_seeds
-from benchmarks.diffusion.report import print_table, spread
+from benchmarks.quality.diffusion.measures import correlation, other_seeds
+from benchmarks.quality.diffusion.report import print_table, spread
 from patchpca import PatchPCA, diffusion
 
 SHAPE = (4, 64, 64)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.diffusion.inputs import references
-from benchmarks.diffusion.report import print_table
+from benchmarks.quality.diffusion.inputs import references
+from benchmarks.quality.diffusion.report import print_table
 from patchpca import PatchPCA, diffusion
 
 SHAPE = (3, 64, 64)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.diffusion.inputs import Network, options, references
-from benchmarks.diffusion.measures import correlation
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options, references
+from benchmarks.quality.diffusion.measures import correlation
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 
 

@@ -4,9 +4,9 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from benchmarks.diffusion.inputs import Network, options
-from benchmarks.diffusion.measures import mse, ssim
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options
+from benchmarks.quality.diffusion.measures import mse, ssim
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 
 

@@ -1,6 +1,6 @@
 """Print the PSNR of `patchpca.denoise` on public test sets.
 
-    python benchmarks/quality.py DATA [--every N] [--parts given blind real clean]
+    python -m benchmarks.quality.photos DATA [--every N] [--parts given blind real clean]
 
 DATA holds the clean images cbsd68/ and set12/, and the real noise of cc15/, sidd/ and fmd/ as
 pairs named *_real and *_mean. Added noise is Gaussian and unclipped, and results are clipped to

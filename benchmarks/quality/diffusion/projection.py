@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks.diffusion.inputs import Network, options, recorded_ffhq
-from benchmarks.diffusion.measures import correlation, other_seeds
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options, recorded_ffhq
+from benchmarks.quality.diffusion.measures import correlation, other_seeds
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmarks.diffusion.measures import unit
+from benchmarks.quality.diffusion.measures import unit
 from patchpca import files
 from patchpca.diffusion.sheets import contact_sheet
 

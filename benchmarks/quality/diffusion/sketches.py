@@ -8,9 +8,9 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from benchmarks.diffusion.inputs import Network, options
-from benchmarks.diffusion.measures import correlation
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options
+from benchmarks.quality.diffusion.measures import correlation
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.networks import load_vae

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks.diffusion.inputs import Network, options, references
-from benchmarks.diffusion.measures import contrast, correlation
-from benchmarks.diffusion.report import draw, print_table, spread
+from benchmarks.quality.diffusion.inputs import Network, options, references
+from benchmarks.quality.diffusion.measures import contrast, correlation
+from benchmarks.quality.diffusion.report import draw, print_table, spread
 from patchpca import PatchPCA, diffusion
 
 HEADER = ("strength", "correlation", "without tint", "contrast / references'", "noise deviation")

@@ -15,9 +15,9 @@ import numpy as np
 from torch import Tensor
 
 import patchpca
-from benchmarks import images, peers, work
-from benchmarks.images import SIGMA, Shape
 from patchpca import AdaptivePatchPCA, PatchPCA
+from patchpca.bench import images, peers, work
+from patchpca.bench.images import SIGMA, Shape
 
 QUALITIES = ("fast", "balanced", "best")
 # The ways to call `denoise`, as endings of an entry's name.

@@ -1,6 +1,6 @@
 """Print what the call with no options does to inputs that a noise estimate can get wrong.
 
-    python -m benchmarks.harm
+    python -m benchmarks.quality.harm
 
 It also prints how much of their flux faint spots keep, and how close `Noise.sigma` comes to the
 truth. Every input is generated or comes with scikit-image. The exit status is 1 if a case misses.
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from patchpca.training.chance import Chance
 from scipy.ndimage import gaussian_filter
 from skimage import data, transform
 
 import patchpca
-from patchpca.training.chance import Chance
 from patchpca.training.scenes import Scenes
 from patchpca.training.simulator import KINDS, Simulator
 

@@ -7,11 +7,11 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import tables
-from benchmarks.checkout import Checkout
-from benchmarks.timing import TURNS, Contender
-from benchmarks.workloads import Entry
+from benchmarks.speed.checkout import Checkout
 from patchpca.atomic import atomic_path
+from patchpca.bench import tables
+from patchpca.bench.timing import TURNS, Contender
+from patchpca.bench.workloads import Entry
 
 
 def _row(contender: Contender) -> tables.Row:

@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmarks.diffusion.report import print_table
+from benchmarks.quality.diffusion.report import print_table
 from patchpca import PatchPCA
 
 SIGMAS = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)

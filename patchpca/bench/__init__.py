@@ -1,0 +1,1 @@
+"""What `patchpca bench` and `make bench` time, and how."""
