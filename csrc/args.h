@@ -47,7 +47,7 @@ struct FixedRule {
   int64_t components;
 };
 
-// See patchpca/rules/adaptive.py for the rule and for these constants.
+// See patchpca/rules/separable.py for the rule and for these constants.
 constexpr int kAdaptivePatch = 8;
 constexpr int kPatchPixels = kAdaptivePatch * kAdaptivePatch;
 constexpr int kFeatures = 32;
@@ -55,13 +55,6 @@ constexpr float kEnergyFloor = 0.5f;
 constexpr float kOwnShare = 1.0f / 64;
 constexpr float kSmallestNoise = 1e-18f;
 constexpr float kEnergyLimit = 1e30f;
-
-struct AdaptiveRule {
-  const float *mix, *basis, *profile, *pool, *hidden, *hidden_bias, *head, *head_bias;
-  int64_t profile_stride;
-};
-
-// See patchpca/rules/separable.py.
 constexpr int kSeparableStride = 4;
 constexpr int kHiddenLayers = 2;
 

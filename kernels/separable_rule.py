@@ -22,13 +22,13 @@ from patchpca.kernels.cells import (
     written_place,
 )
 from patchpca.kernels.tiles import INTERPRETED, reciprocal, to_tf32
-from patchpca.rules import adaptive
+from patchpca.rules import separable
 
-ENERGY_FLOOR = tl.constexpr(adaptive.ENERGY_FLOOR)
-ENERGY_LIMIT = tl.constexpr(adaptive.SCORE_LIMIT**2)
-FEATURES = tl.constexpr(adaptive.FEATURES)
-ROOT_OF_OWN_SHARE = tl.constexpr(adaptive.OWN_SHARE**0.5)
-SMALLEST_NOISE = tl.constexpr(adaptive.SMALLEST_NOISE)
+ENERGY_FLOOR = tl.constexpr(separable.ENERGY_FLOOR)
+ENERGY_LIMIT = tl.constexpr(separable.SCORE_LIMIT**2)
+FEATURES = tl.constexpr(separable.FEATURES)
+ROOT_OF_OWN_SHARE = tl.constexpr(separable.OWN_SHARE**0.5)
+SMALLEST_NOISE = tl.constexpr(separable.SMALLEST_NOISE)
 BIAS_ROWS = tl.constexpr(16)  # the shortest product
 
 

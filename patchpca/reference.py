@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import covering_axis, gather, source_indices
-from patchpca.rules import AdaptiveRule, FixedRule, Rule, SeparableRule
-from patchpca.rules.adaptive import ENERGY_FLOOR, OWN_SHARE, SCORE_LIMIT, SMALLEST_NOISE
+from patchpca.rules import DenseRule, FixedRule, Rule, SeparableRule
+from patchpca.rules.separable import ENERGY_FLOOR, OWN_SHARE, SCORE_LIMIT, SMALLEST_NOISE
 
 
 def _fixed(q: Tensor, sigma: Tensor, rule: FixedRule) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def _fixed(q: Tensor, sigma: Tensor, rule: FixedRule) -> tuple[Tensor, Tensor]:
     return mean + (gain * ((q - mean) @ basis)) @ basis.T, torch.ones_like(sigma)
 
 
-def _adaptive(q: Tensor, sigma: Tensor, rule: AdaptiveRule) -> tuple[Tensor, Tensor]:
+def _dense(q: Tensor, sigma: Tensor, rule: DenseRule) -> tuple[Tensor, Tensor]:
     """The same with each patch's own λ, and a weight for each patch."""
     channels = q.unflatten(2, (len(rule.mix), -1))
     c = (rule.mix @ (channels - channels.mean(3, keepdim=True)) @ rule.basis).flatten(2)
@@ -54,7 +54,11 @@ def _separable(q: Tensor, sigma: Tensor, rule: SeparableRule) -> tuple[Tensor, T
 
 
 # Each rule is stated again here, so that the reference shares no arithmetic with any backend.
-_ON_PATCHES: dict[str, Callable] = {"fixed": _fixed, "adaptive": _adaptive, "separable": _separable}
+_ON_PATCHES: dict[str, Callable] = {
+    FixedRule.name: _fixed,
+    DenseRule.name: _dense,
+    SeparableRule.name: _separable,
+}
 
 
 def denoise(

@@ -6,8 +6,7 @@ namespace {
 #include "vector.h"
 #include "rows.h"
 #include "stencil.h"
-#include "rules.h"
-#include "shrink.h"
+#include "shrink_fixed.h"
 #include "enlarge.h"
 #include "separable_rule.h"
 #include "separable_line.h"
@@ -24,8 +23,7 @@ namespace {
 }  // namespace
 
 extern const Kernels PATCHPCA_KERNELS = {stencil,
-                                         shrink<FixedStrip>,
-                                         shrink<AdaptiveStrip>,
+                                         shrink_fixed,
                                          shrink_separable,
                                          survey,
                                          read_in,

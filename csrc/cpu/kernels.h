@@ -93,7 +93,6 @@ struct FittingArgs {
 struct Kernels {
   void (*stencil)(const StencilArgs&, const Pool&);
   void (*shrink_fixed)(const ShrinkArgs<FixedRule>&, const Pool&);
-  void (*shrink_adaptive)(const ShrinkArgs<AdaptiveRule>&, const Pool&);
   void (*shrink_separable)(const SeparableArgs&, const Pool&);
   void (*survey)(const SurveyArgs&, const Pool&);
   void (*read_in)(const ReadInArgs&, const Pool&);

@@ -108,8 +108,6 @@ PyObject* multiply_add_loop(PyObject*, PyObject* rounds_object) {
 PyMethodDef methods[] = {
     {"stencil", call<StencilArgs, &Kernels::stencil>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
-    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>, &Kernels::shrink_adaptive>, METH_VARARGS,
-     nullptr},
     {"shrink_separable", call<SeparableArgs, &Kernels::shrink_separable>, METH_VARARGS, nullptr},
     {"survey", call<SurveyArgs, &Kernels::survey>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs, &Kernels::read_in>, METH_VARARGS, nullptr},

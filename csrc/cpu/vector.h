@@ -148,6 +148,16 @@ struct StoreStrips {
   INLINE void operator()(int o, int lane, Vec sum) const { store(first + o * pitch + lane, sum); }
 };
 
+#define FINISH(o, lane, sum) [&](int o, int lane, Vec sum) __attribute__((always_inline))
+#define EACH_VECTOR(lane) UNROLL for (int lane = 0; lane < kStrip; lane += kLanes)
+
+Buffer transposed(const float* matrix, int64_t rows, int64_t cols) {
+  Buffer result(rows * cols, false);
+  for (int64_t r = 0; r < rows; ++r)
+    for (int64_t c = 0; c < cols; ++c) result[c * rows + r] = matrix[r * cols + c];
+  return result;
+}
+
 // The machine's peak, for benchmarks: independent multiply-adds that never leave the registers.
 double multiply_add_loop(int64_t rounds) {
   constexpr int kChains = 12;

@@ -1,5 +1,5 @@
-// What both shrink kernels share: a block marches one row of patches at a time down a tile, with
-// the pixels under that row and their overlap sums in two rings in shared memory.
+// The fixed rule's way through an image. A block marches one row of patches at a time down a tile,
+// with the pixels under that row and their overlap sums in two rings in shared memory.
 //
 // Positions are counted in cells of stride × stride extended pixels; patch (i, j) starts at cell
 // (i, j). A warp takes groups of 16 neighbouring patches, the rows of a tensor-core product.
@@ -31,9 +31,7 @@ struct BandPlan {
     for (warps = kShrinkWarps;; warps /= 2) {
       width = (warps * warp_patches - 1) * s + p;
       pitch = ceil_div(width - 4, 16) * 16 + (s % 2 ? 4 : 5);  // spreads a fragment over the banks
-      const int rings = 2 * int(a.in.channels) * p * pitch,
-                weights = (reach + 1) * warps * warp_patches;
-      bytes = rule_bytes + (rings + weights) * int(sizeof(float));
+      bytes = rule_bytes + 2 * int(a.in.channels) * p * pitch * int(sizeof(float));
       if (bytes <= kSharedLimit || warps == 1) break;
     }
     first_row = int(a.top / s);
@@ -50,10 +48,8 @@ struct BandPlan {
   }
 };
 
-// `Channels` is 0 for the fixed rule, which takes any count and stores its result. The adaptive
-// rule works on rotated colours, and its result is subtracted from the image. `Stride` is 0
-// if it is known only at run time.
-template <class Rule, int Channels, int WarpPatches = kWarpPatches, int Stride = 0>
+// `Stride` is 0 if it is known only at run time.
+template <class Rule, int WarpPatches, int Stride>
 class Band {
  public:
   const int lane_row = threadIdx.x % 32 / 4, lane_col = threadIdx.x % 4;  // g and t of a fragment
@@ -64,7 +60,6 @@ class Band {
     const int ring = channels() * p() * plan.pitch;
     pixels = reinterpret_cast<float*>(memory);
     sums = pixels + ring;
-    weights_ = sums + ring;
 #pragma unroll 1
     for (int i = threadIdx.x; i < ring; i += blockDim.x) sums[i] = 0;
     image_ = blockIdx.x / (plan.across * plan.down);
@@ -72,10 +67,9 @@ class Band {
     origin_ = plan.first_col + blockIdx.x % plan.across * (patches() - plan.reach) - plan.reach;
   }
 
-  __device__ int64_t image() const { return image_; }
-  __device__ int p() const { return Channels ? kAdaptivePatch : int(a_.patch); }
+  __device__ int p() const { return int(a_.patch); }
   __device__ int stride() const { return Stride ? Stride : int(a_.stride); }
-  __device__ int channels() const { return Channels ? Channels : int(a_.in.channels); }
+  __device__ int channels() const { return int(a_.in.channels); }
 
   // Where row y of channel c starts in a ring, and where this lane's first patch starts in that
   // row. Its second is 8 patches on.
@@ -83,7 +77,6 @@ class Band {
     return (c * p() + unsigned(row_ * stride() + y) % p()) * plan_.pitch;
   }
   __device__ int first_patch() const { return patch(0) * stride(); }
-  __device__ int at(int c, int y) const { return ring_row(c, y) + first_patch(); }
   __device__ int second_patch() const { return 8 * stride(); }
 
   __device__ bool exists(int half) const {
@@ -92,9 +85,6 @@ class Band {
   }
   __device__ float sigma(int half) const {
     return exists(half) ? fabsf(a_.sigma_at(image_, row_, origin_ + patch(half))) : 1.0f;
-  }
-  __device__ void set_weight(int half, float weight) const {
-    if (lane_col == 0) weights_[row_ % (plan_.reach + 1) * patches() + patch(half)] = weight;
   }
 
   // Call after adding patch column x to `sums`. Columns less than a stride apart never meet, so
@@ -132,21 +122,12 @@ class Band {
 #pragma unroll 1
     for (int x = threadIdx.x; x < plan_.width; x += blockDim.x) {
       const int64_t col = a_.in.col_offset(origin_ * stride() + x);
-#pragma unroll(Channels ? 2 : 1)
+#pragma unroll 1
       for (int y = row_ * stride() + from; y < row_ * stride() + p(); ++y) {
         const int64_t row = a_.in.row_offset(y);
         float* to = pixels + unsigned(y) % p() * plan_.pitch + x;
-#pragma unroll(Channels ? Channels : 1)
-        for (int c = 0; c < channels(); ++c) {
-          float value = 0;
-          if constexpr (Channels > 0) {
-            for (int d = 0; d < Channels; ++d)
-              value += __ldg(a_.rule.mix + c * Channels + d) * source(d, row, col);
-          } else {
-            value = source(c, row, col);
-          }
-          to[c * p() * plan_.pitch] = value;
-        }
+#pragma unroll 1
+        for (int c = 0; c < channels(); ++c) to[c * p() * plan_.pitch] = source(c, row, col);
       }
     }
   }
@@ -155,17 +136,6 @@ class Band {
   __device__ int covering(int cell, int phase, int count) const {
     const int back = plan_.reach - (plan_.reach * stride() + phase >= p());
     return min(cell, count - 1) - max(cell - back, 0) + 1;
-  }
-
-  __device__ float total_weight(int phase_y, int cell, int phase_x) const {
-    float total = 0;
-    for (int up = 0, slot = row_ % (plan_.reach + 1); up <= row_ && phase_y + up * stride() < p();
-         ++up) {
-      for (int back = 0; phase_x + back * stride() < p(); ++back)
-        total += weights_[slot * patches() + cell - back];
-      slot = slot ? slot - 1 : plan_.reach;
-    }
-    return total;
   }
 
   // The rows of cell row `row_` have all their patches now.
@@ -177,33 +147,19 @@ class Band {
       const int cell = x / stride(), out_x = origin_ * stride() + x - int(a_.left);
       const bool owned = row_ >= top_ && cell >= plan_.reach && cell < patches() && out_x >= 0 &&
                          out_x < a_.out.width;
-      const int64_t col = a_.in.col_offset(origin_ * stride() + x);
 #pragma unroll 1
       for (int phase = 0; phase < stride(); ++phase) {
         const int y = row_ * stride() + phase, out_y = y - int(a_.top);
         float* from = sums + unsigned(y) % p() * plan_.pitch + x;
         if (owned && out_y >= 0 && out_y < a_.out.height) {
           float* out = a_.out.data + image_ * channels() * out_plane + out_y * a_.out.width + out_x;
-          if constexpr (Channels > 0) {
-            const float total = total_weight(phase, cell, x - cell * stride());
-            const int64_t row = a_.in.row_offset(y);
-            float result[Channels];
-            for (int c = 0; c < Channels; ++c) {
-              float removed = 0;
-              for (int d = 0; d < Channels; ++d)
-                removed += __ldg(a_.rule.mix + d * Channels + c) * from[d * plane];
-              result[c] = source(c, row, col) - removed * fast_reciprocal(total);
-            }
-            for (int c = 0; c < Channels; ++c) out[c * out_plane] = result[c];
-          } else {
-            const float share =
-                fast_reciprocal(float(covering(row_, phase, patch_rows_) *
-                                      covering(origin_ + cell, x - cell * stride(), patch_cols_)));
+          const float share =
+              fast_reciprocal(float(covering(row_, phase, patch_rows_) *
+                                    covering(origin_ + cell, x - cell * stride(), patch_cols_)));
 #pragma unroll 1
-            for (int c = 0; c < channels(); ++c) out[c * out_plane] = from[c * plane] * share;
-          }
+          for (int c = 0; c < channels(); ++c) out[c * out_plane] = from[c * plane] * share;
         }
-#pragma unroll(Channels ? Channels : 1)
+#pragma unroll 1
         for (int c = 0; c < channels(); ++c) from[c * plane] = 0;
       }
     }
@@ -212,7 +168,6 @@ class Band {
   const ShrinkArgs<Rule>& a_;
   const BandPlan& plan_;
   const int patch_rows_ = a_.patch_rows(), patch_cols_ = a_.patch_cols();
-  float* weights_;  // [patch row % (reach + 1)][patch]
   int64_t image_;
   int top_, origin_, row_ = 0;  // the tile's first cell row, the band's first cell, the patch row
 };

@@ -1,4 +1,4 @@
-// The operands of 16-bit tensor-core products, as the kernels of the two fitted rules use them.
+// The operands of 16-bit tensor-core products, as the separable rule uses them.
 #pragma once
 #include "band.h"
 

@@ -3,7 +3,6 @@
 #include "ptx.h"
 // The kernels use whichever ptx.h came before them.
 #include "pixels.h"
-#include "shrink_adaptive.h"
 #include "shrink_fixed.h"
 #include "shrink_separable.h"
 #include "stencil.h"
@@ -82,7 +81,6 @@ PyObject* probe(PyObject*, PyObject* arguments) {
 PyMethodDef methods[] = {
     {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<SplitRule>>, METH_VARARGS, nullptr},
-    {"shrink_adaptive", call<ShrinkArgs<AdaptiveRule>>, METH_VARARGS, nullptr},
     {"shrink_separable", call<SeparableWork>, METH_VARARGS, nullptr},
     {"survey", call<SurveyArgs>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs>, METH_VARARGS, nullptr},

@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(32 * kShrinkWarps, 2)
     shrink_fixed_kernel(const ShrinkArgs<SplitRule> a, const BandPlan plan, const Steps steps) {
   require_tensor_cores();
   const Tables tables(steps);
-  Band<SplitRule, 0, Groups * kWarpPatches, Stride> band(a, plan, tables.end);
+  Band<SplitRule, Groups * kWarpPatches, Stride> band(a, plan, tables.end);
   const int t = band.lane_col, p = band.p();
 #pragma unroll 1
   for (int j = threadIdx.x; j < 8 * Tiles * steps.chunks; j += blockDim.x)

@@ -5,7 +5,9 @@
 // four groups of 16 sums or differences, and each group gives 16 of the 64 coefficients by a 16×16
 // product. Group 2·pu + pv has the coefficients whose row and column have the parities pu and pv.
 //
-// The types of the operands are those of shrink_adaptive.h, for the same reasons.
+// Whatever scales with the image is tf32 or bf16, which have float32's range. Only logarithms go
+// in as fp16. The patch is centred and the result is a residual of at most 4σ a component, so
+// rounding is relative to the local contrast and to σ, never to the pixel values.
 #pragma once
 #include "cells.h"
 #include "fragments.h"

@@ -14,7 +14,7 @@ from patchpca.models.cascade import Grid, Pass, can_fuse, run_exportable, run_fu
 from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks
 from patchpca.precision import LARGEST_VALUE, no_autocast
-from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.rules import DenseRule, SeparableRule
 from patchpca.torch_private import exporting, untraced
 
 QUALITIES = ("fast", "balanced", "best")
@@ -207,9 +207,7 @@ class AdaptivePatchPCA(Denoiser):
         checks.choice("quality", quality, QUALITIES)
         if source in SHIPPED_MODELS:
             source = storage.SHIPPED / f"{source}-{quality}.safetensors"
-        rule, tensors, settings = storage.read(
-            source, "AdaptivePatchPCA", SeparableRule, AdaptiveRule
-        )
+        rule, tensors, settings = storage.read(source, "AdaptivePatchPCA", SeparableRule, DenseRule)
         passes = [
             Pass(
                 Grid(scale, stride, *map(tuple, offset)),

@@ -9,8 +9,8 @@ from torch import Tensor
 from patchpca.ops import exportable, fused
 from patchpca.ops.backends import Coarse, Fusion, Levels
 from patchpca.resampling import enlarged, reduced
-from patchpca.rules import AdaptiveRule, SeparableRule
-from patchpca.rules.adaptive import ADAPTIVE_PATCH
+from patchpca.rules import DenseRule, SeparableRule
+from patchpca.rules.separable import ADAPTIVE_PATCH
 from patchpca.torch_private import example_shape
 
 
@@ -27,7 +27,7 @@ class Grid(NamedTuple):
 
 class Pass(NamedTuple):
     grid: Grid
-    rule: SeparableRule | AdaptiveRule
+    rule: SeparableRule | DenseRule
     feedback: Tensor | None = None  # the share of the noisy image that is mixed back in first
     context: Tensor | None = None  # (32, 64), from the noise's shape to the hidden layers' biases
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from patchpca.models.cascade import Pass
 from patchpca.noise.bands import NoiseShape, band_shares, colour_axes
 from patchpca.rules import SeparableRule
-from patchpca.rules.adaptive import ADAPTIVE_PATCH
+from patchpca.rules.separable import ADAPTIVE_PATCH
 
 # A component's variance is taken as at least this share of white noise's.
 _FAINTEST = 1e-12

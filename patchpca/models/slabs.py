@@ -8,8 +8,7 @@ from torch import Tensor
 from patchpca.geometry import covering_axis
 from patchpca.models.cascade import Grid
 from patchpca.models.storage import SHIPPED
-from patchpca.rules.adaptive import ADAPTIVE_PATCH
-from patchpca.rules.separable import SEPARABLE_STRIDE
+from patchpca.rules.separable import ADAPTIVE_PATCH, SEPARABLE_STRIDE
 
 SLAB = 4  # layers, which are the channels of one `shrink`
 VOLUME_MODEL = SHIPPED / "volume.safetensors"

@@ -2,6 +2,8 @@
 
 from patchpca.ops.shrink_op import shrink
 from patchpca.ops.stencil_op import stencil
-from patchpca.rules import AdaptiveRule, FixedRule, SeparableRule
+from patchpca.rules import DenseRule, FixedRule, SeparableRule
 
-__all__ = ["AdaptiveRule", "FixedRule", "SeparableRule", "shrink", "stencil"]
+AdaptiveRule = DenseRule  # its name in earlier releases
+
+__all__ = ["AdaptiveRule", "DenseRule", "FixedRule", "SeparableRule", "shrink", "stencil"]

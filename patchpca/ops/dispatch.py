@@ -114,7 +114,7 @@ def for_shrink(name: str, x: Tensor, rule: Rule, stride: int) -> ModuleType:
 
     def refusal(module: ModuleType) -> str | None:
         if rule.name not in module.RULES:
-            return f"it has no kernel for the {rule.name} rule"
+            return f"it has no kernel for a {type(rule).__name__}, which 'torch' runs"
         return module.refuses_shrink(x, rule)
 
     if name != "auto":

@@ -38,7 +38,7 @@ def shrink(
     Args:
         x: (N, C, H, W), float32 or float64, in any memory layout.
         sigma: (N or 1, 1, 1, 1), or a map (N or 1, 1, H, W) whose RMS each patch takes.
-        rule: a `FixedRule`, `SeparableRule` or `AdaptiveRule`, with tensors of x's dtype.
+        rule: a `FixedRule`, `SeparableRule` or `DenseRule`, with tensors of x's dtype.
         stride: from 1 to the patch size. A `SeparableRule` needs 4.
         border: "reflect", "circular" or, for a `FixedRule`, "valid".
         backend: "auto", "torch", "simd", "triton" or "cuda".

@@ -1,4 +1,4 @@
-"""The rule of the shipped models: a lapped, separable basis and each patch's own eigenvalues."""
+"""The adaptive rule: a lapped, separable basis and each patch's own eigenvalues."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -8,20 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.geometry import Axis, PatchGrid, covering_axis, source_indices
-from patchpca.rules.adaptive import (
-    ADAPTIVE_PATCH,
-    ENERGY_FLOOR,
-    FEATURES,
-    OWN_SHARE,
-    SCORE_LIMIT,
-    SMALLEST_NOISE,
-    AdaptiveRule,
-)
 from patchpca.rules.base import Rule
 
 # csrc/args.h repeats these for the native kernels, and a test compares the two.
+ADAPTIVE_PATCH = 8
 SEPARABLE_STRIDE = 4
+FEATURES = 32
 HIDDEN_LAYERS = 2
+ENERGY_FLOOR = 0.5
+# A coefficient's own energy in its eigenvalue. It caps what is removed from it at 4σ.
+OWN_SHARE = 1 / 64
+# Limits that keep every intermediate finite in float32.
+SMALLEST_NOISE = 1e-18
+SCORE_LIMIT = 1e15
 
 
 def patch_axis(x: Tensor, dim: int, offset: int) -> tuple[Axis, Tensor]:
@@ -65,7 +64,13 @@ class SeparableRule(Rule):
     name = "separable"
     per_image = ("mix", "unmix", "profile", "hidden_bias")
     only_stride = SEPARABLE_STRIDE
-    constants: ClassVar = AdaptiveRule.constants | {
+    constants: ClassVar = {
+        "adaptive_patch": ADAPTIVE_PATCH,
+        "features": FEATURES,
+        "energy_floor": ENERGY_FLOOR,
+        "own_share": OWN_SHARE,
+        "smallest_noise": SMALLEST_NOISE,
+        "energy_limit": SCORE_LIMIT**2,
         "separable_stride": SEPARABLE_STRIDE,
         "hidden_layers": HIDDEN_LAYERS,
     }

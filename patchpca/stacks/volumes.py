@@ -28,8 +28,7 @@ from patchpca.precision import float64_device
 from patchpca.retouch.regions import REGION_REACH
 from patchpca.retouch.spills import SPILL_REACH
 from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
-from patchpca.rules.adaptive import ADAPTIVE_PATCH
-from patchpca.rules.separable import mirrored
+from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
 from patchpca.stacks.stack import (
     FILL_DEPTH,
     Shown,

@@ -12,8 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.ops.backends import simd
-from patchpca.rules.adaptive import ADAPTIVE_PATCH, ENERGY_FLOOR, FEATURES, OWN_SHARE
-from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, patch_axis
+from patchpca.rules.separable import (
+    ADAPTIVE_PATCH,
+    ENERGY_FLOOR,
+    FEATURES,
+    HIDDEN_LAYERS,
+    OWN_SHARE,
+    SEPARABLE_STRIDE,
+    patch_axis,
+)
 
 NATIVE_BATCH = 16  # the native code takes multiples of this many crops
 _WIDEST_STRIP = 64

@@ -12,8 +12,14 @@ from patchpca.models.cascade import Grid, Pass
 from patchpca.models.conditioning import noise_code
 from patchpca.noise.bands import NoiseShape, band_shares
 from patchpca.noise.description import CELL
-from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
-from patchpca.rules.separable import HIDDEN_LAYERS, SEPARABLE_STRIDE, SeparableRule, patch_axis
+from patchpca.rules.separable import (
+    ADAPTIVE_PATCH,
+    FEATURES,
+    HIDDEN_LAYERS,
+    SEPARABLE_STRIDE,
+    SeparableRule,
+    patch_axis,
+)
 from patchpca.training.passes import Operands, removed_by_pass
 
 

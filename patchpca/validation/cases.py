@@ -10,9 +10,9 @@ from torch import Tensor
 
 from patchpca.geometry import BORDERS
 from patchpca.models.base import Sigma
-from patchpca.validation.models import Model, adaptive_model, random_prior, separable_model
+from patchpca.validation.models import Model, random_prior, separable_model
 
-OPERATORS = ("stencil", "shrink", "shrink separable", "shrink adaptive")
+OPERATORS = ("stencil", "shrink", "shrink separable")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Case:
 
     @property
     def is_adaptive(self) -> bool:
-        return self.operator in ("shrink separable", "shrink adaptive")
+        return self.operator in ("shrink separable")
 
     def __str__(self) -> str:
         parts = [self.operator, "x".join(map(str, self.shape)), f"p={self.patch_size}"]
@@ -46,8 +46,6 @@ class Case:
 
     def model(self) -> Model:
         channels = self.shape[1]
-        if self.operator == "shrink adaptive":
-            return adaptive_model(channels, self.stride)
         if self.operator == "shrink separable":
             return separable_model(channels, self.stride, self.weights)
         prior = random_prior(channels, self.patch_size, offset=self.offset)
@@ -101,49 +99,33 @@ def _chosen(operator: str) -> list[Case]:
             Case(operator, (1, 3, 149, 211), 7, 1, sigma="map", slow=True),
             Case(operator, (1, 1, 61, 613), 13, 3, "valid", slow=True),
         ]
-    if operator == "shrink separable":
-        return [
-            Case(operator, (2, 3, 11, 13), 8, 4, sigma="per sample", gradients=True),
-            Case(operator, (1, 3, 19, 23), 8, 0, layout="channels last"),
-            Case(operator, (1, 1, 1, 1), 8, 0),
-            Case(operator, (1, 1, 9, 151), 8, 4, sigma="map", gradients=True),
-            Case(operator, (1, 1, 3, 5), 8, 4, layout="sliced"),
-            Case(operator, (1, 3, 7, 5), 8, 0, sigma=0),
-            Case(operator, (1, 1, 7, 9), 8, 4, sigma=math.inf),
-            Case(operator, (1, 3, 13, 17), 8, 4, sigma=0.005, noise=0.005, scale=100_000),
-            Case(operator, (1, 1, 13, 9), 8, 0, offset=1000),
-            Case(operator, (2, 3, 13, 11), 8, 4, sigma="map", weights="random", gradients=True),
-            Case(operator, (2, 1, 18, 71), 8, 0, sigma="map", weights="random"),
-            Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
-            Case(operator, (1, 5, 6, 7), 8, 4, sigma="map", weights="random"),
-            Case(operator, (2, 4, 9, 14), 8, 4, sigma="map"),  # the slabs of a volume
-            Case(operator, (3, 4, 75, 139), 8, 0, sigma="map", weights="random", slow=True),
-            Case(operator, (2, 16, 41, 263), 8, 0, sigma="map", weights="random", slow=True),
-            Case(operator, (2, 3, 251, 423), 8, 0, sigma="map", slow=True),
-            Case(operator, (1, 1, 211, 773), 8, 0, weights="random", slow=True),
-            Case(operator, (2, 3, 9001, 1), 8, 0, sigma="map", weights="random", slow=True),
-            Case(operator, (1, 3, 1, 603), 8, 0, weights="random", slow=True),
-            Case(operator, (1, 5, 301, 2), 8, 0, weights="random", slow=True),
-        ]
     return [
-        Case(operator, (2, 3, 11, 13), 8, 3, sigma="per sample", gradients=True),
+        Case(operator, (2, 3, 11, 13), 8, 4, sigma="per sample", gradients=True),
         Case(operator, (1, 3, 19, 23), 8, 0, layout="channels last"),
-        Case(operator, (1, 1, 1, 1), 8, 2),
-        Case(operator, (1, 1, 9, 151), 8, 2, sigma="map", gradients=True),
-        Case(operator, (1, 1, 3, 5), 8, 1, layout="sliced"),
-        Case(operator, (1, 3, 7, 5), 8, 4, sigma=0),
+        Case(operator, (1, 1, 1, 1), 8, 0),
+        Case(operator, (1, 1, 9, 151), 8, 4, sigma="map", gradients=True),
+        Case(operator, (1, 1, 3, 5), 8, 4, layout="sliced"),
+        Case(operator, (1, 3, 7, 5), 8, 0, sigma=0),
         Case(operator, (1, 1, 7, 9), 8, 4, sigma=math.inf),
-        # The pixels, and the squares of the coefficients over σ, are too large for float16.
         Case(operator, (1, 3, 13, 17), 8, 4, sigma=0.005, noise=0.005, scale=100_000),
-        Case(operator, (1, 1, 13, 9), 8, 3, offset=1000),
-        Case(operator, (2, 3, 13, 11), 8, 3, sigma="map", gradients=True),
-        Case(operator, (2, 3, 251, 223), 8, 0, sigma="map", slow=True),
-        Case(operator, (1, 1, 211, 307), 8, 8, slow=True),
+        Case(operator, (1, 1, 13, 9), 8, 0, offset=1000),
+        Case(operator, (2, 3, 13, 11), 8, 4, sigma="map", weights="random", gradients=True),
+        Case(operator, (2, 1, 18, 71), 8, 0, sigma="map", weights="random"),
+        Case(operator, (1, 3, 17, 14), 8, 0, weights="random"),
+        Case(operator, (1, 5, 6, 7), 8, 4, sigma="map", weights="random"),
+        Case(operator, (2, 4, 9, 14), 8, 4, sigma="map"),  # the slabs of a volume
+        Case(operator, (3, 4, 75, 139), 8, 0, sigma="map", weights="random", slow=True),
+        Case(operator, (2, 16, 41, 263), 8, 0, sigma="map", weights="random", slow=True),
+        Case(operator, (2, 3, 251, 423), 8, 0, sigma="map", slow=True),
+        Case(operator, (1, 1, 211, 773), 8, 0, weights="random", slow=True),
+        Case(operator, (2, 3, 9001, 1), 8, 0, sigma="map", weights="random", slow=True),
+        Case(operator, (1, 3, 1, 603), 8, 0, weights="random", slow=True),
+        Case(operator, (1, 5, 301, 2), 8, 0, weights="random", slow=True),
     ]
 
 
 def _random(operator: str, draw: random.Random, weights: str) -> Case:
-    adaptive = operator in ("shrink separable", "shrink adaptive")
+    adaptive = operator == "shrink separable"
     p = 8 if adaptive else draw.randint(2, 8)
     border = "reflect" if adaptive else draw.choice(BORDERS)
     least = p if border == "valid" else 0

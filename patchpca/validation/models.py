@@ -7,7 +7,7 @@ from patchpca.models.cascade import Grid, Pass
 from patchpca.models.fixed import PatchPCA
 from patchpca.models.slabs import SLAB, VOLUME_MODEL
 from patchpca.models.storage import Source
-from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.rules import SeparableRule
 
 Model = PatchPCA | AdaptivePatchPCA
 
@@ -21,15 +21,6 @@ def random_prior(channels: int, patch_size: int, seed: int = 0, offset: float = 
     eigenvalues[-1] *= d == 1
     mean = torch.rand(d, generator=generator) + offset
     return PatchPCA(mean, eigenvalues, basis.float(), patch_size)
-
-
-def adaptive_model(channels: int, stride: int) -> AdaptivePatchPCA:
-    """Random weights of the rule in format-1 files: one pass, or two if `stride` is 0."""
-    generator = torch.Generator().manual_seed(0)
-    grids = [Grid(1, stride)] if stride else [Grid(4, 4), Grid(1, 3)]
-    return AdaptivePatchPCA(
-        [Pass(grid, AdaptiveRule.random(channels, 8, generator)) for grid in grids]
-    )
 
 
 def separable_model(channels: int, stride: int, weights: str) -> AdaptivePatchPCA:

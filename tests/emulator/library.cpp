@@ -2,7 +2,6 @@
 #include "ptx.h"
 // The kernels use whichever ptx.h came before them.
 #include "cuda/pixels.h"
-#include "cuda/shrink_adaptive.h"
 #include "cuda/shrink_fixed.h"
 #include "cuda/shrink_separable.h"
 #include "cuda/stencil.h"
@@ -77,7 +76,6 @@ uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits));
   }
 KERNEL(stencil, StencilArgs)
 KERNEL(shrink_fixed, ShrinkArgs<SplitRule>)
-KERNEL(shrink_adaptive, ShrinkArgs<AdaptiveRule>)
 KERNEL(shrink_separable, SeparableWork)
 KERNEL(survey, SurveyArgs)
 KERNEL(read_in, ReadInArgs)

@@ -22,7 +22,7 @@ from patchpca.noise import triton_steps
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
 from patchpca.rules import SeparableRule
-from patchpca.validation.models import adaptive_model, random_prior, separable_model
+from patchpca.validation.models import random_prior, separable_model
 
 H100_MULTIPROCESSORS = 132
 PRIORS = [(3, 7, 1), (3, 15, 1), (4, 5, 1), (1, 7, 1), (3, 8, 2), (1, 13, 3)]  # C, p, stride
@@ -100,10 +100,6 @@ def usual_launches(capability):
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
         for channels in (1, 3):
-            for stride in (2, 3, 4):  # those of the models in format 1
-                model = adaptive_model(channels, stride)
-                model.backend = "triton"
-                model(torch.zeros(1, channels, 250, 250), 0.1)
             triton_steps.described(torch.zeros(512, channels, 16, 16))
         triton_steps.with_tone_restored(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
         restoring.with_kernels(*torch.zeros(2, 1, 3, 250, 250))
@@ -150,9 +146,9 @@ def compile_usual(capability):
 
 def count_compilations(capability):
     """For each kernel, how many versions the JIT would have compiled after each image."""
-    prior, adaptive = random_prior(1, 7), adaptive_model(1, 3)
+    prior = random_prior(1, 7)
     separable = separable_model(1, 0, "random")  # with every kind of fusion
-    prior.backend = adaptive.backend = separable.backend = "triton"
+    prior.backend = separable.backend = "triton"
     images = [torch.zeros(1, 1, height, width) for width, height in PHOTO_SIZES]
     images += [torch.zeros(shape) for shape in ((1, 1, 1, 1), (16, 1, 64, 64), (600, 1, 17, 1))]
     images.append(torch.zeros(2, 1, 99, 99)[..., 1:, 1::2].mT)
@@ -162,7 +158,6 @@ def count_compilations(capability):
             prior(x, 0.1)
             prior(x, torch.ones(len(x)))
             prior(x, torch.ones(x.shape))
-            adaptive(x, 0.1)
             separable(x, 0.1)
             separable(x, torch.ones(x.shape))
             run_sides(x)

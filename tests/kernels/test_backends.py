@@ -91,7 +91,6 @@ def test_triton_plans_for_large_images_write_only_their_result(monkeypatch, oper
         "stencil": Case(operator, (1, 1, 367, 359), 2),
         "shrink": Case(operator, (1, 1, 23, 67), 13, 5),
         "shrink separable": Case(operator, (1, 3, 21, 131), 8, 4),
-        "shrink adaptive": Case(operator, (1, 3, 21, 131), 8, 4),
     }[operator]
     check(next(subject for subject in SUBJECTS if subject.name == "triton"), case)
     assert guards and all(guard.isnan().all() for guard in guards)

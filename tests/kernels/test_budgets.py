@@ -25,7 +25,7 @@ REGISTERS, SHARED_MEMORY = 2**16, 228 * 1024
 TRITON_KERNELS = {
     f"{name}_kernel"
     for name in (
-        *("stencil", "split_basis", "shrink_fixed", "shrink_adaptive", "shrink_separable"),
+        *("stencil", "split_basis", "shrink_fixed", "shrink_separable"),
         *("survey", "read_in", "write_out", "block_statistics", "block_features"),
         *("cell_statistics", "tone_shift", "shifted", "flatness", "restore_regions"),
     )
@@ -184,7 +184,7 @@ def test_the_cuda_separable_rule_fetches_its_next_rows_while_it_computes(extensi
 def test_cuda_shrink_uses_tensor_cores_and_no_atomics(extension):
     functions = cuda_functions(extension)
     shrinking = [text for text in functions if "shrink" in text.partition("\n")[0]]
-    assert len(shrinking) == 3 * (6 + 2 + 3)  # for three cards: fixed, adaptive and separable
+    assert len(shrinking) == 3 * (6 + 3)  # for three cards: fixed and separable
     for text in shrinking:
         assert ("BPT.TRAP" if re.search(r"EF_CUDA_SM75\b", text) else "HMMA") in text
     assert not any(re.search(r"\b(ATOM[SG]?|REDG?)\b", text) for text in functions)

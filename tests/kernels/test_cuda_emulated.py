@@ -35,7 +35,6 @@ LIMITS = [
     Case("shrink", (1, 512, 1, 2), 1, 1, sigma="map"),
     Case("shrink", (1, 3, 3, 130), 7, 1, sigma="map", offset=1000),
     Case("shrink", (1, 12, 5, 6), 4, 3),
-    Case("shrink adaptive", (1, 3, 9, 300), 8, 8),
     Case("shrink separable", (1, 3, 9, 500), 8, 0, sigma="map", weights="random"),
     *(
         Case("shrink separable", (2, channels, 9, 61), 8, 0, sigma="map", weights="random")
@@ -86,7 +85,7 @@ FAULTS = {
         "band.h",
         "max(top_ - plan_.reach, 0)",
         "max(top_ - plan_.reach + 1, 0)",
-        "shrink adaptive",
+        "shrink",
     ),
 }
 

@@ -9,13 +9,13 @@ import torch
 
 from patchpca import ops, reference
 from patchpca.ops.backends.torch_eager import fused
-from patchpca.rules import RULES, Rule
+from patchpca.rules import RULES, Rule, SeparableRule
 
 FUSED = {name.lower(): value for name, value in vars(fused).items() if name.isupper()}
 FUSED = {name: value for name, value in FUSED.items() if isinstance(value, int | float)}
 
 
-@pytest.mark.parametrize("constants", [FUSED, *(kind.constants for kind in RULES.values())])
+@pytest.mark.parametrize("constants", [FUSED, SeparableRule.constants])
 def test_the_native_kernels_have_the_same_constants(constants):
     header = (Path(__file__).parents[2] / "csrc/args.h").read_text("utf-8")
     for name, value in constants.items():
@@ -63,5 +63,5 @@ def test_a_rule_with_no_kernel_runs_in_torch_with_gradients(monkeypatch):
     out = ops.shrink(x, sigma, rule, 2)
     torch.testing.assert_close(out, x / 2)
     torch.testing.assert_close(torch.autograd.grad(out.sum(), rule.gain)[0], x.sum())
-    with pytest.raises(RuntimeError, match=r"no kernel for the dimming rule|without a C\+\+"):
+    with pytest.raises(RuntimeError, match=r"no kernel for a Dimming|without a C\+\+"):
         ops.shrink(x, sigma, rule, 2, backend="simd")

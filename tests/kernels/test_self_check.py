@@ -169,7 +169,7 @@ def test_running_out_of_memory_bars_no_backend(backends):
     assert not backends.triton.calls
 
 
-@pytest.mark.parametrize("job", ["stencil", "adaptive"])
+@pytest.mark.parametrize("job", ["stencil", "separable"])
 def test_the_check_runs_under_a_compiled_graph(backends, job):
     plant(backends.cuda, one_wrong_pixel)
     compiled = torch.compile(call_of(job), fullgraph=True, backend="aot_eager")

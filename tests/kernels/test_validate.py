@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from patchpca import PatchPCA
 from patchpca.cli import app
 from patchpca.ops.backends.native import PIXEL_TYPES
-from patchpca.rules import AdaptiveRule, SeparableRule
+from patchpca.rules import SeparableRule
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import measure
 from patchpca.validation.report import DTYPES, cases_for
@@ -130,12 +130,9 @@ def reversed_weights(name):
     return kernel
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(kind, name) for kind in (AdaptiveRule, SeparableRule) for name in kind.fields()],
-)
-def test_random_weights_show_a_wrong_index_into_any_of_them(kind, name):
-    case = next(case for case in cases(f"shrink {kind.name}") if case.shape == (2, 3, 13, 11))
+@pytest.mark.parametrize("name", SeparableRule.fields())
+def test_random_weights_show_a_wrong_index_into_any_of_them(name):
+    case = next(case for case in cases("shrink separable") if case.shape == (2, 3, 13, 11))
     results = measure(reversed_weights(name), case, tensor_cores=True, repeat=False)
     assert "values" in {result.what for result in results if result.share > 1}
 

@@ -12,7 +12,7 @@ from patchpca.models.adaptive import QUALITIES
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.conditioning import component_variances
 from patchpca.noise.bands import RINGS, NoiseShape, band_shares, ring_weights, white_spectrum
-from patchpca.rules import AdaptiveRule
+from patchpca.rules import DenseRule
 
 SHIPPED = [(name, quality) for name in ("rgb", "gray") for quality in QUALITIES]
 
@@ -91,7 +91,7 @@ def test_the_total_is_kept_away_from_the_borders(name, quality):
 
 
 def test_under_the_rule_of_format_1_infinite_sigma_leaves_only_the_patch_means():
-    last = Pass(Grid(1, 4), AdaptiveRule.random(3, 8, torch.Generator().manual_seed(0)))
+    last = Pass(Grid(1, 4), DenseRule.random(3, 8, torch.Generator().manual_seed(0)))
     x = torch.rand(1, 3, 24, 24)
     means = F.avg_pool2d(x, 8, 4)  # at stride 4, each 4×4 cell lies under 2×2 patches
     expected = F.avg_pool2d(means, 2, 1).repeat_interleave(4, 2).repeat_interleave(4, 3)

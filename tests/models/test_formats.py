@@ -1,13 +1,15 @@
 """Files from every release open, and give the pictures that they gave then."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load, load_file, save
 
-from patchpca import AdaptivePatchPCA, PatchPCA
-from patchpca.rules import AdaptiveRule
+from patchpca import AdaptivePatchPCA, PatchPCA, ops
+from patchpca.ops import dispatch
+from patchpca.rules import DenseRule
 
 FORMATS = Path(__file__).with_name("formats")
 SAMPLES = {
@@ -42,14 +44,33 @@ def test_a_released_file_gives_the_same_pictures(
     torch.testing.assert_close(now, then, rtol=0, atol=tolerance, check_dtype=False)
 
 
+@pytest.mark.parametrize("backend", ["simd", "cuda", "triton"])
+def test_the_dense_rule_is_refused_by_name_and_passed_on_to_torch_by_auto(monkeypatch, backend):
+    monkeypatch.setattr(dispatch.BACKENDS[backend], "unavailable", lambda: None)
+    model = AdaptivePatchPCA.load(FORMATS / "1-adaptive.safetensors", backend=backend)
+    x = load_file(FORMATS / "1-adaptive.outputs.safetensors")["x"].float()
+    with pytest.raises(RuntimeError, match="no kernel for a DenseRule, which 'torch' runs"):
+        model(x, 0.1)
+
+    on_gpu = SimpleNamespace(is_cpu=False, device=torch.device("cuda"), shape=x.shape)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    with pytest.warns(UserWarning, match="uses its 'torch' backend"):
+        chosen = dispatch.for_shrink("auto", on_gpu, next(model.passes()).rule, 4)
+    assert chosen is dispatch.BACKENDS["torch"]
+
+
+def test_the_dense_rule_keeps_its_released_name():
+    assert ops.AdaptiveRule is DenseRule
+
+
 @pytest.mark.parametrize(
     ("attribute", "value"),
-    [("name", "other"), ("constants", AdaptiveRule.constants | {"own_share": 1 / 32})],
+    [("name", "other"), ("constants", DenseRule.constants | {"own_share": 1 / 32})],
 )
 def test_a_file_is_refused_if_its_rule_has_changed(tmp_path, monkeypatch, attribute, value):
     released = FORMATS / "1-adaptive.safetensors"
     AdaptivePatchPCA.load(released).save(tmp_path / "new")
-    monkeypatch.setattr(AdaptiveRule, attribute, value)
+    monkeypatch.setattr(DenseRule, attribute, value)
     for path in (released, tmp_path / "new"):
         with pytest.raises(ValueError, match="made for a rule that this version"):
             AdaptivePatchPCA.load(path)

@@ -12,10 +12,10 @@ from torch import Tensor
 from patchpca.ops.backends import UNFUSED, Dither, Failure, Fusion, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule
-from patchpca.rules.adaptive import ADAPTIVE_PATCH, FEATURES
+from patchpca.rules.separable import ADAPTIVE_PATCH, FEATURES
 from patchpca.torch_private import raw_stream
 
-RULES = ("fixed", "adaptive", "separable")
+RULES = ("fixed", "separable")
 
 _LARGEST_CHUNK = 80  # components that the fixed rule's kernel takes at a time
 

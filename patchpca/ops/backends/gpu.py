@@ -64,19 +64,11 @@ def _refuses_fixed(channels: int, rule: Rule) -> str | None:
     return None if fits else "it takes patches of at most 16×16 pixels and 512 numbers"
 
 
-def _refuses_adaptive(channels: int, _: Rule) -> str | None:
-    return None if channels in (1, 3) else "it takes the adaptive rule on 1 or 3 channels"
-
-
 def _refuses_separable(channels: int, _: Rule) -> str | None:
     return None if channels <= 16 else "it takes the separable rule on at most 16 channels"
 
 
-_REFUSALS = {
-    "fixed": _refuses_fixed,
-    "adaptive": _refuses_adaptive,
-    "separable": _refuses_separable,
-}
+_REFUSALS = {"fixed": _refuses_fixed, "separable": _refuses_separable}
 
 
 def refuses_shrink(x: Tensor, rule: Rule) -> str | None:

@@ -12,7 +12,7 @@ from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall, n
 from patchpca.rules import Rule
 from patchpca.torch_private import parallel_for_address
 
-RULES = ("fixed", "adaptive", "separable")
+RULES = ("fixed", "separable")
 
 # None takes the widest. Validation sets it, to reach the narrower ones.
 instruction_set: str | None = None

@@ -168,29 +168,6 @@ def _plan_fixed(out: Tensor, call: ShrinkCall, _: Fusion) -> list[Launch]:
     ]
 
 
-def _plan_adaptive(out: Tensor, call: ShrinkCall, _: Fusion) -> list[Launch]:
-    from patchpca.kernels.shrink_adaptive import shrink_adaptive_kernel
-
-    channels, rule, stride = out.shape[1], call.rule, call.stride
-    p = rule.patch_size(channels)
-    slots, overlaps = max(_power_of_two(p), 4), _power_of_two((p - 1) // stride + 1)
-    # As many patches as keep the overlap sum's terms in registers.
-    patches = max(min(4096 // (slots * overlaps * _power_of_two(stride)), 32), 16, 2 * overlaps)
-    patches = 16 if channels > 1 else patches  # three channels of more would spill
-    count, operands = _tiling(call, patches, 2 * _multiprocessors(out.device))
-    constants = {
-        "CHANNELS": channels,
-        "PATCH": p,
-        "STRIDE": stride,
-        "PATCHES": patches,
-        "SLOTS": slots,
-        "SPAN": _power_of_two(patches * stride),
-        "OVERLAPS": overlaps,
-    }
-    arguments = out, *operands, *rule, *rule.kernel_sizes()
-    return [Launch(shrink_adaptive_kernel, count, arguments, constants, warps=8)]  # 4 would spill
-
-
 def _plan_separable(out: Tensor, call: ShrinkCall, fusion: Fusion) -> list[Launch]:
     from patchpca.kernels import shrink_separable as kernel
 
@@ -229,7 +206,7 @@ def _plan_separable(out: Tensor, call: ShrinkCall, fusion: Fusion) -> list[Launc
     ]
 
 
-_PLANS = {"fixed": _plan_fixed, "adaptive": _plan_adaptive, "separable": _plan_separable}
+_PLANS = {"fixed": _plan_fixed, "separable": _plan_separable}
 RULES = tuple(_PLANS)
 
 

@@ -11,10 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.rules import AdaptiveRule, FixedRule, SeparableRule
-from patchpca.rules.adaptive import ENERGY_FLOOR, OWN_SHARE, SCORE_LIMIT, SMALLEST_NOISE
+from patchpca.rules import DenseRule, FixedRule, SeparableRule
 from patchpca.rules.fixed import wiener_gain
-from patchpca.rules.separable import HIDDEN_LAYERS, multiplied_out
+from patchpca.rules.separable import (
+    ENERGY_FLOOR,
+    HIDDEN_LAYERS,
+    OWN_SHARE,
+    SCORE_LIMIT,
+    SMALLEST_NOISE,
+    multiplied_out,
+)
 from patchpca.torch_private import example_shape
 
 
@@ -29,10 +35,10 @@ def _fixed(image: Tensor, sigma: Tensor, rule: FixedRule, p: int, stride: int) -
     return F.conv_transpose2d(c * gains, synthesis, None, stride) / _cover(c[:, :1], p, stride)
 
 
-def _adaptive(image: Tensor, sigma: Tensor, rule: AdaptiveRule, p: int, stride: int) -> Tensor:
+def _dense(image: Tensor, sigma: Tensor, rule: DenseRule, p: int, stride: int) -> Tensor:
     c = _coefficients(_mixed(rule.mix[None], image), rule.basis, p, stride)
     energy, f = _energy_and_features(c, sigma, rule)
-    h = f + _dense(f, rule.hidden, rule.hidden_bias).relu()
+    h = f + _linear(f, rule.hidden, rule.hidden_bias).relu()
     total = _variance_over_noise(energy, h, sigma, rule)
     weight = 1 / total[:, :1]
     removed = _added_up(c / total * weight, rule.basis.T, p, stride) / _cover(weight, p, stride)
@@ -43,32 +49,32 @@ def _separable(image: Tensor, sigma: Tensor, rule: SeparableRule, p: int, stride
     c = _coefficients(_mixed(rule.mix, image), rule.basis, p, stride)
     energy, h = _energy_and_features(c, sigma, rule)
     for layer in range(HIDDEN_LAYERS):
-        h = h + (_dense(h, rule.hidden[layer]) + _planes(rule.hidden_bias[:, layer])).relu()
+        h = h + (_linear(h, rule.hidden[layer]) + _planes(rule.hidden_bias[:, layer])).relu()
     noise = c / _variance_over_noise(energy, h, sigma, rule)
     return image - _mixed(rule.unmix, _added_up(noise, multiplied_out(rule.synthesis), p, stride))
 
 
 NETWORKS: dict[str, Callable[..., Tensor]] = {
     FixedRule.name: _fixed,
-    AdaptiveRule.name: _adaptive,
+    DenseRule.name: _dense,
     SeparableRule.name: _separable,
 }
 
 
 def _energy_and_features(
-    c: Tensor, sigma: Tensor, rule: AdaptiveRule | SeparableRule
+    c: Tensor, sigma: Tensor, rule: DenseRule | SeparableRule
 ) -> tuple[Tensor, Tensor]:
     scale = 1 / sigma.clamp_min(SMALLEST_NOISE) / _planes(rule.profile.clamp_min(SMALLEST_NOISE))
     z = (c * scale).clamp(-SCORE_LIMIT, SCORE_LIMIT)
     energy = z * z
-    return energy, torch.log(ENERGY_FLOOR + _dense(energy, rule.pool))
+    return energy, torch.log(ENERGY_FLOOR + _linear(energy, rule.pool))
 
 
 def _variance_over_noise(
-    energy: Tensor, features: Tensor, sigma: Tensor, rule: AdaptiveRule | SeparableRule
+    energy: Tensor, features: Tensor, sigma: Tensor, rule: DenseRule | SeparableRule
 ) -> Tensor:
     """(λ + σ²) / σ² for each coefficient."""
-    t = _dense(features, rule.head, rule.head_bias) * (~sigma.isinf()).to(sigma.dtype)
+    t = _linear(features, rule.head, rule.head_bias) * (~sigma.isinf()).to(sigma.dtype)
     return energy * OWN_SHARE + 1 + t * t
 
 
@@ -104,7 +110,7 @@ def _mixed(matrices: Tensor, image: Tensor) -> Tensor:
     return (_planes(matrices) * image[:, None]).sum(2)
 
 
-def _dense(planes: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(planes: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.conv2d(planes, _planes(matrix.T), bias)
 
 

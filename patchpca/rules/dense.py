@@ -1,4 +1,4 @@
-"""The rule that estimates each patch's own eigenvalues."""
+"""The rule of model files of format 1. It has no kernels, and runs on plain torch."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -9,20 +9,18 @@ from torch import Tensor
 
 from patchpca.geometry import PatchGrid
 from patchpca.rules.base import Rule
-
-# csrc/args.h repeats these for the native kernels, and a test compares the two.
-ADAPTIVE_PATCH = 8
-FEATURES = 32
-ENERGY_FLOOR = 0.5
-# A coefficient's own energy in its eigenvalue. It caps what is removed from it at 4σ.
-OWN_SHARE = 1 / 64
-# Limits that keep every intermediate finite in float32.
-SMALLEST_NOISE = 1e-18
-SCORE_LIMIT = 1e15
+from patchpca.rules.separable import (
+    ADAPTIVE_PATCH,
+    ENERGY_FLOOR,
+    FEATURES,
+    OWN_SHARE,
+    SCORE_LIMIT,
+    SMALLEST_NOISE,
+)
 
 
 @dataclass(frozen=True, eq=False)
-class AdaptiveRule(Rule):
+class DenseRule(Rule):
     """A gain λ/(λ+σ²) whose λ is estimated from the patch's own m = 64·C coefficients.
 
     With z = coefficient / (σ·profile): f = log(½ + z² pool), h = f + relu(f hidden + bias),
@@ -40,7 +38,7 @@ class AdaptiveRule(Rule):
     head: Tensor  # (32, m)
     head_bias: Tensor  # (m,)
 
-    name = "adaptive"
+    name = "adaptive"  # as saved files and states record it
     per_image = ("profile",)
     constants: ClassVar = {
         "adaptive_patch": ADAPTIVE_PATCH,
