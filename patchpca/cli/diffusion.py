@@ -12,7 +12,7 @@ from patchpca.cli.parsing import PICTURES, check_output, count, seed_ranges
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from patchpca.cli.canvas import Canvas
+    from patchpca.cli.noise_space import NoiseSpace
 
 _MOST_TILES = 1024
 
@@ -70,12 +70,12 @@ def preview(
     check_output(output, PICTURES, overwrite)
 
     from patchpca import diffusion
-    from patchpca.cli.canvas import Canvas
+    from patchpca.cli.noise_space import NoiseSpace
     from patchpca.diffusion.sheets import grouped_sheet
 
-    canvas, listed = Canvas(prior, size, vae, network), list(chain(*ranges))
-    noise = diffusion.noise(listed, canvas.shape)
-    groups = _tiles(canvas, noise, [f"seed {seed}" for seed in listed], steps, raw)
+    space, listed = NoiseSpace(prior, size, vae, network), list(chain(*ranges))
+    noise = diffusion.noise(listed, space.shape)
+    groups = _tiles(space, noise, [f"seed {seed}" for seed in listed], steps, raw)
     _write_sheet(output, grouped_sheet(groups), overwrite)
 
 
@@ -109,17 +109,17 @@ def align(
     import torch
 
     from patchpca import diffusion, files
-    from patchpca.cli.canvas import Canvas
+    from patchpca.cli.noise_space import NoiseSpace
     from patchpca.diffusion.sheets import grouped_sheet
 
     weights = files.read_picture(mask, 1) if mask else None
-    canvas = Canvas(prior, size, vae, network)
-    picture, noise = canvas.read(reference), diffusion.noise(seed, canvas.shape)
-    edited = diffusion.align(noise, canvas.reference(picture), canvas.prior, strength, weights)
+    space = NoiseSpace(prior, size, vae, network)
+    picture, noise = space.read(reference), diffusion.noise(seed, space.shape)
+    edited = diffusion.align(noise, space.reference(picture), space.prior, strength, weights)
     _write_noise(output, edited)
     if sheet:
         both, labels = torch.cat([noise, edited]), [f"seed {seed}", f"edited, {strength:g}"]
-        before, after = _tiles(canvas, both, labels, steps)
+        before, after = _tiles(space, both, labels, steps)
         _write_sheet(sheet, grouped_sheet([[("reference", picture), *before, *after]]), overwrite)
 
 
@@ -143,29 +143,29 @@ def search(
 
     from patchpca import diffusion
     from patchpca.cli.bars import tracked
-    from patchpca.cli.canvas import Canvas
+    from patchpca.cli.noise_space import NoiseSpace
     from patchpca.diffusion.sheets import search_sheet
 
-    canvas = Canvas(prior, size, vae, network)
-    picture, candidates = canvas.read(reference), tracked(chain(*ranges), "Seeds", count(ranges))
-    best = diffusion.search(canvas.reference(picture), canvas.prior, candidates, canvas.shape, top)
+    space = NoiseSpace(prior, size, vae, network)
+    picture, candidates = space.read(reference), tracked(chain(*ranges), "Seeds", count(ranges))
+    best = diffusion.search(space.reference(picture), space.prior, candidates, space.shape, top)
     for seed, score in best:
         say(f"{seed} {score:.3f}")
     if sheet:
-        noise = diffusion.noise([seed for seed, _ in best], canvas.shape)
-        generations = canvas.generations(noise, steps) if network else None
-        drawn = search_sheet(picture, best, canvas.layouts(noise), generations)
+        noise = diffusion.noise([seed for seed, _ in best], space.shape)
+        generations = space.generations(noise, steps) if network else None
+        drawn = search_sheet(picture, best, space.layouts(noise), generations)
         _write_sheet(sheet, drawn, overwrite)
 
 
 def _tiles(
-    canvas: "Canvas", noise: "Tensor", labels: list[str], steps: int, raw: bool = False
+    space: "NoiseSpace", noise: "Tensor", labels: list[str], steps: int, raw: bool = False
 ) -> list[list[tuple[str, "Tensor"]]]:
     """For each noise its layout and, with a network, its generation."""
-    pictures = canvas.samples(noise) if raw else canvas.layouts(noise)
+    pictures = space.samples(noise) if raw else space.layouts(noise)
     groups = [[tile] for tile in zip(labels, pictures, strict=True)]
-    if canvas.pipeline is not None:
-        for group, generation in zip(groups, canvas.generations(noise, steps), strict=True):
+    if space.pipeline is not None:
+        for group, generation in zip(groups, space.generations(noise, steps), strict=True):
             group.append(("generated", generation))
     return groups
 

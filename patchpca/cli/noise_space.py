@@ -21,7 +21,7 @@ _LAYOUT_SIDE = 24
 _BATCH = 8
 
 
-class Canvas:
+class NoiseSpace:
     black: float
     white: float
 
