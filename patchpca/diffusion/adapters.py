@@ -49,7 +49,7 @@ def as_unet(
     `packed` is for FLUX.1, whose pipeline packs 2×2 latents into each token.
     """
     _check_network_prior(prior, "diffusers")
-    return PriorUNet(prior, NoiseLevels(scheduler), sample_size, packed)
+    return PriorUNet(prior, scheduler, sample_size, packed)
 
 
 def from_unet(unet: Any, scheduler: Any, **conditions: Any) -> "UNetDenoiser":
@@ -115,14 +115,16 @@ class NoiseLevels:
     def weights(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """α, and the a and b with which the network predicts a·image + b·noise."""
         alpha = 1 / (1 + sigma) if self.is_flow else (1 + sigma**2).rsqrt()
-        one = torch.ones_like(sigma)
-        predicted = {
+        return alpha, *self.predicted(alpha, alpha * sigma)
+
+    def predicted(self, alpha: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        one = torch.ones_like(alpha)
+        return {
             "epsilon": (0 * one, one),
             "sample": (one, 0 * one),
-            "v_prediction": (-alpha * sigma, alpha),
+            "v_prediction": (-beta, alpha),
             "flow": (-one, one),
-        }
-        return alpha, *predicted[self.prediction]
+        }[self.prediction]
 
 
 def _per_image(value: float | Tensor) -> np.ndarray:
@@ -153,10 +155,12 @@ class UNetOutput(NamedTuple):
 
 class PriorUNet(nn.Module):
     def __init__(
-        self, prior: PatchPCA, levels: NoiseLevels, sample_size: int | tuple[int, int], packed: bool
+        self, prior: PatchPCA, scheduler: Any, sample_size: int | tuple[int, int], packed: bool
     ) -> None:
         super().__init__()
-        self.prior, self.levels = prior, levels
+        self.prior, self.scheduler, self.levels = prior, scheduler, NoiseLevels(scheduler)
+        # Not from its config, where a scheduler also keeps the settings that it ignores.
+        self.variance_type = vars(scheduler).get("variance_type")
         self.tokens = FLUX_1 if packed else FLUX_2
         channels = prior.channels * self.tokens.side**2
         # From `time_cond_proj_dim` on, these are what pipelines ask a network about its conditions.
@@ -210,7 +214,21 @@ class PriorUNet(nn.Module):
         x = x / alpha
         image = self.prior(x, sigma)
         noise = (x - image) / sigma.clamp_min(torch.finfo(x.dtype).eps)
-        return (a * image + b * noise).to(sample.dtype)
+        prediction = a * image + b * noise
+        if self.variance_type in ("learned", "learned_range"):
+            variance = self._step_variance(_per_image(timestep))
+            prediction = torch.cat([prediction, x.new_tensor(variance).expand_as(x)], 1)
+        return prediction.to(sample.dtype)
+
+    def _step_variance(self, timestep: np.ndarray) -> np.ndarray:
+        """What makes a DDPM scheduler with a learned variance add its usual, fixed noise."""
+        if self.variance_type == "learned_range":
+            return np.array(-1.0)  # the low end of the range
+        listed = _per_image(self.scheduler.timesteps)
+        following = np.where(listed < timestep[:, None], listed, 0).max(1)
+        now, then = self.levels.sigma(timestep) ** 2, self.levels.sigma(following) ** 2
+        variance = np.where(timestep > listed.min(), then / (1 + then) * (1 - then / now), 0)
+        return variance.reshape(-1, 1, 1, 1)
 
 
 class UNetDenoiser(nn.Module):
@@ -221,12 +239,16 @@ class UNetDenoiser(nn.Module):
         self.kind = kind
         self.unet, self.levels, self.conditions = unet, levels, conditions
         self.sigma_min, self.sigma_max = levels.sigma_min, levels.sigma_max
+        # A learned time embedding is a table, with a row for each whole timestep.
+        self.whole_timesteps = isinstance(getattr(unwrapped(unet), "time_proj", None), nn.Embedding)
 
     def forward(self, x: Tensor, sigma: float | Tensor, **conditions: Any) -> Tensor:
         work, sigmas = x.to(working_dtype(x.dtype)), _per_image(sigma)
         sigma = work.new_tensor(sigmas).view(-1, 1, 1, 1)
         alpha, a, b = self.levels.weights(sigma)
         timestep = work.new_tensor(self.levels.timestep(sigmas)).expand(len(x))
+        if self.whole_timesteps:
+            timestep = timestep.round().long()
         output = self._predict(
             (alpha * work).to(self.unet.dtype), timestep, self.conditions | conditions
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -60,16 +61,32 @@ def generate(
         raise ValueError(
             f"the network has {unet.config.in_channels} channels and the noise has {x.shape[1]}"
         )
-    if NoiseLevels(scheduler).is_flow:
+    levels = NoiseLevels(scheduler)
+    if levels.is_flow:
         raise ValueError("DDIM cannot run a flow model: use `sample` with `from_unet`")
-    # DDIM clips by default, which ruins latents. Most other schedulers have no such setting.
-    clips = scheduler.config.get("clip_sample", False)
-    ddim = import_diffusers().DDIMScheduler.from_config(scheduler.config, clip_sample=clips)
-    checks.whole_number("steps", steps, 1, ddim.config.num_train_timesteps)
+    checks.whole_number("steps", steps, 1, levels.steps)
+    ddim = import_diffusers().DDIMScheduler.from_config(
+        scheduler.config,
+        # DDIM clips by default, which ruins latents. Most other schedulers have no such setting.
+        clip_sample=scheduler.config.get("clip_sample", False),
+        # DDIM does not know every schedule by name.
+        trained_betas=scheduler.betas.tolist(),
+        rescale_betas_zero_snr=False,
+    )
     ddim.set_timesteps(steps)
-    for timestep in ddim.timesteps:
+    # Rounding can list one timestep too many, and an offset one beyond the schedule.
+    timesteps = ddim.timesteps[:steps].clamp_max(levels.steps - 1)
+    signals = [*ddim.alphas_cumprod[timesteps], ddim.final_alpha_cumprod]
+    for timestep, (signal, following) in zip(timesteps, pairwise(signals), strict=True):
         # A network with a learned variance returns it as further channels.
-        prediction = unet(x.to(unet.dtype), timestep).sample[:, : x.shape[1]]
-        x = ddim.step(prediction.to(x.dtype), timestep, x).prev_sample
+        prediction = unet(x.to(unet.dtype), timestep).sample[:, : x.shape[1]].to(x.dtype)
+        # Only its estimate of the image is of use: DDIM's own step goes back by a whole number of
+        # timesteps that never changes, and so misses the next one unless the spacing is "leading".
+        image = ddim.step(prediction, timestep, x).pred_original_sample
+        alpha, beta = signal.sqrt(), (1 - signal).sqrt()
+        a, b = levels.predicted(alpha, beta)
+        # Solve x = α·image + β·ε and prediction = a·image + b·ε for the noise ε.
+        epsilon = (alpha * prediction - a * x) / (alpha * b - a * beta)
+        x = following.sqrt() * image + (1 - following).sqrt() * epsilon
         progress()
     return x.to(noise).view(noise.shape)

@@ -46,7 +46,7 @@ def make_vae(diffusers):
 def make_unet(diffusers):
     """Small untrained UNets for 16×16 images."""
 
-    def make(in_channels=3, out_channels=3):
+    def make(in_channels=3, out_channels=3, **config):
         torch.manual_seed(0)
         return diffusers.UNet2DModel(
             16,
@@ -57,6 +57,7 @@ def make_unet(diffusers):
             block_out_channels=(8, 8),
             layers_per_block=1,
             norm_num_groups=4,
+            **config,
         ).eval()
 
     return make

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from patchpca import PatchPCA, diffusion
 
 SHAPE = (3, 16, 16)
+LEARNED_TIME = {"time_embedding_type": "learned", "num_train_timesteps": 1000}
 
 
 def relative_error(found, expected):
@@ -100,10 +103,10 @@ def test_from_unet_undoes_as_unet(diffusers, small_rgb, noise, prediction):
         torch.testing.assert_close(denoiser(x, sigma), small_rgb(x, sigma), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("out_channels", [3, 6])
+@pytest.mark.parametrize("config", [{}, {"out_channels": 6}, LEARNED_TIME])
 @torch.no_grad()
-def test_from_unet_gives_the_schedulers_own_estimate(diffusers, make_unet, noise, out_channels):
-    unet, scheduler = make_unet(3, out_channels), diffusers.DDIMScheduler(clip_sample=False)
+def test_from_unet_gives_the_schedulers_own_estimate(diffusers, make_unet, noise, config):
+    unet, scheduler = make_unet(**config), diffusers.DDIMScheduler(clip_sample=False)
     scheduler.set_timesteps(10)
     signal = scheduler.alphas_cumprod[300]
     expected = scheduler.step(unet(noise, 300).sample[:, :3], 300, noise).pred_original_sample
@@ -111,11 +114,69 @@ def test_from_unet_gives_the_schedulers_own_estimate(diffusers, make_unet, noise
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_generate_is_the_ddim_pipeline(diffusers, make_unet):
-    pipeline = diffusers.DDIMPipeline(make_unet(), diffusers.DDPMScheduler())
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"prediction_type": "sample", "thresholding": True, "sample_max_value": 2.0},
+        {"prediction_type": "v_prediction", "set_alpha_to_one": False, "steps_offset": 1},
+    ],
+)
+def test_generate_is_the_ddim_pipeline(diffusers, make_unet, config):
+    pipeline = diffusers.DDIMPipeline(make_unet(**LEARNED_TIME), diffusers.DDIMScheduler(**config))
     expected = pipeline(1, torch.manual_seed(5), num_inference_steps=4, output_type="np").images
     found = diffusion.generate(pipeline.unet, pipeline.scheduler, diffusion.noise(5, SHAPE), 4)
-    torch.testing.assert_close(found.permute(0, 2, 3, 1) / 2 + 0.5, torch.from_numpy(expected))
+    shown = found.clamp(-1, 1).permute(0, 2, 3, 1) / 2 + 0.5
+    torch.testing.assert_close(shown, torch.from_numpy(expected))
+
+
+class WhiteNoiseNetwork:
+    """The perfect network for pictures of white noise with a deviation of 0.5."""
+
+    device, dtype, config = "cpu", torch.float32, SimpleNamespace(in_channels=3)
+
+    def __init__(self, scheduler):
+        self.scheduler, self.timesteps = scheduler, []
+
+    def __call__(self, x, timestep):
+        self.timesteps.append(int(timestep))
+        signal = self.scheduler.alphas_cumprod[timestep]
+        alpha, beta, variance = signal.sqrt(), (1 - signal).sqrt(), 0.25 * signal + 1 - signal
+        image, noise = 0.25 * alpha * x / variance, beta * x / variance
+        forms = {"epsilon": noise, "sample": image, "v_prediction": alpha * noise - beta * image}
+        return SimpleNamespace(sample=forms[self.scheduler.config.prediction_type])
+
+
+@pytest.mark.parametrize("spacing", ["leading", "linspace", "trailing"])
+@pytest.mark.parametrize(
+    ("steps", "config"),
+    [
+        (334, {}),
+        (103, {"prediction_type": "sample"}),  # "trailing" lists 104 timesteps
+        (150, {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}),
+        (150, {"beta_schedule": "sigmoid", "variance_type": "learned_range"}),
+        (200, {"num_train_timesteps": 200, "beta_end": 0.1, "steps_offset": 1}),
+    ],
+)
+def test_generate_keeps_the_datas_deviation(diffusers, noise, spacing, steps, config):
+    scheduler = diffusers.DDPMScheduler(timestep_spacing=spacing, clip_sample=False, **config)
+    network = WhiteNoiseNetwork(scheduler)
+    # DDIM's own error is about 3/steps.
+    assert relative_error(diffusion.generate(network, scheduler, noise, steps), noise / 2) < 0.04
+    assert len(network.timesteps) == steps and min(network.timesteps) >= 0
+
+
+@pytest.mark.parametrize("variance", ["learned", "learned_range"])
+@pytest.mark.parametrize("spacing", ["leading", "trailing"])
+def test_a_prior_gives_a_learned_variance_its_fixed_value(diffusers, small_rgb, variance, spacing):
+    def made(variance):
+        scheduler = diffusers.DDPMScheduler(
+            beta_schedule="sigmoid", variance_type=variance, timestep_spacing=spacing
+        )
+        pipeline = diffusers.DDPMPipeline(diffusion.as_unet(small_rgb, scheduler, 16), scheduler)
+        return pipeline(2, torch.manual_seed(0), num_inference_steps=7, output_type="np").images
+
+    torch.testing.assert_close(made(variance), made("fixed_small"), atol=1e-3, rtol=0)
 
 
 def test_other_conventions_are_refused(diffusers, small_rgb):
