@@ -8,16 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.arrays import simd_regions
-from patchpca.arrays.restoring import restore_regions
 from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
-from patchpca.noise.accelerated import with_tone_restored
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.precision import has_float64
-from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch.regions import REGION_REACH, restore_regions
 from patchpca.retouch.spills import SPILL_REACH, may_spill, restore_regions_and_spills
-from patchpca.retouch.tone import TONE_REACH
+from patchpca.retouch.tone import TONE_REACH, with_tone_restored
 from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
 
 
@@ -135,11 +132,6 @@ def retouch_flat_parts(
     `seen` is `x` with NaN in its holes.
     """
     if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
-        offset = (
-            simd_regions.offset_undershoots
-            if simd_regions.serves(result, x)
-            else offset_undershoots
-        )
-        offset(x, result, -units.offset / units.scale, 1 / units.scale)
+        offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
     restore = restore_regions_and_spills if may_spill(noise, x.shape[1]) else restore_regions
     restore(result, x, seen)

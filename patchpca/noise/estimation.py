@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import Array
-from patchpca.noise import accelerated, shipped
+from patchpca.noise import steps
 from patchpca.noise.bands import RINGS
 from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.noise.estimator import Estimator, knots_of, plane_inputs
+from patchpca.noise.estimator import knots_of, plane_inputs
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of
+from patchpca.noise.steps import shipped_estimator
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.torch_private import under_torch_func
 
@@ -132,18 +132,10 @@ def _of_separate_channels(blocks: Tensor) -> PlaneNoise:
     return PlaneNoise(sigma, spectrum, gains, _of_blocks(blocks.mean(1, keepdim=True)).curve)
 
 
-@cache
-def shipped_estimator(channels: int, device: torch.device) -> Estimator:
-    name = "gray-noise" if channels == 1 else "rgb-noise"
-    return shipped.load(name, lambda: Estimator(channels), device)
-
-
 def _summarised(blocks: Tensor) -> _Summary:
     channels = blocks.shape[1]
-    found, (rows, brightness, levels) = accelerated.described(blocks)
-    pooled = accelerated.pooled(
-        shipped_estimator(channels, blocks.device), rows, ~brightness.isnan()
-    )
+    found, (rows, brightness, levels) = steps.described(blocks)
+    pooled = steps.pooled(rows, ~brightness.isnan(), shipped_estimator(channels, blocks.device))
     parts = [pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)]
     if not blocks.is_cpu:
         together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()
@@ -162,9 +154,7 @@ def _described(summary: _Summary) -> PlaneNoise:
     pooled, levels, values, _ = summary
     channels = len(levels)
     estimator = shipped_estimator(channels, pooled.device)
-    outputs = accelerated.plane_outputs(
-        estimator, plane_inputs(pooled, pooled.new_tensor([len(values)]))
-    )
+    outputs = steps.plane_outputs(plane_inputs(pooled, pooled.new_tensor([len(values)])), estimator)
     log_variance, log_spectrum, log_gains, log_curve, clipped = (
         one.numpy()[0].astype(float) for one in estimator.read(outputs, levels[None])
     )

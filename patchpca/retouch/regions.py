@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.description import CELL
+from patchpca.ops.dispatch import Step
+from patchpca.ops.steps.regions import COPY_KERNELS, PATCHWORK
 from patchpca.resampling import repeated
 
 # A region is a union of constant squares, which are one pixel wider than a JPEG block.
@@ -54,6 +56,15 @@ def constant_regions(x: Tensor) -> Tensor | None:
         specks &= _equal(centre, centre)  # a hole is no speck
         inside &= repeated(_trusted_cells(squares, F.pad(specks, (SPECK,) * 4)), CELL, *x.shape[2:])
     return inside.view(torch.bool)
+
+
+def _restore_regions(result: Tensor, x: Tensor, seen: Tensor) -> None:
+    """Copy `x` into `result` in the constant regions of `seen`, which has NaN in x's holes."""
+    if (inside := constant_regions(seen.detach())) is not None:
+        result.copy_(x.where(inside, result))
+
+
+restore_regions = Step("copy of constant regions", _restore_regions, COPY_KERNELS, PATCHWORK)
 
 
 def _trusted_cells(squares: Tensor, specks: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.arrays.restoring import restore_regions
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.resampling import reduced, repeated
+from patchpca.retouch.regions import restore_regions
 
 _AROUND = 6  # cells to each side
 SPILL_REACH = (2 * _AROUND + 1) * CELL

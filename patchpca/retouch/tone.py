@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from patchpca.noise import shipped
 from patchpca.noise.description import CELL
+from patchpca.ops.dispatch import Step
+from patchpca.ops.steps.tone import CHECK, KERNELS
 
 NEIGHBOURS = 3  # cells along the side of the area that is described
 # How far the correction of a pixel looks: half of that area, and the interpolation between cells.
@@ -77,10 +79,20 @@ def shipped_network(device: torch.device) -> ToneNetwork:
     return shipped.load("rgb-tone", ToneNetwork, device)
 
 
-def with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
+def _with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
     """`denoised` (N, 3, H, W) as if `noisy` had not been clipped. The shift has no gradient."""
     low, high = noisy.new_tensor(limits)
     with torch.no_grad():
         cells = cell_statistics(noisy, denoised, low, high).float()
         shift = tone_shift(shipped_network(noisy.device), cells).to(noisy.dtype)
     return shifted(denoised, shift, low, high)
+
+
+# It may overwrite `denoised`.
+with_tone_restored = Step(
+    "tone correction",
+    _with_tone_restored,
+    KERNELS,
+    CHECK,
+    lambda noisy, *others: (noisy, *others, shipped_network(noisy.device)),
+)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.description import CELL
+from patchpca.ops.dispatch import Step
+from patchpca.ops.steps.regions import OFFSET_KERNELS, SPARSE_COUNTS
 from patchpca.resampling import reduced, repeated
 
 # Under stronger noise, in counts, the dark parts of an image hold next to nothing of its total.
@@ -17,7 +19,7 @@ _AROUND = 2  # cells to each side
 UNDERSHOOT_REACH = (2 * _AROUND + 1) * CELL
 
 
-def offset_undershoots(x: Tensor, result: Tensor, zero: float, count: float) -> None:
+def _offset_undershoots(x: Tensor, result: Tensor, zero: float, count: float) -> None:
     """Take from `result` (N, c, H, W) what saturating at `zero` will add where `x` is sparse.
 
     One count is `count` high.
@@ -30,6 +32,15 @@ def offset_undershoots(x: Tensor, result: Tensor, zero: float, count: float) -> 
     owed = (supply - (reduced(result, CELL) - zero)).relu_() * sparse
     given = _mean_around((owed / _mean_around(supply)).nan_to_num_(0, 0, 0)).clamp_max_(1)
     result.addcmul_(above, repeated(given, CELL, *x.shape[2:]), value=-1)
+
+
+offset_undershoots = Step(
+    "offset of undershoots",
+    _offset_undershoots,
+    OFFSET_KERNELS,
+    SPARSE_COUNTS,
+    lambda x, result, zero, count: (x, result, zero, SPARSE * count),
+)
 
 
 def _mean_around(cells: Tensor) -> Tensor:

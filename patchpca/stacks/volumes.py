@@ -13,7 +13,6 @@ from patchpca import array_types, reference
 from patchpca.arrays import tiling
 from patchpca.arrays.holes import fill_holes
 from patchpca.arrays.inference import Settings
-from patchpca.arrays.restoring import restore_regions
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.geometry import Span
 from patchpca.models import conditioning
@@ -25,7 +24,7 @@ from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.precision import float64_device
-from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch.regions import REGION_REACH, restore_regions
 from patchpca.retouch.spills import SPILL_REACH
 from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchpca.models.base import Sigma
+from patchpca.ops.self_check import Result
 from patchpca.precision import working_dtype
 from patchpca.validation.cases import Case
 from patchpca.validation.models import Model
@@ -16,19 +16,6 @@ from patchpca.validation.models import Model
 Kernel = Callable[[Tensor, Sigma, Model], Tensor]
 
 _CPU = torch.device("cpu")
-
-
-class Result(NamedTuple):
-    what: str  # "values", "gradient in x", "gradient in sigma", "repeatability", ...
-    error: float
-    bound: float
-
-    @property
-    def share(self) -> float:
-        """How much of the bound is used. Above 1 is a failure."""
-        if self.error == 0:
-            return 0
-        return self.error / self.bound if self.bound and not math.isnan(self.error) else math.inf
 
 
 def backend_kernel(backend: str) -> Kernel:

@@ -15,15 +15,16 @@ from torch import Tensor
 
 from patchpca.models.base import Sigma
 from patchpca.ops.backends import native, simd, triton_launch
-from patchpca.ops.dispatch import BACKENDS, BackendError, available_backends
+from patchpca.ops.dispatch import BackendError, available_backends
+from patchpca.ops.self_check import Result
 from patchpca.validation.cases import OPERATORS, Case, cases
-from patchpca.validation.measure import Kernel, Result, backend_kernel, measure
+from patchpca.validation.measure import Kernel, backend_kernel, measure
 from patchpca.validation.models import Model
-from patchpca.validation.sides import SIDE_CASES, SIDES, SideCase, measure_sides
-from patchpca.validation.steps import STEP_CASES, STEPS, StepCase
+from patchpca.validation.steps import STEP_ROWS, StepCase, step_cases
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-ALL_OPERATORS = (*OPERATORS, SIDES, STEPS)
+ALL_DTYPES = tuple(dict.fromkeys((*DTYPES, *native.PIXEL_TYPES)))
+ALL_OPERATORS = (*OPERATORS, *STEP_ROWS)
 
 
 @dataclass
@@ -36,6 +37,26 @@ class Subject:
     interpreted: bool = False
     tensor_cores: bool = False
     unavailable: str | None = None
+
+    def cases(self, operator: str, dtype: torch.dtype) -> list[Case | StepCase]:
+        """Those behind one row of the table. Beside float32, a dtype only adds a conversion."""
+        found: Sequence[Case | StepCase]
+        if operator in OPERATORS:
+            few = None if dtype == torch.float32 else 1 if self.interpreted else 2
+            found = cases(operator)[:few] if dtype in DTYPES else []
+        else:
+            found = step_cases(operator, self.name.partition(" ")[0], dtype)
+            if self.interpreted and dtype != torch.float32:
+                found = [case for case in found if case.example is case.step.check.examples[0]]
+        return [case for case in found if not (case.slow and self.interpreted)]
+
+    def measure(self, case: Case | StepCase, dtype: torch.dtype, repeat: bool) -> list[Result]:
+        device = torch.device(self.device)
+        if isinstance(case, Case):
+            return measure(self.kernel, case, dtype, device, self.tensor_cores, repeat)
+        backend, _, instruction_set = self.name.partition(" ")
+        with _using(instruction_set or None):
+            return case.measure(backend, dtype, device)
 
 
 @dataclass
@@ -85,26 +106,6 @@ def simd_kernel(instruction_set: str) -> Kernel:
     return run
 
 
-def sides_of(subject: Subject, case: SideCase, dtype: torch.dtype) -> list[Result]:
-    backend, _, instruction_set = subject.name.partition(" ")
-    with _using(instruction_set or None):
-        return measure_sides(BACKENDS[backend], case, dtype, torch.device(subject.device))
-
-
-def steps_of(subject: Subject, case: StepCase) -> list[Result]:
-    with _using(subject.name.removeprefix("simd ")):
-        return case.measure(case.shape)
-
-
-def has_steps(subject: Subject) -> bool:
-    return subject.name.startswith("simd ")
-
-
-def has_sides(subject: Subject) -> bool:
-    """Whether it has kernels of its own for them. The torch backend's are their definition."""
-    return subject.name.partition(" ")[0] in BACKENDS.keys() - {"torch"}
-
-
 def backend_subjects() -> list[Subject]:
     reasons = available_backends()
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -125,25 +126,10 @@ def backend_subjects() -> list[Subject]:
     return subjects
 
 
-def cases_for(
-    operator: str, dtype: torch.dtype, interpreted: bool = False
-) -> list[Case | SideCase | StepCase]:
-    """The cases behind one row of the table."""
-    if operator == STEPS:
-        return list(STEP_CASES)
-    every: Sequence[Case | SideCase] = SIDE_CASES if operator == SIDES else cases(operator)
-    chosen: list[Case | SideCase | StepCase]
-    chosen = [case for case in every if not (case.slow and interpreted)]
-    if dtype == torch.float32 or (operator == SIDES and not interpreted):
-        return chosen
-    # The other dtypes only add a conversion, or use the torch backend.
-    return chosen[: 1 if interpreted else 2]
-
-
 def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -> Row:
     ran_on = "interpreter" if subject.interpreted else {"cpu": "CPU", "cuda": "GPU"}[subject.device]
     row = Row(subject.name, ran_on, operator, str(dtype).removeprefix("torch."))
-    chosen = cases_for(operator, dtype, subject.interpreted)
+    chosen = subject.cases(operator, dtype)
     worst: Result | None = None
     for index, case in enumerate(chosen):
         if time.monotonic() > deadline:
@@ -153,13 +139,7 @@ def _row(subject: Subject, operator: str, dtype: torch.dtype, deadline: float) -
             break
         repeat = not subject.interpreted or (index == 0 and dtype == torch.float32)
         try:
-            if isinstance(case, SideCase):
-                results = sides_of(subject, case, dtype)
-            elif isinstance(case, StepCase):
-                results = steps_of(subject, case)
-            else:
-                device = torch.device(subject.device)
-                results = measure(subject.kernel, case, dtype, device, subject.tensor_cores, repeat)
+            results = subject.measure(case, dtype, repeat)
         except (BackendError, NotImplementedError) as refusal:
             row.detail = (
                 row.detail or str(refusal).rpartition("this call: ")[2] or "not implemented"
@@ -188,14 +168,6 @@ def rows(
             yield Row(subject.name, "", "all", "all", detail=subject.unavailable)
             continue
         for operator in operators:
-            for dtype in _dtypes(subject, operator):
-                yield _row(subject, operator, dtype, deadline)
-
-
-def _dtypes(subject: Subject, operator: str) -> Sequence[torch.dtype]:
-    """None, if the subject has no kernel of its own for the operator."""
-    if operator == SIDES:
-        return native.PIXEL_TYPES if has_sides(subject) else ()
-    if operator == STEPS:
-        return (torch.float32,) if has_steps(subject) else ()
-    return DTYPES
+            for dtype in ALL_DTYPES:
+                if subject.cases(operator, dtype):
+                    yield _row(subject, operator, dtype, deadline)

@@ -18,7 +18,7 @@ import torch
 from patchpca.ops.backends import cuda, gpu
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import backend_kernel, measure
-from patchpca.validation.sides import SIDE_CASES, measure_sides
+from patchpca.validation.steps import step_cases
 
 ROOT = Path(__file__).parents[2]
 SHARED_LIMIT = 99 * 1024  # of the cards that run shrink, sm_86 and sm_89 have the least
@@ -100,12 +100,13 @@ def failures(case, repeat=True):
     return [result for result in results if result.share > 1]
 
 
-def side_failures(dtype, chosen):
-    results = (result for case in chosen for result in measure_sides(cuda, case, dtype, "cpu"))
+def pixel_failures(dtype, slow=True):
+    chosen = [case for case in step_cases("read and write", "cuda", dtype) if slow or not case.slow]
+    results = (one for case in chosen for one in case.measure("cuda", dtype, torch.device("cpu")))
     return [result for result in results if result.share > 1]
 
 
 if __name__ == "__main__":  # ASan has to be loaded before Python starts
     with emulated(sys.argv[1]):
-        sides = side_failures(torch.uint8, [case for case in SIDE_CASES if not case.slow])
-        sys.exit(any(sides) or any(failures(case, repeat=False) for case in CASES))
+        pixels = pixel_failures(torch.uint8, slow=False)
+        sys.exit(any(pixels) or any(failures(case, repeat=False) for case in CASES))

@@ -17,10 +17,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from patchpca.arrays import restoring
-from patchpca.noise import triton_steps
+from patchpca.noise.steps import described
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
+from patchpca.retouch.regions import restore_regions
+from patchpca.retouch.tone import with_tone_restored
 from patchpca.rules import SeparableRule
 from patchpca.validation.models import random_prior, separable_model
 
@@ -100,9 +101,9 @@ def usual_launches(capability):
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
         for channels in (1, 3):
-            triton_steps.described(torch.zeros(512, channels, 16, 16))
-        triton_steps.with_tone_restored(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
-        restoring.with_kernels(*torch.zeros(2, 1, 3, 250, 250))
+            described.on("triton")(torch.zeros(512, channels, 16, 16))
+        with_tone_restored.on("triton")(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
+        restore_regions.on("triton")(*torch.zeros(3, 1, 3, 250, 250))
         for dtype in (torch.uint8, torch.uint16, torch.bfloat16, torch.float32):
             run_sides(torch.zeros(1, 3, 250, 250, dtype=dtype))
         for channels in (1, 16, 3):
@@ -161,9 +162,9 @@ def count_compilations(capability):
             separable(x, 0.1)
             separable(x, torch.ones(x.shape))
             run_sides(x)
-            restoring.with_kernels(x, x)
-            triton_steps.described(torch.zeros(len(x), 1, 16, 16))
-            triton_steps.with_tone_restored(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
+            restore_regions.on("triton")(x, x, x)
+            described.on("triton")(torch.zeros(len(x), 1, 16, 16))
+            with_tone_restored.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
         counts.append({name: len(found) for name, found in versions.items()})

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import patchpca
-from patchpca.ops.backends import native, triton_launch
+from patchpca.ops.backends import triton_launch
 from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import backend_kernel, measure
-from patchpca.validation.report import backend_subjects, has_sides, sides_of
-from patchpca.validation.sides import SIDE_CASES
+from patchpca.validation.report import ALL_DTYPES, backend_subjects
+from patchpca.validation.steps import STEP_ROWS
 
 SUBJECTS = backend_subjects()
 
@@ -51,14 +51,22 @@ def test_half_precision(subject, case, dtype):
     check(subject, case, dtype)
 
 
-@pytest.mark.parametrize("dtype", native.PIXEL_TYPES, ids=str)
-@pytest.mark.parametrize(("subject", "case"), pairs(SIDE_CASES, list(filter(has_sides, SUBJECTS))))
-def test_the_passes_on_each_side(subject, case, dtype):
+@pytest.mark.parametrize(
+    ("subject", "case", "dtype"),
+    [
+        pytest.param(*pair.values, dtype, id=f"{pair.id}, {dtype}", marks=pair.marks)
+        for subject in SUBJECTS
+        for row in STEP_ROWS
+        for dtype in ALL_DTYPES
+        for pair in pairs(subject.cases(row, dtype), [subject])
+    ],
+)
+def test_the_steps_around_the_operators(subject, case, dtype):
     if subject.unavailable:
         pytest.skip(f"{subject.name}: {subject.unavailable}")
     if subject.name.startswith("simd") and dtype in (torch.float16, torch.bfloat16):
         pytest.skip("torch converts half precision on the CPU")
-    assert not [result for result in sides_of(subject, case, dtype) if result.share > 1]
+    assert not [result for result in subject.measure(case, dtype, False) if result.share > 1]
 
 
 @pytest.mark.parametrize("case", [c for op in OPERATORS for c in cases(op) if not c.slow], ids=str)

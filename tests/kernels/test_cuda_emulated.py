@@ -12,7 +12,6 @@ from emulation import CASES, build, emulated, failures
 
 from patchpca.ops.backends import native
 from patchpca.validation.cases import OPERATORS, Case, cases
-from patchpca.validation.sides import SIDE_CASES
 
 pytestmark = [emulation.needs_compiler, pytest.mark.xdist_group("emulator")]
 
@@ -58,7 +57,7 @@ def test_matches_the_reference_with_the_tiles_of_a_large_card(library, case):
 @pytest.mark.parametrize("dtype", native.PIXEL_TYPES, ids=str)
 def test_the_passes_on_each_side(library, dtype):
     with emulated(library):
-        assert not emulation.side_failures(dtype, SIDE_CASES)
+        assert not emulation.pixel_failures(dtype)
 
 
 FAULTS = {

@@ -17,9 +17,8 @@ from skimage import data
 from torch.profiler import ProfilerActivity, profile
 
 from patchpca import denoise, geometry
-from patchpca.arrays import restoring
 from patchpca.models.adaptive import shipped_model
-from patchpca.noise import accelerated, blocks, estimation
+from patchpca.noise import blocks, estimation
 from patchpca.noise.sampling import as_blocks, mosaic_of
 from patchpca.ops import dispatch
 from patchpca.ops.backends import triton_launch
@@ -34,9 +33,6 @@ CACHES = (
     blocks.matrices_for,
     tone.shipped_network,
     estimation.shipped_estimator,
-    accelerated._estimate_failure,
-    accelerated._tone_failure,
-    restoring._failure,
 )
 
 

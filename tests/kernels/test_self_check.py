@@ -1,14 +1,16 @@
 """How "auto" chooses on a GPU. The CPU stands in for one, and faults are planted in its kernels."""
 
 import warnings
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import emulation
 import pytest
 import torch
 
 from patchpca import ops
-from patchpca.ops import dispatch, self_check
+from patchpca.ops import dispatch
 from patchpca.ops.backends import cuda, gpu, torch_eager, triton_launch
 from patchpca.rules import RULES
 
@@ -23,7 +25,7 @@ def backends(monkeypatch):
 
     def sound():
         def counted(run):
-            return lambda *operands: (backend.calls.append(run), run(*operands))
+            return lambda *operands: backend.calls.append(run) or run(*operands)
 
         backend = SimpleNamespace(**vars(torch_eager), calls=[])
         backend.stencil, backend.shrink = counted(backend.stencil), counted(backend.shrink)
@@ -177,30 +179,35 @@ def test_the_check_runs_under_a_compiled_graph(backends, job):
 
 
 def real_cases(backend):
-    yield "stencil", (3, 5)
+    yield "stencil", (3, torch.float32, 5)
     yield from ((operator, (3, torch.uint8)) for operator in ("survey", "read_in", "write_out"))
-    yield "shrink", (5, 8, 4, RULES["separable"])
+    yield "shrink", (5, torch.float32, 8, 4, RULES["separable"])
     yield from (
-        ("shrink", (3, rule_of(name).patch_size(1), 4, RULES[name])) for name in backend.RULES
+        ("shrink", (3, torch.float32, rule_of(name).patch_size(1), 4, RULES[name]))
+        for name in backend.RULES
     )
 
 
-@pytest.fixture
-def a_quarter_of_the_tolerance(monkeypatch):
-    strict = {name: value / 4 for name, value in self_check._TOLERANCES.items()}
-    monkeypatch.setattr(self_check, "_TOLERANCES", strict)
+def passes_with_room(backend, operator, sizes):
+    """Within a quarter of what a GPU is allowed."""
+    step = dispatch.STEPS[operator]
+    with mock.patch.dict(dispatch.STEPS):
+        strict = replace(step, check=step.check._replace(on_gpu=step.check.on_gpu / 4))
+    return strict.failure(backend, CPU, *sizes) is None
 
 
 @emulation.needs_compiler
 @pytest.mark.xdist_group("emulator")
 @pytest.mark.parametrize(("operator", "sizes"), list(real_cases(cuda)))
-def test_the_emulated_cuda_kernels_pass(a_quarter_of_the_tolerance, operator, sizes):
+def test_the_emulated_cuda_kernels_pass(monkeypatch, operator, sizes):
+    monkeypatch.setitem(dispatch.BACKENDS, "cuda", cuda)
     with emulation.emulated(emulation.shared_library()):
-        assert self_check.failure(cuda, CPU, operator, sizes) is None
+        assert passes_with_room("cuda", operator, sizes)
 
 
 @pytest.mark.skipif(not triton_launch.interpreted(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(("operator", "sizes"), list(real_cases(triton_launch)))
-def test_the_interpreted_triton_kernels_pass(a_quarter_of_the_tolerance, operator, sizes):
+def test_the_interpreted_triton_kernels_pass(monkeypatch, operator, sizes):
     pytest.importorskip("triton")
-    assert self_check.failure(triton_launch, CPU, operator, sizes) is None
+    monkeypatch.setitem(dispatch.BACKENDS, "triton", triton_launch)
+    assert passes_with_room("triton", operator, sizes)

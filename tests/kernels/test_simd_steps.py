@@ -7,16 +7,14 @@ import pytest
 import torch
 
 from patchpca import denoise, estimate_noise
-from patchpca.arrays import simd_regions
 from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
 from patchpca.ops.backends import simd
 from patchpca.retouch import tone
-from patchpca.retouch.regions import constant_regions
-from patchpca.validation.report import backend_subjects, has_steps, steps_of
-from patchpca.validation.steps import STEP_CASES
+from patchpca.retouch.regions import constant_regions, restore_regions
+from patchpca.validation.report import backend_subjects
 
 pytestmark = pytest.mark.skipif(bool(simd.unavailable()), reason="needs the native module")
-SUBJECTS = list(filter(has_steps, backend_subjects()))
+SUBJECTS = [subject for subject in backend_subjects() if subject.name.startswith("simd")]
 
 
 def clipped_photo(height=300, width=420):
@@ -27,29 +25,16 @@ def clipped_photo(height=300, width=420):
     return image.astype(np.float32)
 
 
-@pytest.mark.parametrize("case", STEP_CASES, ids=str)
-@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
-def test_each_kernel_agrees_with_torch(subject, case):
-    assert not [result for result in steps_of(subject, case) if result.share > 1]
-
-
-@pytest.mark.parametrize("kernel", ["restore_tone", "copy_regions", "offset_undershoots"])
-def test_a_kernel_that_changes_nothing_fails(kernel):
-    case = next(case for case in STEP_CASES if case.measure.__name__[1:] in kernel)
-    with mock.patch.object(simd.module(), kernel):
-        assert all(result.share > 100 for result in steps_of(SUBJECTS[0], case))
-
-
 @pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
 def test_the_tone_agrees_under_random_weights(subject):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = tone.ToneNetwork().requires_grad_(False)
-    case = next(case for case in STEP_CASES if str(case).startswith("tone"))
+    case = subject.cases("tone", torch.float32)[1]
     with mock.patch.object(tone.shipped, "load", return_value=network):
         tone.shipped_network.cache_clear()
         try:
-            assert steps_of(subject, case)[0].share <= 1
+            assert subject.measure(case, torch.float32, False)[0].share <= 1
         finally:
             tone.shipped_network.cache_clear()
 
@@ -64,7 +49,7 @@ def test_regions_among_specks_of_any_density_are_the_same(seed):
         box[...] = draw.choice([draw.random(box.shape), np.full(box.shape, 2.0)])
     x = torch.from_numpy(image)[..., 1:-2, 2:-1]
     found, inside = torch.full(x.shape, -1.0), constant_regions(x)
-    simd_regions.copy_regions(found, x)
+    restore_regions.on("simd")(found, x, x)
     assert torch.equal(found, torch.full(x.shape, -1.0) if inside is None else x.where(inside, -1))
 
 

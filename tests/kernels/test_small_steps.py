@@ -6,15 +6,14 @@ import pytest
 import torch
 from skimage import data
 
-from patchpca.arrays import restoring
-from patchpca.noise import accelerated, triton_steps
+from patchpca.noise import steps
 from patchpca.noise.blocks import statistics
 from patchpca.noise.estimator import features
 from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.ops.backends import triton_launch as backend
 from patchpca.ops.backends import triton_runner
 from patchpca.retouch import tone
-from patchpca.retouch.regions import constant_regions
+from patchpca.retouch.regions import constant_regions, restore_regions
 
 REASON = backend.unavailable()
 pytestmark = pytest.mark.skipif(bool(REASON), reason=str(REASON))
@@ -48,7 +47,7 @@ def test_statistics_and_features(channels, scale):
     expected = statistics(blocks)
     for part in (expected.local, expected.shapes):  # nothing reads those of an unusable block
         part[expected.values[:, 0].isnan()] = math.nan
-    found, rows = triton_steps.described(blocks.to(DEVICE))
+    found, rows = steps.described.on("triton")(blocks.to(DEVICE))
     assert_alike(found, expected, 2e-4)
     assert_alike(rows, features(expected), 2e-4)
 
@@ -67,22 +66,21 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
         return None
 
     monkeypatch.setattr(triton_runner, "start", with_plain_statistics)
-    _, rows = triton_steps.described(blocks.to(DEVICE))
+    _, rows = steps.described.on("triton")(blocks.to(DEVICE))
     assert_alike(rows, features(expected), 2e-4 if count > 1 else 1e-3)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 22, 107), (1, 3, 1, 1), (1, 3, 70, 3)])
 def test_tone_correction_with_random_weights(monkeypatch, shape):
     network = tone.ToneNetwork().requires_grad_(False)
-    monkeypatch.setattr(tone, "shipped_network", lambda device: network)
-    monkeypatch.setattr(triton_steps, "shipped_network", network.to)
+    monkeypatch.setattr(tone, "shipped_network", network.to)
     clean = torch.linspace(-5, 20, math.prod(shape[2:])).view(shape[2:]).expand(shape)
     noisy = (clean + 4 * torch.randn(shape)).clamp(-2, 17)
     noisy[..., 0, 0] = -2
     denoised = noisy.lerp(clean.clamp(-1, 17.5), 0.9)
-    expected = tone.with_tone_restored(noisy, denoised, (-2, 17))
+    expected = tone.with_tone_restored.definition(noisy, denoised, (-2, 17))
     assert (expected - denoised).abs().max() > 1e-3
-    found = triton_steps.with_tone_restored(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
+    found = tone.with_tone_restored.on("triton")(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
     torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)
 
 
@@ -110,15 +108,15 @@ def test_constant_regions(tall):
     expected = torch.full_like(whole, -1)
     found = expected.to(DEVICE, copy=True)
     expected[box] = whole[box].where(inside, -1)
-    restoring.with_kernels(found[box], whole.to(DEVICE)[box])
+    restore_regions.on("triton")(found[box], *2 * [whole.to(DEVICE)[box]])
     assert torch.equal(found.cpu(), expected)
 
 
 @pytest.mark.parametrize(
-    "failure", [accelerated._estimate_failure, accelerated._tone_failure, restoring._failure]
+    "step", [steps.described, tone.with_tone_restored, restore_regions], ids=lambda step: step.name
 )
-def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, failure):
-    assert failure.__wrapped__(DEVICE, 3) is None
+def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, step):
+    assert step.failure("triton", DEVICE, 3, torch.float32) is None
     start = triton_runner.start
 
     def slightly_off(launch):
@@ -127,4 +125,4 @@ def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, fai
             launch.arguments[0].view(-1)[-1] += 0.05
 
     monkeypatch.setattr(triton_runner, "start", slightly_off)
-    assert "wrong answer" in failure.__wrapped__(DEVICE, 3)
+    assert "wrong answer" in step.failure("triton", DEVICE, 3, torch.float32)

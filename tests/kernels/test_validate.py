@@ -1,7 +1,6 @@
 """`patchpca validate`, and proof that its checks can fail."""
 
 import json
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,12 +8,12 @@ from typer.testing import CliRunner
 
 from patchpca import PatchPCA
 from patchpca.cli import app
-from patchpca.ops.backends.native import PIXEL_TYPES
+from patchpca.ops.backends import simd
 from patchpca.rules import SeparableRule
 from patchpca.validation.cases import OPERATORS, cases
 from patchpca.validation.measure import measure
-from patchpca.validation.report import DTYPES, cases_for
-from patchpca.validation.sides import SIDE_CASES, measure_sides
+from patchpca.validation.report import DTYPES, Subject
+from patchpca.validation.steps import STEP_ROWS, step_cases
 
 
 def right(x, sigma, model):
@@ -116,7 +115,8 @@ def test_the_unchanged_input_fails_every_case_with_noise_to_remove(operator, dty
         return next(result.share for result in results if result.what == "values")
 
     # Tensor cores have the widest bounds, so this holds for the other bounds too.
-    shares = {str(c): share(c) for c in cases_for(operator, dtype) if has_noise_to_remove(c)}
+    chosen = Subject("any", right).cases(operator, dtype)
+    shares = {str(c): share(c) for c in chosen if has_noise_to_remove(c)}
     assert shares and not {case: value for case, value in shares.items() if value < 2}
 
 
@@ -137,10 +137,20 @@ def test_random_weights_show_a_wrong_index_into_any_of_them(name):
     assert "values" in {result.what for result in results if result.share > 1}
 
 
-@pytest.mark.parametrize("dtype", PIXEL_TYPES, ids=str)
-def test_side_passes_that_write_nothing_fail(dtype):
-    results = measure_sides(Mock(refuses_pixels=lambda x: None), SIDE_CASES[0], dtype, "cpu")
-    assert len(results) == 5 and all(result.share > 1 for result in results)
+FIRST_STEP_CASES = [
+    pytest.param(case, dtype, id=f"{case}, {dtype}")
+    for row in STEP_ROWS
+    for dtype in (torch.float32, torch.float64, torch.uint8)
+    for case in step_cases(row, "simd", dtype)
+    if case.example == case.step.check.examples[0]
+]
+
+
+@pytest.mark.parametrize(("case", "dtype"), FIRST_STEP_CASES)
+def test_a_step_fails_if_its_kernel_writes_nothing(monkeypatch, case, dtype):
+    monkeypatch.setattr(simd, "launch", lambda kernel, args: None)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    assert max(result.share for result in case.measure("simd", dtype, torch.device("cpu"))) > 100
 
 
 def interrupts(x, sigma, model):
@@ -168,4 +178,4 @@ def test_the_table_has_a_row_per_operator_and_dtype():
     result = CliRunner().invoke(app, ["validate", "--backend", "torch"])
     assert result.exit_code == 0
     rows = [line for line in result.output.splitlines() if line.split()[:2] == ["torch", "CPU"]]
-    assert len(rows) == 16 and all(row.endswith("pass") for row in rows)
+    assert len(rows) == len(OPERATORS) * len(DTYPES) and all(row.endswith("pass") for row in rows)

@@ -1,0 +1,87 @@
+"""The kernels of the noise estimate. `noise/steps.py` names their definitions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchpca.ops.backends import simd
+from patchpca.ops.backends.triton_runner import Launch, start_on
+from patchpca.ops.steps import EPS, Check, Kernel, Move, Shape, random
+
+Tensors = Sequence[Tensor]
+
+
+def _describe_simd(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
+    sizes = *blocks.shape[:2], blocks.dtype == torch.float64
+    simd.run("describe", blocks.contiguous(), *sizes, *matrices, *found, *features)
+    return found, features
+
+
+def _describe_triton(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
+    from patchpca.kernels.block_features import ROWS, block_features_kernel
+    from patchpca.kernels.block_statistics import block_statistics_kernel
+
+    (count, width), constants = features[0].shape, {"CHANNELS": blocks.shape[1]}
+    launches = (
+        Launch(block_statistics_kernel, count, (*found, blocks.contiguous(), *matrices), constants),
+        Launch(
+            block_features_kernel,
+            -(-count // ROWS.value),
+            (*features, *found, count),
+            constants | {"WIDTH": width},
+        ),
+    )
+    start_on(blocks, launches)
+    return found, features
+
+
+def _network_simd(
+    rows: Tensor, layers: Sequence[Any], usable: Tensor | None = None, heads: int = 0
+) -> Tensor:
+    """With `heads`, that many of the first outputs weight the others over the `usable` rows."""
+    width = layers[-1].out_features
+    out = rows.new_empty((1, heads * (width - heads)) if heads else (len(rows), width))
+    mask = 0 if usable is None else usable.contiguous()
+    simd.run("network", rows.contiguous(), len(rows), *layer_fields(layers), mask, heads, out)
+    return out
+
+
+def layer_fields(modules: Sequence[nn.Module] | nn.Sequential) -> list[Tensor | int]:
+    linear = (module for module in modules if isinstance(module, nn.Linear))
+    return [field for one in linear for field in (one.weight, one.bias, *one.weight.shape)]
+
+
+def describe_kernels(most_blocks: int) -> dict[str, Kernel]:
+    return {
+        "simd": Kernel(_describe_simd, dtypes=(torch.float32, torch.float64)),
+        "triton": Kernel(_describe_triton, lambda blocks: len(blocks) <= most_blocks),
+    }
+
+
+NETWORK_KERNELS = {"simd": Kernel(_network_simd)}
+
+
+def _blocks(move: Move, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
+    """Of all contrasts. The first are constant, have holes, are clipped or hold a wild value."""
+    each = (shape[0], 1, 1, 1)
+    blocks = (random(shape, 0) * 10 ** (3 * random(each, 1)) + 300 * random(each, 2)).to(dtype)
+    if len(blocks) > 6:
+        blocks[0], blocks[1, 0, 3, 4], blocks[2, -1, 15, 15] = 7, torch.nan, -torch.inf
+        blocks[3, -1], blocks[4, :, :12], blocks[5] = 9, 0, blocks[5].round().clamp_max(200)
+        blocks[6, :, 0, 0] = -9999
+    return [move(blocks)]
+
+
+def _of_usable_blocks(results: Any) -> list[Tensor]:
+    """Nothing reads the statistics of the others."""
+    found, features = results
+    for part in found:
+        part[features.brightness.isnan()] = 0
+    return [*found, *features]
+
+
+# Most results are logarithms of energies, and a faint one has lost digits beside a strong one.
+_EXAMPLES = (3, 3, 16, 16), (1, 1, 16, 16), (21, 1, 16, 16), (75, 3, 16, 16)
+BLOCKS = Check("noise estimate", _blocks, _EXAMPLES, 1024 * EPS, 1e-2, _of_usable_blocks)

@@ -1,0 +1,73 @@
+"""The checks of `survey`, `read_in` and `write_out`, which every backend launches itself."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchpca.ops.backends import Coarse, Dither
+from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX
+from patchpca.ops.steps import EPS, Check, Move, Shape, random, unset
+
+# The options are the layout, the side of a block, and that of a coarse change's blocks or 0.
+_EXAMPLES = (
+    (2, 3, 21, 75, "interleaved", 4, 4),
+    (1, 1, 71, 13, "planar", 2, 4),
+    (1, 2, 3, 9, "sliced", 4, 2),
+    (1, 3, 67, 1, "planar", 2, 4),
+    (1, 1, 1, 1, "planar", 4, 0),
+    (2, 3, 135, 1101, "planar", 2, 4),
+    (1, 4, 130, 1030, "interleaved", 4, 0),
+)
+
+
+def _laid_out(x: Tensor, layout: str) -> Tensor:
+    if layout == "interleaved":
+        return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    if layout == "sliced":
+        return x.new_empty((*x.shape[:3], 2 * x.shape[3]))[..., 1::2].copy_(x)
+    return x.contiguous()
+
+
+def _pixels(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Mostly small values, where the dither is strongest, with a grey part and even squares."""
+    x = 250 * random(shape, 0) ** 2 - 20 * dtype.is_signed
+    x[..., :SURVEY_BOX] = x[:, :1, :, :SURVEY_BOX].clone()
+    x[0, -1, 4:10, 68:74], x[-1, :, 60:66, 4:10], x[-1, :, 4:10, 4:9] = 7, 9, 11
+    return x.to(dtype)
+
+
+def _survey(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
+    x = _pixels(shape, dtype)
+    if dtype.is_floating_point:
+        x[-1, -1, -1, -1], x[0, :, 0, 0] = -math.inf, math.nan
+    boxes = (math.ceil(size / SURVEY_BOX) for size in shape[2:])
+    return [move(torch.full((len(x), *boxes), 99, dtype=torch.uint8)), _laid_out(move(x), layout)]
+
+
+def _read_in(
+    move: Move, shape: Shape, dtype: torch.dtype, layout: str, scale: int, coarse: int
+) -> list[Any]:
+    def blocks(channels: int, side: int) -> tuple[int, ...]:
+        return shape[0], channels, *(max(size // side, 1) for size in shape[2:])
+
+    change = Coarse(move(20 * random(blocks(shape[1], coarse), 1)), coarse) if coarse else None
+    results = (move(unset(*one)) for one in (blocks(shape[1], scale), shape, blocks(1, scale)))
+    curve = move(torch.tensor([[55, 70, 75, 110], [0.5, 1, 0.8, 3]], dtype=torch.float32))
+    return [*results, _laid_out(move(_pixels(shape, dtype)), layout), scale, change, curve]
+
+
+def _write_out(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
+    """Changes of every size, from too small to count to far beyond the type's range."""
+    x = _pixels(shape, dtype)
+    change = 10 ** (8 * random(shape, 1) - 3) * (random(shape, 2) - 0.3).sign()
+    out, original = (_laid_out(move(x.clone()), layout) for _ in range(2))
+    return [out, original, move(x.float() + change), Dither(0x9ABCDEF0, 0xC13FA9A9, 0x91E10DA5)]
+
+
+CHECKS = {
+    "survey": Check("read and write", _survey, _EXAMPLES),
+    "read_in": Check("read and write", _read_in, _EXAMPLES, 8 * EPS, 5e-4),
+    "write_out": Check("read and write", _write_out, _EXAMPLES),
+}
