@@ -33,11 +33,11 @@ bench: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python -m benchmarks.publishing.publish
 
-# Offline, with $(PYTHON) as it is. A step that fails does not stop the later ones.
+# Offline, with $(PYTHON) as it is. The second half runs even if the first fails.
 REPORT ?= build/gpu-report
 gpu-report:
-	status=0; for step in validate time test; do \
-		$(PYTHON) -m benchmarks.gpu_report $$step $(REPORT) $(ARGS) || status=1; \
+	status=0; for half in measure test; do \
+		$(PYTHON) -m benchmarks.gpu_report $$half $(REPORT) || status=1; \
 	done; exit $$status
 
 $(BIN)/python:

@@ -15,10 +15,117 @@ import patchpca
 from benchmarks import gpu_report
 from benchmarks.publishing import manual, publish
 from benchmarks.speed.checkout import Checkout
-from patchpca.bench import images, peers
-from patchpca.bench.workloads import Grid
+from benchmarks.speed.grid import Grid
+from patchpca import cli
+from patchpca.bench import images, machine, peers, tables, timing, workloads
 
 ROOT = Path(__file__).parents[1]
+SIMD = [] if patchpca.available_backends()["simd"] else ["simd"]
+KERNELS = """
+from patchpca import PatchPCA
+
+def paper_only(x, sigma, model):
+    if not isinstance(model, PatchPCA):
+        raise NotImplementedError("the paper's denoiser only")
+    return model(x, sigma)
+
+def broken(x, sigma, model):
+    return x / 0
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs the command briefly, and gives its exit status and its JSON."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(cli.bench, "SECONDS_EACH", 0.001)
+    monkeypatch.setattr(cli.bench, "DEFAULT_SIZE", {"cpu": "32x24"})
+    monkeypatch.setattr(machine, "_best_rate", lambda work: 1e9 * work())
+    (tmp_path / "timed_kernels.py").write_text(KERNELS)
+
+    def run(*options):
+        path = tmp_path / "rows.json"
+        with pytest.raises(SystemExit) as stop:
+            cli.main(["bench", "--device=cpu", f"--json={path}", *options])
+        return stop.value.code, json.loads(path.read_text("utf-8")) if path.exists() else None
+
+    return run
+
+
+def test_the_command_times_each_backend_the_peers_and_a_kernel(bench, capsys):
+    status, results = bench("--size=32x24", "--kernel=timed_kernels:paper_only")
+    printed, rows = capsys.readouterr().out, {}
+    assert status == 0
+    for row in results["rows"]:
+        rows.setdefault(row["case"].partition(",")[0], {})[row["name"]] = row
+        assert row["name"] in printed
+    assert results["environment"]["cpu"] in printed and "of bandwidth" in printed
+    assert rows["steps"].keys() == {"noise estimate", "tone correction"}
+    named = {f"balanced, {backend}" for backend in (*SIMD, "torch")}
+    assert rows["denoise"].keys() >= {"best", "balanced, uint8 (H, W, 3)", "skimage TV", *named}
+    noisy = images.psnr((1, 24, 32), images.noisy((1, 24, 32), "cpu"))
+    assert all(row["psnr"] > noisy + 3 for row in rows["denoise"].values() if not row["peer"])
+    for operator in ("stencil", "shrink"):
+        assert rows[operator].keys() >= {*SIMD, "torch", "your kernel", "unfold/fold"}
+        scores = [row["psnr"] for row in rows[operator].values()]
+        assert max(scores) - min(scores) < 0.02
+    (declined,) = results["not_timed"]
+    assert declined["reason"] == "the paper's denoiser only" and declined["reason"] in printed
+    assert "σ map" in manual.summary(results)
+
+
+def test_a_kernel_whose_result_is_not_finite_fails_and_stops_nothing(bench, monkeypatch):
+    monkeypatch.setattr(peers, "installed", dict)
+    status, results = bench("--size=16", "--backend=torch", "--kernel=timed_kernels:broken")
+    assert status == 1
+    assert [one["name"] for one in results["not_timed"] if one["failed"]] == ["your kernel"] * 3
+    assert results["rows"][-1]["case"].startswith("shrink")
+
+
+def test_nothing_starts_after_the_time_limit(bench, monkeypatch, capsys):
+    monkeypatch.setattr(cli.bench, "TIME_LIMIT", -1)
+    _, results = bench()
+    assert results["not_timed"] and not results["rows"]
+    assert "out of time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--size=0x4",
+        "--size=99999x99999",
+        "--device=tpu",
+        "--backend=cuda",
+        "--kernel=timed_kernels",
+        "--kernel=timed_kernels:absent",
+        "--json=photo.png",
+        "--json=absent/rows.json",
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_timed(bench, option, capsys):
+    assert bench(option) == (1, None)
+    printed = capsys.readouterr()
+    assert not printed.out and "error:" in printed.err and "internal" not in printed.err
+
+
+def test_the_profile_counts_each_kernel_for_one_call():
+    """On the CPU, torch's operators stand for the kernels."""
+    x = torch.rand(64, 64)
+    found = timing.kernel_times(lambda: x.sin().cos().sin(), "cpu")
+    assert {one["name"]: one["launches"] for one in found} == {"aten::sin": 2, "aten::cos": 1}
+    assert found[0]["seconds"] >= found[1]["seconds"] > 0
+    row = {"case": "waves", "name": "call", "host_seconds": 0.002, "kernels": found}
+    cells = [cell.strip() for cell in tables.kernels([row]).splitlines()[2].split("|")[1:-1]]
+    total = tables.figure((found[0]["seconds"] + found[1]["seconds"]) * 1e3)
+    assert cells == ["call", "2", total, "3"]
+
+
+@pytest.mark.gpu
+def test_a_card_reports_its_kernels(bench):
+    status, results = bench("--device=cuda", "--size=256")
+    assert status == 0
+    assert all(row["kernels"] and row["host_seconds"] for row in results["rows"] if not row["peer"])
 
 
 def test_the_peers_of_the_papers_denoiser_give_its_result():
@@ -26,59 +133,64 @@ def test_the_peers_of_the_papers_denoiser_give_its_result():
     prior = patchpca.PatchPCA.load("rgb", 5, (0, 1))
     x, sigma_map = images.noisy(shape, "cpu"), images.sigma_map(shape, "cpu")
     taps, bias = prior.taps(0.1)
-    filters = (peers.conv2d, peers.strided_conv2d, peers.fft)
-    for result in (peers.unfold_fold(prior)(x, 0.1), *(f(taps[0], bias[0], x)() for f in filters)):
+    filtered = (make(taps[0], bias[0], x)() for make in peers.FILTERS.values())
+    for result in (peers.unfold_fold(prior)(x, 0.1), *filtered):
         torch.testing.assert_close(result, prior(x, 0.1))
     torch.testing.assert_close(peers.unfold_fold_map(prior)(x, sigma_map), prior(x, sigma_map))
 
 
-def test_the_gpu_grid_starts_with_the_cases_that_have_targets():
-    cases = {}
-    for entry in Grid("cuda", ["cuda", "triton"]).entries():
-        cases.setdefault(entry.case, set()).add(entry.name)
-    first = dict(list(cases.items())[:5])
-    assert first["denoise, 3840×2160"] >= {"balanced", "balanced, σ estimated", "FFDNet-shaped"}
-    assert first["stencil, p=7, 3840×2160"] >= {"cuda", "triton", "conv2d", "torch.fft"}
-    assert first["stencil, p=7, 64×64"] >= {"cuda", "triton"}
-    assert first["shrink, p=7, 3840×2160, σ map"] >= {"cuda", "triton", "unfold/fold"}
+def test_a_gpu_is_timed_on_the_cases_that_have_targets():
+    entries = workloads.Workloads("cuda", ["auto", "cuda", "triton"]).overview((1, 2160, 3840))
+    names = {
+        case: {one.name for one in found} for case, found in workloads.by_case(entries).items()
+    }
+    assert names["denoise, 3840×2160"] >= {"balanced", "balanced, σ estimated", "FFDNet-shaped"}
+    assert names["stencil, p=7, 3840×2160"] >= {"cuda", "triton", "conv2d", "torch.fft"}
+    assert names["shrink, p=7, 3840×2160, σ map"] >= {"cuda", "triton", "unfold/fold"}
 
 
-@pytest.mark.skipif(bool(patchpca.available_backends()["simd"]), reason="needs the SIMD module")
-def test_a_rehearsal_times_another_checkout_and_saves_only_this_one(tmp_path):
+def test_the_harder_inputs_and_the_stacks_run():
+    grid = Grid("cpu", ["auto"])
+    harder = [*grid.batch((3, 16, 16)), *grid.harder_photos((1, 48, 48))]
+    rows = [timing.Contender(one, "cpu", 0).row() for one in (*harder, *grid.stacks((6, 24, 24)))]
+    lines = manual.harder({"rows": rows}).splitlines()[2:]
+    assert [line.split("|")[2].strip() for line in lines] == [entry.name for entry in harder]
+
+
+@pytest.mark.skipif(not SIMD, reason="needs the SIMD module")
+def test_a_comparison_runs_these_workloads_on_the_other_checkout(tmp_path):
     pytest.importorskip("pytest_benchmark")
-    other = tmp_path / "other"
-    shutil.copytree(ROOT / "patchpca", other / "patchpca")
-    with (other / "patchpca/__init__.py").open("a") as file:
+    shutil.copytree(
+        ROOT / "patchpca", tmp_path / "patchpca", ignore=shutil.ignore_patterns("bench")
+    )
+    with (tmp_path / "patchpca/__init__.py").open("a") as file:
         file.write("\ndef denoise(image, *_, **__):\n    return image\n")
 
-    command = [*gpu_report.command("time", tmp_path, rehearse=True), f"--against={other}"]
+    options = ["--device=cpu", "--size=32x32", "--seconds=0.01", f"--against={tmp_path}"]
     run = subprocess.run(
-        [sys.executable, *command],
+        [sys.executable, "-m", "pytest", "benchmarks/speed", "--benchmark-quiet", *options],
         cwd=ROOT,
         env=os.environ | {"PYTHONIOENCODING": "utf-8"},
         capture_output=True,
         encoding="utf-8",
     )
     assert run.returncode == 0, run.stdout + run.stderr
-
-    comparison = run.stdout.partition(f"Against {other}")[2].splitlines()
-    line = next(line for line in comparison if line.startswith("| balanced "))
+    line = next(line for line in run.stdout.splitlines() if line.startswith("| balanced "))
     here, there = map(float, line.split("|")[-3:-1])
     assert here > there + 3  # in dB, since the other checkout leaves the noise in
-    results = json.loads((tmp_path / "gpu.json").read_text("utf-8"))
-    assert [row["psnr"] for row in results["rows"] if row["name"] == "balanced"] == [here]
-    assert "σ map" in manual.summary(results)
 
 
 def test_a_checkout_that_is_not_built_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not built"):
-        Checkout(tmp_path, Grid("cpu", ["auto"]), 1)
+        Checkout(tmp_path)
 
 
-def test_a_step_that_is_out_of_time_is_stopped_and_fails():
-    assert gpu_report.run_python(["-c", "raise SystemExit(3)"], time.monotonic() + 600) == 3
-    sleep = ["-c", "import time; time.sleep(600)"]
-    assert gpu_report.run_python(sleep, time.monotonic() + 0.2) == gpu_report.OUT_OF_TIME
+@pytest.mark.skipif(not shutil.which("timeout"), reason="needs coreutils")
+def test_a_step_of_the_gpu_report_that_is_out_of_time_is_stopped_and_fails():
+    assert gpu_report.passes(["-c", "pass"], time.monotonic() + 600)
+    assert not gpu_report.passes(["-c", "raise SystemExit(3)"], time.monotonic() + 600)
+    assert not gpu_report.passes(["-c", "import time; time.sleep(600)"], time.monotonic() + 0.3)
+    assert not gpu_report.passes(["-c", "pass"], time.monotonic() - 1)
 
 
 def test_the_manual_shows_the_saved_results():

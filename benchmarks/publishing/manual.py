@@ -1,9 +1,8 @@
 """The small tables of docs/benchmarks.md. Each answers one question from the saved results."""
 
-from collections.abc import Callable
-
+from benchmarks.speed.grid import HARDER
 from patchpca.bench import tables
-from patchpca.bench.tables import Results, Row, figure, markdown, median, milliseconds
+from patchpca.bench.tables import Results, Row, figure, hardware, markdown, median, milliseconds
 from patchpca.bench.workloads import ESTIMATED, GIVEN, QUALITIES, UINT8
 
 FLOAT32_RGB_BYTES = 12
@@ -26,38 +25,25 @@ def photo_rows(results: Results) -> dict[str, Row]:
 def denoisers(results: Results) -> list[Row]:
     """The three qualities, then the other libraries from the fastest."""
     rows = photo_rows(results)
-    peers = [row for name, row in rows.items() if row["peer"] and name != "eager reference"]
+    peers = [row for row in rows.values() if row["peer"]]
     return [*(rows[quality] for quality in QUALITIES), *sorted(peers, key=median)]
 
 
 def calls(results: Results) -> str:
-    rows = photo_rows(results)
+    times = {name: milliseconds(row) for name, row in photo_rows(results).items()}
+    ways = {GIVEN: "σ given", ESTIMATED: "σ estimated", UINT8: "uint8 (H, W, 3) with σ given"}
     return markdown(
-        ("quality", "σ given, ms", "σ estimated, ms", "uint8 (H, W, 3) with σ given, ms"),
-        (
-            [f'`"{quality}"`']
-            + [
-                milliseconds(rows[quality + way]) if quality + way in rows else ""
-                for way in (GIVEN, ESTIMATED, UINT8)
-            ]
-            for quality in QUALITIES
-        ),
+        ("quality", *(f"{title}, ms" for title in ways.values())),
+        ((f'`"{one}"`', *(times.get(one + way, "") for way in ways)) for one in QUALITIES),
     )
 
 
 def peers(results: Results) -> str:
-    default = median(photo_rows(results)["balanced"])
-    return markdown(
-        ("denoiser", 'time, as a multiple of `"balanced"`', "PSNR, dB"),
-        (
-            (
-                row["name"] if row["peer"] else f'`"{row["name"]}"`',
-                figure(median(row) / default),
-                tables.decibels(row),
-            )
-            for row in denoisers(results)
-        ),
-    )
+    lines, default = [], median(photo_rows(results)["balanced"])
+    for row in denoisers(results):
+        name = row["name"] if row["peer"] else f'`"{row["name"]}"`'
+        lines.append((name, figure(median(row) / default), tables.decibels(row)))
+    return markdown(("denoiser", 'time, as a multiple of `"balanced"`', "PSNR, dB"), lines)
 
 
 def sizes(results: Results) -> str:
@@ -75,6 +61,15 @@ def sizes(results: Results) -> str:
             for row in rows.values()
         ),
     )
+
+
+def harder(results: Results) -> str:
+    lines = []
+    for case, rows in _cases(results, HARDER).items():
+        size, plain = case.partition(", ")[2], median(next(iter(rows.values())))
+        for name, row in rows.items():
+            lines.append((size, name, milliseconds(row), figure(median(row) / plain)))
+    return markdown(("images", "input", "ms", "as a multiple of the plain call"), lines)
 
 
 def paper(results: Results) -> str:
@@ -95,29 +90,13 @@ def paper(results: Results) -> str:
 
 def efficiency(results: Results) -> str:
     """Only for images large enough that the kernel is most of the call."""
-    cpu, gpu = ("auto", *QUALITIES), ("cuda", "triton", *QUALITIES)
-    return markdown(
-        ("call", "multiply-adds a pixel", "share of the peak"),
-        (
-            (
-                case if name == "auto" else f'{case}, `"{name}"`',
-                figure(row["multiply_adds"]),
-                tables.share_of_peak(row, results),
-            )
-            for case, rows in _cases(results, "").items()
-            for name, row in rows.items()
-            if name in (cpu if results["device"] == "cpu" else gpu)
-            and row["multiply_adds"]
-            and 10**6 <= row["pixels"] < 10**7
-        ),
-    )
+    lines = []
+    for row in results["rows"]:
+        if row["name"] in ("auto", *QUALITIES) and row["multiply_adds"] and row["pixels"] > 10**6:
+            call = row["case"] + f', `"{row["name"]}"`' * (row["name"] != "auto")
+            lines.append((call, figure(row["multiply_adds"]), tables.share_of_peak(row, results)))
+    return markdown(("call", "multiply-adds a pixel", "share of the peak"), lines)
 
 
 def summary(results: Results) -> str:
-    return "\n\n".join(table(results) for table in (tables.hardware, calls, peers, paper))
-
-
-TABLES: dict[str, Callable[[Results], str]] = {
-    table.__name__: table
-    for table in (tables.hardware, calls, peers, sizes, paper, efficiency, summary)
-}
+    return "\n\n".join(table(results) for table in (hardware, calls, peers, paper))

@@ -1,6 +1,6 @@
 """Redraws the tables and the plot in the docs from the saved results.
 
-A table goes between `<!-- cpu.json: NAME -->` and `<!-- end -->`, where NAME is in `manual.TABLES`.
+A table goes between `<!-- cpu.json: NAME -->` and `<!-- end -->`, and `manual.NAME` draws it.
 """
 
 import json
@@ -24,7 +24,7 @@ def with_tables(page: str) -> str:
         begin, file, table, end = place.groups()
         if not (RESULTS / file).exists():
             return begin + end
-        return f"{begin}{manual.TABLES[table](saved(file))}\n{end}"
+        return f"{begin}{getattr(manual, table)(saved(file))}\n{end}"
 
     return PLACE.sub(filled, page)
 

@@ -8,8 +8,8 @@ the range. Clean and real images are denoised as 8-bit integers.
 A figure is the images' mean PSNR.
 """
 
-import argparse
-from collections.abc import Iterable
+from argparse import ArgumentParser, RawTextHelpFormatter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ import numpy as np
 from skimage.io import imread
 
 import patchpca
+from patchpca.bench.workloads import QUALITIES
 
 SIGMAS = (15, 25, 50)
-QUALITIES = ("fast", "balanced", "best")
 PARTS = ("given", "blind", "real", "clean")
 # Far above any visible change. It keeps one untouched image from making a mean infinite.
 HIGHEST_PSNR = 60.0
@@ -48,14 +48,17 @@ def report(label: str, figures: Iterable[float]) -> None:
     print(f"{label:<52}", " / ".join(f"{figure:.2f}" for figure in figures), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def options(description: str, parts: Sequence[str]) -> ArgumentParser:
+    parser = ArgumentParser(description=description, formatter_class=RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--every", type=int, default=1, help="use every Nth image")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--qualities", nargs="+", choices=QUALITIES, default=QUALITIES)
+    return parser
+
+
+def main() -> None:
+    parser = options(__doc__, PARTS)
+    parser.add_argument("--every", type=int, default=1, help="use every Nth image")
     args = parser.parse_args()
 
     def files(pattern: str) -> list[Path]:

@@ -1,16 +1,14 @@
-"""Print the quality, speed and memory of `denoise` on volumes, video and spectra, with σ not given.
+"""Print the quality and speed of `denoise` on volumes, video and spectra, with σ not given.
 
-    python -m benchmarks.quality.stacks DATA [--parts volumes video still spectra memory] [--peers]
+    python -m benchmarks.quality.stacks DATA [--parts volumes video still spectra] [--peers]
 
 DATA holds volumes/*.npz, each with a volume from 0 to 255 under the key "clean", and video/, whose
 pictures are clips of 16 frames from top to bottom. Indian Pines comes with the tensorly package.
 Speed is per CPU second on one thread. --peers runs BM4D, which needs the bm4d package and takes
 a minute or more for each volume, and V-BM3D, which needs BM3DCPU (see docs/benchmarks.md).
-The memory part needs Linux and 2 GB of disk.
 """
 
 import argparse
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,20 +16,14 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import skimage.data
 import torch
 from skimage.io import imread
 
 import patchpca
-from benchmarks.quality.photos import QUALITIES, psnr, with_noise
-from patchpca.bench.machine import with_peak_memory
-from patchpca.bench.peers import vbm3d
-from patchpca.stacks import denoise_frames
+from benchmarks.quality.photos import options, psnr, with_noise
+from patchpca.bench.peers import OPPONENT, through_bm3dcpu
 
-PARTS = ("volumes", "video", "still", "spectra", "memory")
 FRAMES = 16
-FULL_HD, LENGTHS = (1080, 1920, 3), (60, 600)
-STORE, STORE_CHUNK = (512, 1024, 1024), (64, 256, 256)
 
 Method = Callable[[np.ndarray], np.ndarray]
 
@@ -51,8 +43,8 @@ def compare(stacks: dict[str, np.ndarray], sigma: float, methods: dict[str, Meth
         print(f"{name:<24}{each}   {np.mean(scores):.2f}   {speed:.3g}", flush=True)
 
 
-def ours(qualities: list[str], **options: object) -> dict[str, Method]:
-    return {one: partial(patchpca.denoise, quality=one, **options) for one in qualities}
+def ours(qualities: list[str], **axes: object) -> dict[str, Method]:
+    return {one: partial(patchpca.denoise, quality=one, **axes) for one in qualities}
 
 
 def volumes(args: argparse.Namespace) -> None:
@@ -70,6 +62,14 @@ def clips(folder: Path) -> dict[str, np.ndarray]:
     return {
         path.stem: np.stack(np.split(imread(path), FRAMES)) for path in sorted(folder.iterdir())
     }
+
+
+def vbm3d(clip: np.ndarray, sigma: float) -> np.ndarray:
+    """BM3DCPU across five frames of a clip (T, H, W, 3) from 0 to 255."""
+    planes = torch.einsum("oc,thwc->tohw", OPPONENT / 255, torch.from_numpy(clip)).contiguous()
+    frames = through_bm3dcpu(planes.numpy(), sigma / 255, block_step=4, radius=2)
+    out = torch.from_numpy(np.array([[frame[c] for c in range(3)] for frame in frames]))
+    return torch.einsum("oc,tohw->thwc", OPPONENT * 255, out).numpy()
 
 
 def video(args: argparse.Namespace) -> None:
@@ -122,50 +122,15 @@ def spectra(args: argparse.Namespace) -> None:
     print(f"The cube itself, without its own noise: {psnr(without_own_noise(cube), cube):.2f}")
 
 
-def memory(args: argparse.Namespace) -> None:
-    import dask.array as da
-
-    print("\nPeak memory above that of the loaded program, and CPU time")
-    scene = np.tile(skimage.data.astronaut(), (3, 5, 1))
-    grain = 10 * np.random.default_rng(0).standard_normal((FULL_HD[0] + 600, *FULL_HD[1:]), "f4")
-
-    def frame(index: int) -> np.ndarray:
-        seen = scene[: FULL_HD[0], index % 600 :][:, : FULL_HD[1]]
-        return (seen + grain[index * 37 % 600 :][: FULL_HD[0]]).clip(0, 255).astype(np.uint8)
-
-    def report(name: str, count: int, call: Callable[[], object]) -> None:
-        start = time.process_time()
-        peak = with_peak_memory(call, "cpu")[1] or 0
-        each = (time.process_time() - start) / count
-        print(f"{name:<24}{peak / 1e9:.2f} GB, {each:.3f} s a frame or slice", flush=True)
-
-    def stream(count: int) -> None:
-        for _ in denoise_frames(map(frame, range(count))):
-            pass
-
-    for count in LENGTHS:
-        report(f"1080p, {count} frames", count, partial(stream, count))
-    with tempfile.TemporaryDirectory() as folder:
-        counts = da.random.default_rng(0).poisson(1000, STORE, chunks=STORE_CHUNK)
-        counts.astype(np.uint16).to_zarr(f"{folder}/in.zarr")
-        result = patchpca.denoise(da.from_zarr(f"{folder}/in.zarr"), z_axis=0)
-        report("1024×1024×512 Zarr", STORE[0], partial(result.to_zarr, f"{folder}/out.zarr"))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--qualities", nargs="+", choices=QUALITIES, default=QUALITIES)
+    parts = {part.__name__: part for part in (volumes, video, still, spectra)}
+    parser = options(__doc__, list(parts))
     parser.add_argument("--peers", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
-    for part in (volumes, video, still, spectra, memory):
-        if part.__name__ in args.parts:
-            part(args)
+    for name in args.parts:
+        parts[name](args)
 
 
 if __name__ == "__main__":

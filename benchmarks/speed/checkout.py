@@ -1,10 +1,11 @@
-"""Times entries with the patchpca of another checkout, in a process of its own.
+"""Times entries with the patchpca of some checkout, in a process of its own.
 
 That process imports this module before it knows the checkout, so nothing here may import patchpca
 at the top.
 """
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -27,41 +28,32 @@ def _import_from(root: Path) -> None:
     bench.__path__ = [str(ROOT / "patchpca" / "bench")]
 
 
-def _prepare(grid: Any, case: str, name: str, seconds: float) -> None:
+def prepare(name: str, case: str, option: Any) -> None:
+    from benchmarks.speed.grid import cases
     from patchpca.bench.timing import Contender
 
-    entry = next(one for one in grid.entries() if (one.case, one.name) == (case, name))
-    _contenders[name] = Contender(entry, grid.device, seconds)
+    entry = next(entry for entry in cases(option)[case] if entry.name == name)
+    entry.count_work = None  # it asks private names, which the other checkout may lack
+    _contenders[name] = Contender(entry, option.device, option.seconds)
 
 
-def _take_turn(name: str) -> None:
+def take_turn(name: str) -> None:
     _contenders[name].take_turn()
 
 
-def _finish(name: str) -> dict[str, Any]:
-    return _contenders.pop(name).measured()
+def finish(name: str) -> dict[str, Any]:
+    from benchmarks.speed.memory import measured_row
+
+    return measured_row(_contenders.pop(name))
 
 
-class Checkout:
-    """Every method waits for the other process, so the two never run at once."""
-
-    def __init__(self, root: Path, grid: Any, seconds: float) -> None:
-        # Without its own native module, it would run in plain torch and flatter this checkout.
+class Checkout(ProcessPoolExecutor):
+    def __init__(self, root: Path) -> None:
+        # Without its own native module, it would run in plain torch and flatter the other side.
         if not any(root.glob("patchpca/_cpu.*")):
-            raise ValueError(
-                f"{root} is not built: run `python setup.py build_ext --inplace` there"
-            )
-        self.grid, self.seconds = grid, seconds
-        self.process = ProcessPoolExecutor(1, get_context("spawn"), _import_from, (root.resolve(),))
+            raise ValueError(f"{root} is not built: run `python setup.py build_ext -i` there")
+        super().__init__(1, get_context("spawn"), _import_from, (root.resolve(),))
 
-    def prepare(self, case: str, name: str) -> None:
-        self.process.submit(_prepare, self.grid, case, name, self.seconds).result()
-
-    def take_turn(self, name: str) -> None:
-        self.process.submit(_take_turn, name).result()
-
-    def finish(self, name: str) -> dict[str, Any]:
-        return self.process.submit(_finish, name).result()
-
-    def close(self) -> None:
-        self.process.shutdown()
+    def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Waits for the step, so that two checkouts never run at once."""
+        return self.submit(step, *arguments).result()

@@ -1,25 +1,17 @@
-"""The benchmark suite's options, and what its cases share."""
+"""The options of `make bench`, and what its cases share."""
 
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
 
-import patchpca
-from benchmarks.speed.checkout import Checkout
+from benchmarks.speed.checkout import ROOT, Checkout
+from benchmarks.speed.grid import cases
 from patchpca.bench import machine, tables
-from patchpca.bench.images import Shape
-from patchpca.bench.workloads import Grid
-from patchpca.validation.report import environment
-
-RESULTS = pytest.StashKey[tables.Results]()
 
 
-def _shape(text: str) -> Shape:
+def _shape(text: str) -> tuple[int, int, int]:
     *count, width, height = map(int, text.split("x"))
     return (count[0] if count else 1), height, width
 
@@ -32,49 +24,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--patch", action="append", type=int, help="a patch size up to 15, likewise")
     add("--backend", action="append", help="only these backends")
     add("--kernel", help="also time module:function(x, sigma, model)")
-    add("--against", type=Path, help="also time the patchpca of this built checkout")
+    add("--against", type=Path, help="compare with the patchpca of this built checkout")
     add("--seconds", type=float, default=1.0, help="how long to time each entry")
     add("--save", type=Path, help="write the results here as JSON")
 
 
-def _grid(config: pytest.Config) -> Grid:
-    option, reasons = config.option, patchpca.available_backends()
-    native = ["simd"] if option.device == "cpu" else ["cuda", "triton"]
-    named = [] if option.brief else [*(name for name in native if not reasons[name]), "torch"]
-    backends = option.backend or ["auto", *named]
-    return Grid(option.device, backends, option.kernel, option.brief, option.size, option.patch)
-
-
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    entries = _grid(metafunc.config).entries()
-    cases = {case: list(group) for case, group in groupby(entries, lambda entry: entry.case)}
-    metafunc.parametrize("entries", cases.values(), ids=cases)
+    found = cases(metafunc.config.option)
+    metafunc.parametrize("entries", found.values(), ids=found)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    items[:] = [one for one in items if ("test_against" in one.name) == bool(config.option.against)]
 
 
 @pytest.fixture(scope="session")
 def results(pytestconfig: pytest.Config) -> tables.Results:
-    device = pytestconfig.option.device
-    peak = machine.peak_multiply_adds(device)
-    pytestconfig.stash[RESULTS] = {
-        "environment": environment(),
-        "device": device,
-        "peak": peak,
-        "tensor_peak": peak if device == "cpu" else machine.peak_multiply_adds(device, True),
-        "rows": [],
-    }
-    return pytestconfig.stash[RESULTS]
+    return machine.measured(pytestconfig.option.device)
 
 
 @pytest.fixture(scope="session")
-def other(pytestconfig: pytest.Config) -> Iterator[Checkout | None]:
-    option = pytestconfig.option
-    if option.against is None:
-        yield None
-        return
-    with closing(Checkout(option.against, _grid(pytestconfig), option.seconds)) as checkout:
-        yield checkout
-
-
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    if results := terminalreporter.config.stash.get(RESULTS, None):
-        terminalreporter.write_line(f"\n{tables.hardware(results)}")
+def checkouts(pytestconfig: pytest.Config) -> Iterator[tuple[Checkout, Checkout]]:
+    """Each has a new process, since what a process ran before changes its allocator's speed."""
+    with Checkout(ROOT) as here, Checkout(pytestconfig.option.against) as there:
+        yield here, there

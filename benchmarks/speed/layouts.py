@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -15,12 +15,7 @@ SHAPE = (3, 64, 64)
 
 
 def timed(function: Callable[[], object], repeats: int) -> float:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    return statistics.median(timeit.repeat(function, number=1, repeat=repeats))
 
 
 def main() -> None:

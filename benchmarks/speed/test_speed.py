@@ -1,69 +1,40 @@
 """Times each case of the grid, then prints and saves it at once."""
 
-import json
-import math
-from typing import Any
-
-import pytest
-import torch
-
-from benchmarks.speed.checkout import Checkout
-from patchpca.atomic import atomic_path
+from benchmarks.speed import checkout
+from benchmarks.speed.memory import measured_row
 from patchpca.bench import tables
-from patchpca.bench.timing import TURNS, Contender
-from patchpca.bench.workloads import Entry
+from patchpca.bench.timing import TURNS, Contest
 
 
-def _row(contender: Contender) -> tables.Row:
-    entry = contender.entry
-    return {
-        "case": entry.case,
-        "name": entry.name,
-        "peer": entry.peer,
-        "pixels": math.prod(entry.shape),
-        "multiply_adds": entry.count_work() if entry.count_work else None,
-        "tensor_cores": entry.tensor_cores,
-    } | contender.measured()
-
-
-def test_speed(
-    entries: list[Entry],
-    benchmark: Any,
-    results: tables.Results,
-    other: Checkout | None,
-    pytestconfig: pytest.Config,
-    capsys: pytest.CaptureFixture[str],
-) -> None:
-    option = pytestconfig.option
-    torch.backends.cudnn.benchmark = True  # with its default tf32, which is faster and less exact
-    contenders, failures = [], []
-    for entry in entries:
-        try:
-            contenders.append(Contender(entry, option.device, option.seconds))
-        except Exception as error:  # the others are still timed, and the test fails at its end
-            error.add_note(f"while preparing {entry.name}")
-            failures.append(error)
-    compared = [one.entry.name for one in contenders if other and not one.entry.peer]
-    for name in compared:
-        other.prepare(entries[0].case, name)
-
-    def everyone() -> None:
-        for contender in contenders:
-            contender.take_turn()
-            if contender.entry.name in compared:
-                other.take_turn(contender.entry.name)
-
-    benchmark.pedantic(everyone, rounds=TURNS)
-    rows = benchmark.extra_info["contenders"] = [_row(contender) for contender in contenders]
-    results["rows"] += rows
+def test_speed(entries, benchmark, results, pytestconfig, capsys):
+    contest = Contest(entries, pytestconfig.option.device, pytestconfig.option.seconds)
+    benchmark.pedantic(contest.take_turns, rounds=TURNS)
+    rows = benchmark.extra_info["contenders"] = list(map(measured_row, contest.contenders))
     with capsys.disabled():
-        print(f"\n\n{entries[0].case}\n{tables.listing(rows, results)}", flush=True)
-        if compared:
-            others = {name: other.finish(name) for name in compared}
-            print(f"\nAgainst {option.against}\n{tables.comparison(rows, others)}", flush=True)
-    if option.save:
-        option.save.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(option.save) as partial:
-            partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    if failures:
-        raise ExceptionGroup("some contenders could not run", failures)
+        print("\n" if results["rows"] else f"\n{tables.hardware(results)}\n")
+        print(tables.listing(rows, results) if rows else "", flush=True)
+    results["rows"] += rows
+    if pytestconfig.option.save:
+        tables.save(results, pytestconfig.option.save)
+    if contest.absent:
+        absent, errors = zip(*contest.absent, strict=True)
+        raise ExceptionGroup(f"could not run {', '.join(one.name for one in absent)}", errors)
+
+
+def test_against(entries, benchmark, checkouts, pytestconfig, capsys):
+    """Prints this checkout's figures ("here") beside the other's ("there")."""
+
+    def everyone(step, *arguments):
+        return [[side.run(step, one.name, *arguments) for side in checkouts] for one in entries]
+
+    everyone(checkout.prepare, entries[0].case, pytestconfig.option)
+    benchmark.pedantic(everyone, (checkout.take_turn,), rounds=TURNS)
+    units = {"ms": tables.milliseconds, "MB": tables.megabytes, "dB": tables.decibels}
+    header = [f"{unit} {where}" for unit in units for where in ("here", "there")]
+    lines = [
+        [here["name"], f"{tables.median(here) / tables.median(there):.2f}"]
+        + [show(row) for show in units.values() for row in (here, there)]
+        for here, there in everyone(checkout.finish)
+    ]
+    with capsys.disabled():
+        print("\n\n" + tables.markdown([entries[0].case, "time here / there", *header], lines))

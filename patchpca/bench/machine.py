@@ -1,17 +1,14 @@
-"""Measuring the machine: its arithmetic peak, and the memory that a call needs."""
+"""What the machine is and can do: its arithmetic peak and its memory's bandwidth."""
 
-import ctypes
-import re
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
 
 import torch
 
+from patchpca.bench.tables import Results
 from patchpca.ops.backends import simd
+from patchpca.validation.report import environment
 
 
 def _best_rate(work: Callable[[], float]) -> float:
@@ -22,40 +19,32 @@ def _best_rate(work: Callable[[], float]) -> float:
     return max(rates)
 
 
-def peak_multiply_adds(device: str, tensor_cores: bool = False) -> float:
-    """A second: from a loop in registers on the CPU, and from a large product on a GPU."""
+def _peak(device: str, dtype: torch.dtype = torch.float32) -> float:
+    """Multiply-adds a second, in the SIMD module's loop in registers or else in a large product."""
     if device == "cpu" and not simd.unavailable():
-        threads = torch.get_num_threads()
-        with ThreadPoolExecutor(threads) as pool:
-            return _best_rate(
-                lambda: sum(pool.map(simd.module().multiply_add_loop, [10**8 // 2] * threads))
-            )
+        rounds = [10**7] * torch.get_num_threads()
+        with ThreadPoolExecutor(len(rounds)) as pool:
+            return _best_rate(lambda: sum(pool.map(simd.module().multiply_add_loop, rounds)))
     n = 1024 if device == "cpu" else 8192
-    matrix = torch.randn(
-        n, n, device=device, dtype=torch.float16 if tensor_cores else torch.float32
-    )
-
-    def product() -> float:
-        (matrix @ matrix)[0, 0].item()
-        return n**3
-
-    return _best_rate(product)
+    matrix = torch.ones(n, n, device=device, dtype=dtype)
+    # Reading an element waits for the device.
+    return _best_rate(lambda: (matrix @ matrix)[0, 0].item() * n**2)
 
 
-def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+def _bandwidth(device: str) -> float:
+    """Bytes read and written a second, in a copy that is larger than the caches."""
+    source, target = torch.ones(2, 2**25 if device == "cpu" else 2**27, device=device)
+    return _best_rate(lambda: target.copy_(source)[0].item() * 2 * source.nbytes)
 
 
-def with_peak_memory(call: Callable[[], Any], device: str) -> tuple[Any, int | None]:
-    """The call's result, and the most memory that it held above what was held before."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        return call(), torch.cuda.max_memory_allocated() - before
-    if sys.platform != "linux":
-        return call(), None
-    ctypes.CDLL(None).malloc_trim(0)  # memory that the allocator kept would not count
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
-    return call(), _status("VmHWM") - before
+def measured(device: str) -> Results:
+    """The results of a run that has timed nothing yet."""
+    peak = _peak(device)
+    return {
+        "environment": environment(),
+        "device": device,
+        "peak": peak,
+        "tensor_peak": peak if device == "cpu" else _peak(device, torch.float16),
+        "bandwidth": _bandwidth(device),
+        "rows": [],
+    }

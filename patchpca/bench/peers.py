@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from patchpca import PatchPCA
 
-Filter = Callable[[Tensor, float], Tensor]
+Filter = Callable[[Tensor, Any], Tensor]
 
 
 def unfold_fold(prior: PatchPCA) -> Filter:
@@ -32,11 +33,7 @@ def unfold_fold(prior: PatchPCA) -> Filter:
     return run
 
 
-def compiled_unfold_fold(prior: PatchPCA) -> Filter:
-    return torch.compile(unfold_fold(prior))
-
-
-def unfold_fold_map(prior: PatchPCA) -> Callable[[Tensor, Tensor], Tensor]:
+def unfold_fold_map(prior: PatchPCA) -> Filter:
     """The same with a σ map. Each patch has its own gains, so it takes two products."""
     p, basis, eigenvalues = prior.patch_size, prior.eigenvectors, prior.eigenvalues[:, None]
     mean, pad = prior.mean[:, None], (p - 1,) * 4
@@ -84,6 +81,9 @@ def fft(taps: Tensor, bias: Tensor, x: Tensor) -> Callable[[], Tensor]:
     return run
 
 
+FILTERS = {"conv2d": conv2d, "strided conv2d": strided_conv2d, "torch.fft": fft}
+
+
 def ffdnet_shaped(x: Tensor) -> Callable[[], Tensor]:
     """FFDNet's 12 layers of 96 channels, untrained: its time, not its pictures."""
     widths = [13, *[96] * 11, 12]
@@ -91,7 +91,7 @@ def ffdnet_shaped(x: Tensor) -> Callable[[], Tensor]:
     for fan_in, fan_out in pairwise(widths):
         layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1), nn.ReLU(inplace=True)]
     dtype = torch.float16 if x.is_cuda else torch.float32
-    network = nn.Sequential(*layers[:-1]).to(x.device, dtype, memory_format=torch.channels_last)
+    network = nn.Sequential(*layers[:-1]).to(x.device, dtype).to(memory_format=torch.channels_last)
 
     def run() -> Tensor:
         inputs = F.pad(F.pixel_unshuffle(x.to(dtype), 2), (0, 0, 0, 0, 0, 1), value=0.1)
@@ -127,11 +127,11 @@ def bm3d(image: np.ndarray, sigma: float) -> Callable[[], np.ndarray]:
     return partial(bm3d_rgb, image, sigma)
 
 
-_OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 
 
-def _through_bm3dcpu(pictures: Sequence[np.ndarray], sigma: float, **settings: int) -> list[Any]:
-    """Both stages of VapourSynth's BM3DCPU on pictures (3, H, W) in `_OPPONENT` colours.
+def through_bm3dcpu(pictures: Sequence[np.ndarray], sigma: float, **settings: int) -> list[Any]:
+    """Both stages of VapourSynth's BM3DCPU on pictures (3, H, W) in `OPPONENT` colours.
 
     σ is in the pictures' units, which run from 0 to 1. The results are VapourSynth's frames.
     """
@@ -163,20 +163,25 @@ def bm3dcpu(block_step: int, image: np.ndarray, sigma: float) -> Callable[[], np
     tops = (edges[:-1] - overlap).clip(0, height - rows)
 
     def run() -> np.ndarray:
-        planes = (_OPPONENT @ torch.from_numpy(image).view(-1, 3).T).view(3, height, width).numpy()
+        planes = (OPPONENT @ torch.from_numpy(image).view(-1, 3).T).view(3, height, width).numpy()
         strips = [planes[:, top : top + rows] for top in tops]
-        frames, out = _through_bm3dcpu(strips, sigma, block_step=block_step), np.empty_like(planes)
+        frames, out = through_bm3dcpu(strips, sigma, block_step=block_step), np.empty_like(planes)
         for frame, top, (start, end) in zip(frames, tops, pairwise(edges), strict=True):
             for c in range(3):
                 out[c, start:end] = np.asarray(frame[c])[start - top : end - top]
-        return (torch.from_numpy(out).view(3, -1).T @ _OPPONENT).view(image.shape).numpy()
+        return (torch.from_numpy(out).view(3, -1).T @ OPPONENT).view(image.shape).numpy()
 
     return run
 
 
-def vbm3d(clip: np.ndarray, sigma: float) -> np.ndarray:
-    """BM3DCPU across five frames of a clip (T, H, W, 3) from 0 to 255."""
-    planes = torch.einsum("oc,thwc->tohw", _OPPONENT / 255, torch.from_numpy(clip)).contiguous()
-    frames = _through_bm3dcpu(planes.numpy(), sigma / 255, block_step=4, radius=2)
-    out = torch.from_numpy(np.array([[frame[c] for c in range(3)] for frame in frames]))
-    return torch.einsum("oc,tohw->thwc", _OPPONENT * 255, out).numpy()
+def installed() -> dict[str, Callable[[np.ndarray, float], Callable[[], np.ndarray]]]:
+    """The denoisers of NumPy arrays that can be imported, with the slowest last."""
+    known: list[tuple[str, str, Any]] = [
+        ("pywt", "skimage wavelet", partial(skimage_denoiser, "wavelet")),
+        *(("vapoursynth", f"BM3DCPU step {n}", partial(bm3dcpu, n)) for n in (8, 4)),
+        ("cv2", "OpenCV NL means", opencv_nl_means),
+        ("skimage", "skimage TV", partial(skimage_denoiser, "tv_chambolle")),
+        ("skimage", "skimage NL means", partial(skimage_denoiser, "nl_means")),
+        ("bm3d", "bm3d", bm3d),
+    ]
+    return {name: make for package, name, make in known if find_spec(package)}

@@ -1,7 +1,11 @@
-"""Benchmark results as Markdown tables: the pieces, and what a run prints for each case."""
+"""Benchmark results as Markdown tables and as JSON."""
 
+import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+from patchpca.atomic import atomic_path
 
 Row = dict[str, Any]
 Results = dict[str, Any]
@@ -24,7 +28,7 @@ def megapixels_a_second(row: Row) -> float:
 
 
 def megabytes(row: Row) -> str:
-    return "" if row["memory"] is None else f"{row['memory'] / 1e6:,.0f}"
+    return figure(row["memory"] / 1e6) if row.get("memory") else ""
 
 
 def decibels(row: Row) -> str:
@@ -41,8 +45,10 @@ def share_of_peak(row: Row, results: Results) -> str:
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     """A table without its empty columns."""
     columns = [column for column in zip(header, *lines, strict=True) if any(column[1:])]
+    if not columns:
+        return ""
     widths = [max(3, *map(len, column)) for column in columns]
-    head, *body = zip(*columns, strict=True) if columns else [()]
+    head, *body = zip(*columns, strict=True)
     return "\n".join(
         "| " + " | ".join(map(str.ljust, line, widths)) + " |"
         for line in (head, ["-" * width for width in widths], *body)
@@ -54,44 +60,44 @@ def hardware(results: Results) -> str:
     peak = f"{2 * results['peak'] / 1e9:,.0f} GFLOP/s in float32"
     if on_gpu:
         peak += f" and {2 * results['tensor_peak'] / 1e9:,.0f} in float16 on tensor cores"
+    if bandwidth := results.get("bandwidth"):
+        peak += f", and its bandwidth {bandwidth / 1e9:,.0f} GB/s"
     name = environment["gpu" if on_gpu else "cpu"]
     return f"Measured on {name} with torch {environment['torch']}. Its peak was {peak}."
 
 
 def listing(rows: list[Row], results: Results) -> str:
-    """Every contender of one case. A ratio says how many times faster than that peer it is."""
-    peers = [row for row in rows if row["peer"]]
-    header = ["contender", "ms", "MP/s", "peak MB", "of peak", "dB"]
+    """Every contender of one case, with the peers in italics."""
     return markdown(
-        header + [f"× {peer['name']}" for peer in peers],
+        (rows[0]["case"], "ms", "× first", "MP/s", "of peak", "of bandwidth", "dB", "peak MB"),
         (
-            [
+            (
                 f"*{row['name']}*" if row["peer"] else row["name"],
                 milliseconds(row),
+                figure(median(row) / median(rows[0])),
                 figure(megapixels_a_second(row)),
-                megabytes(row),
                 share_of_peak(row, results),
+                f"{row['bytes'] / median(row) / results['bandwidth']:.1%}" if row["bytes"] else "",
                 decibels(row),
-                *("" if row["peer"] else figure(median(peer) / median(row)) for peer in peers),
-            ]
+                megabytes(row),
+            )
             for row in rows
         ),
     )
 
 
-def comparison(rows: list[Row], others: dict[str, Row]) -> str:
-    """This checkout ("here") beside another ("there"), whose rows are given by name."""
-    pairs = [(row, others[row["name"]]) for row in rows if row["name"] in others]
-    units = {"ms": milliseconds, "MB": megabytes, "dB": decibels}
-    header = [f"{unit} {where}" for unit in units for where in ("here", "there")]
-    return markdown(
-        ["contender", "times faster", *header],
-        (
-            [
-                here["name"],
-                f"{median(there) / median(here):.2f}",
-                *(show(row) for show in units.values() for row in (here, there)),
-            ]
-            for here, there in pairs
-        ),
-    )
+def kernels(rows: list[Row], slowest: int = 4) -> str:
+    """Each call's time on the host and on the device, and under it its slowest kernels."""
+    lines = []
+    for row in rows:
+        total = {key: sum(one[key] for one in row["kernels"]) for key in ("launches", "seconds")}
+        parts = [(f"  {one['name'][:48]}", "", one) for one in row["kernels"][:slowest]]
+        for name, host, part in (row["name"], figure(row["host_seconds"] * 1e3), total), *parts:
+            lines.append((name, host, figure(part["seconds"] * 1e3), f"{part['launches']:g}"))
+    return markdown((rows[0]["case"], "host ms", "device ms", "launches"), lines)
+
+
+def save(results: Results, path: Path) -> None:
+    text = json.dumps(results, ensure_ascii=False).replace('{"case":', '\n{"case":')  # a row a line
+    with atomic_path(path) as partial:
+        partial.write_text(text + "\n", "utf-8")

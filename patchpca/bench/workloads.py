@@ -1,17 +1,15 @@
-"""The grid of the microbenchmarks: each case, and who competes on it.
+"""The cases that are timed, and who competes on each.
 
-Only public names of patchpca are used, so that another checkout can run the same entries.
+Calls go through patchpca's public names, so that another checkout can run the same entries.
 """
 
 import itertools
-import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 import patchpca
@@ -22,8 +20,12 @@ from patchpca.bench.images import SIGMA, Shape
 QUALITIES = ("fast", "balanced", "best")
 # The ways to call `denoise`, as endings of an entry's name.
 GIVEN, ESTIMATED, UINT8 = "", ", σ estimated", ", uint8 (H, W, 3)"
-LARGE = (1, 4000, 6000)
-MEGAPIXEL_SHAPES = ((1, 1000, 1000), (1, 1_000_000, 1), (1, 1, 1_000_000))
+WAYS = (GIVEN, ESTIMATED, UINT8, UINT8 + ESTIMATED)
+# Likewise for `PatchPCA`. A diffusion sampler gives it a new σ on every call.
+NEW_SIGMA, SIGMA_MAP = ", new σ", ", σ map"
+TONE = "tone correction"
+# unfold/fold holds up to three tensors of all patches, and sits out where one has more bytes.
+LARGEST_UNFOLDED = {"cpu": 1.5e9, "cuda": 6e9}
 
 Call = Callable[[], Any]
 
@@ -32,181 +34,127 @@ Call = Callable[[], Any]
 class Entry:
     case: str
     name: str
-    shape: Shape
     prepare: Callable[[], Call]  # untimed
+    shape: Shape
     peer: bool = False
     count_work: Callable[[], float | None] | None = None  # multiply-adds a pixel
     tensor_cores: bool = False
-    scored: bool = False
+    scored: bool = True
+
+
+def by_case(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    return {case: list(group) for case, group in itertools.groupby(entries, lambda one: one.case)}
+
+
+def usable_backends(device: str) -> list[str]:
+    reasons = patchpca.available_backends()
+    native = ("simd",) if device == "cpu" else ("cuda", "triton")
+    return ["auto", *(name for name in native if not reasons[name]), "torch"]
 
 
 @dataclass
-class Grid:
+class Workloads:
     device: str
-    backends: list[str]
-    kernel: str | None = None  # module:function, called as function(x, sigma, model)
-    brief: bool = False  # only what the manual shows
-    shapes: list[Shape] | None = None
-    patches: list[int] | None = None
+    backends: list[str]  # the first serves the entries that name none
+    kernel: Callable[..., Tensor] | None = None  # called as kernel(x, sigma, model)
 
-    def entries(self) -> list[Entry]:
-        return list(self._custom() if self.shapes or self.patches else self._standard())
+    def overview(self, shape: Shape, patch_sizes: Sequence[int] = (7,)) -> Iterator[Entry]:
+        yield from self.denoise(shape)
+        yield from self.steps(shape)
+        for p in patch_sizes:
+            yield from self.paper(p, shape)
+            yield from self.paper(p, shape, SIGMA_MAP)
 
-    def _standard(self) -> Iterator[Entry]:
-        """The cases that matter most come first, in case the run is cut short."""
-        on_cpu = self.device == "cpu"
-        photo = (1, 1024, 1024) if on_cpu else (1, 2160, 3840)
-        small = (1, 32, 32) if on_cpu else (1, 64, 64)
-        yield from self.denoise(photo)
-        yield from self.stencil(7, small)
-        yield from self.stencil(7, small, new_sigma=True)
-        yield from self.shrink(7, photo)
-        yield from self.stencil(7, photo, compiled=not self.brief)
-        # At 3840×2160 the three patch tensors of p = 15 would need 67 GB.
-        yield from self.stencil(15, photo if on_cpu else (1, 1080, 1920), unfold=not self.brief)
-        yield from self.stencil(15, (64, 64, 64), new_sigma=True)
-        yield from self.default_denoise("denoise, one megapixel", MEGAPIXEL_SHAPES)
-        yield from self.default_denoise(f"denoise, {images.label(LARGE)}", (LARGE,))
-        if not self.brief:
-            yield from self.stencil(15, (64, 64, 64), "valid", new_sigma=True)
-            yield from (entry for entry in self.stencil(7, LARGE) if not entry.peer)
+    def denoise_call(self, shape: Shape, quality: str, way: str, backend: str = "") -> Call:
+        x: Any = images.noisy(shape, self.device)
+        sigma = None if ESTIMATED in way else SIGMA * (255 if UINT8 in way else 1)
+        if UINT8 in way:
+            x = images.as_uint8(x)
+            x = images.as_array(x) if x.is_cpu and len(x) == 1 else x
+        backend = backend or self.backends[0]
+        return partial(patchpca.denoise, x, sigma, quality=quality, backend=backend)
 
-    def _custom(self) -> Iterator[Entry]:
-        patches = self.patches or [7]
-        for shape in self.shapes or [(1, 1024, 1024)]:
-            yield from self.denoise(shape)
-            for p in patches:
-                yield from self.stencil(p, shape, compiled=p == patches[0] and not self.brief)
-                yield from self.shrink(p, shape)
+    def denoise(self, shape: Shape, in_every_way: Sequence[str] = ("balanced",)) -> Iterator[Entry]:
+        """Whole calls and the module that they run, beside other denoisers."""
+        entry = partial(Entry, f"denoise, {images.label(shape)}", shape=shape, tensor_cores=True)
+        noisy = partial(images.noisy, shape, self.device)
 
-    def _prior(self, p: int, border: str = "reflect", backend: str = "auto") -> PatchPCA:
-        return PatchPCA.load("rgb", p, (0, 1), border=border, backend=backend).to(self.device)
+        def module(backend: str, kernel: Callable[..., Tensor] | None = None) -> Call:
+            model = AdaptivePatchPCA.load("rgb", backend=backend).to(self.device)
+            x = noisy()
+            return partial(kernel, x, SIGMA, model) if kernel else partial(model, x, SIGMA)
 
-    def stencil(
-        self,
-        p: int,
-        shape: Shape,
-        border: str = "reflect",
-        new_sigma: bool = False,
-        unfold: bool = True,
-        compiled: bool = False,
+        def on_array(make: Callable[..., Call]) -> Call:
+            return make(images.as_array(noisy()), SIGMA)
+
+        for quality in ("balanced", "fast", "best"):
+            for way in WAYS if quality in in_every_way else (GIVEN,):
+                count = None if ESTIMATED in way else partial(work.adaptive_shrink, quality)
+                prepare = partial(self.denoise_call, shape, quality, way)
+                yield entry(quality + way, prepare, count_work=count)
+        counted = partial(entry, count_work=partial(work.adaptive_shrink, "balanced"))
+        for backend in self.backends[1:]:
+            prepare = partial(self.denoise_call, shape, "balanced", GIVEN, backend)
+            yield counted(f"balanced, {backend}", prepare)
+        for backend in self.backends[1:] or self.backends:
+            yield counted(f"balanced module, {backend}", partial(module, backend))
+        if self.kernel:
+            yield entry("your kernel", partial(module, "auto", self.kernel))
+        yield entry("FFDNet-shaped", lambda: peers.ffdnet_shaped(noisy()), peer=True, scored=False)
+        if self.device == "cpu" and shape[0] == 1:
+            for name, make in peers.installed().items():
+                yield entry(name, partial(on_array, make), peer=True)
+
+    def steps(self, shape: Shape) -> Iterator[Entry]:
+        """What `denoise` does before and after the model for a photo whose noise is clipped."""
+        entry = partial(Entry, f"steps, {images.label(shape)}", shape=shape, scored=False)
+
+        def clipped() -> Tensor:
+            return images.noisy(shape, self.device).clamp_(0, 1)
+
+        def tone() -> Call:
+            from patchpca.retouch.tone import with_tone_restored
+
+            return partial(with_tone_restored, x := clipped(), patchpca.denoise(x, SIGMA), (0, 1))
+
+        yield entry("noise estimate", lambda: partial(patchpca.estimate_noise, clipped()))
+        yield entry(TONE, tone)
+
+    def paper(
+        self, p: int, shape: Shape, sigma: str = "", border: str = "reflect", compiled: bool = False
     ) -> Iterator[Entry]:
-        """`PatchPCA` with one σ. `unfold` and `compiled` add the peers that take longest."""
-        case = f"stencil, p={p}, {images.label(shape)}"
-        case += ", valid" * (border == "valid") + ", new σ" * new_sigma
-        entry = partial(Entry, case, shape=shape)
+        """`PatchPCA`, which is a single filter under one σ, and goes patch by patch under a map."""
+        mapped, valid = sigma == SIGMA_MAP, border == "valid"
+        case = f"{'shrink' if mapped else 'stencil'}, p={p}, {images.label(shape)}"
+        entry = partial(Entry, case + ", valid" * valid + sigma, shape=shape, tensor_cores=mapped)
+        prior = partial(PatchPCA.load, "rgb", p, (0, 1), border=border)
 
-        def denoiser(make: Callable[[PatchPCA], peers.Filter], backend: str = "auto") -> Call:
-            run, x = make(self._prior(p, border, backend)), images.noisy(shape, self.device)
-            sigmas = itertools.count(SIGMA, 1e-7 * new_sigma)
+        def prepare(make: Callable[[PatchPCA], peers.Filter], backend: str = "auto") -> Call:
+            run, x = make(prior(backend=backend).to(self.device)), images.noisy(shape, self.device)
+            if mapped:
+                return partial(run, x, images.sigma_map(shape, self.device))
+            sigmas = itertools.count(SIGMA, 1e-7 * (sigma == NEW_SIGMA))
             return lambda: run(x, next(sigmas))
 
         def given_taps(make: Callable[[Tensor, Tensor, Tensor], Call]) -> Call:
-            taps, bias = self._prior(p).taps(SIGMA)
+            taps, bias = prior().to(self.device).taps(SIGMA)
             return make(taps[0], bias[0], images.noisy(shape, self.device))
 
-        for backend in self.backends:
-            count = partial(work.stencil, p, shape, self.device, backend)
-            yield entry(
-                backend,
-                prepare=partial(denoiser, lambda prior: prior, backend),
-                count_work=None if border == "valid" else count,
-            )
-        if self.kernel:
-            function = pkgutil.resolve_name(self.kernel)
-            yield entry(
-                self.kernel,
-                prepare=partial(denoiser, lambda prior: lambda x, sigma: function(x, sigma, prior)),
-            )
-        peer = partial(entry, peer=True)
-        if unfold:
-            yield peer("unfold/fold", prepare=partial(denoiser, peers.unfold_fold))
-        if compiled:
-            yield peer(
-                "compiled unfold/fold", prepare=partial(denoiser, peers.compiled_unfold_fold)
-            )
-        if border != "valid":
-            yield peer("conv2d", prepare=partial(given_taps, peers.conv2d))
-            yield peer("strided conv2d", prepare=partial(given_taps, peers.strided_conv2d))
-            yield peer("torch.fft", prepare=partial(given_taps, peers.fft))
+        def counted(backend: str) -> float | None:
+            if mapped and backend != "torch":
+                return work.fixed_shrink(p, self.device != "cpu")
+            return None if valid or mapped else work.stencil(p, shape, self.device, backend)
 
-    def shrink(self, p: int, shape: Shape) -> Iterator[Entry]:
-        """`PatchPCA` with a σ for each pixel, which no single filter can do."""
-        entry = partial(Entry, f"shrink, p={p}, {images.label(shape)}, σ map", shape=shape)
-
-        def denoiser(make: Callable[[PatchPCA], Callable], backend: str = "auto") -> Call:
-            inputs = images.noisy(shape, self.device), images.sigma_map(shape, self.device)
-            return partial(make(self._prior(p, backend=backend)), *inputs)
-
-        for backend in self.backends:
-            count = partial(work.fixed_shrink, p, self.device != "cpu")
-            yield entry(
-                backend,
-                prepare=partial(denoiser, lambda prior: prior, backend),
-                count_work=None if backend == "torch" else count,
-                tensor_cores=True,
-            )
-        yield entry("unfold/fold", prepare=partial(denoiser, peers.unfold_fold_map), peer=True)
-
-    def _denoise_call(self, shape: Shape, quality: str, way: str) -> Call:
-        if way == UINT8:
-            image = (images.noisy_array(shape) * 255).round().clip(0, 255).astype(np.uint8)
-            return partial(patchpca.denoise, image, 255 * SIGMA, quality=quality)
-        sigma = None if way == ESTIMATED else SIGMA
-        return partial(patchpca.denoise, images.noisy(shape, self.device), sigma, quality=quality)
-
-    def default_denoise(self, case: str, shapes: tuple[Shape, ...]) -> Iterator[Entry]:
-        for shape in shapes:
-            prepare = partial(self._denoise_call, shape, "balanced", GIVEN)
-            yield Entry(case, f"balanced, {images.label(shape)}", shape, prepare)
-
-    def denoise(self, shape: Shape) -> Iterator[Entry]:
-        entry = partial(Entry, f"denoise, {images.label(shape)}", shape=shape, scored=True)
-        arrays = self.device == "cpu" and shape[0] == 1
-
-        def counted(name: str, quality: str, prepare: Callable[[], Call]) -> Entry:
-            count = partial(work.adaptive_shrink, quality)
-            return entry(name, prepare=prepare, count_work=count, tensor_cores=True)
-
-        def module(backend: str) -> Call:
-            model = AdaptivePatchPCA.load("rgb", backend=backend).to(self.device)
-            return partial(model, images.noisy(shape, self.device), SIGMA)
-
-        for quality in QUALITIES:
-            call = partial(self._denoise_call, shape, quality)
-            yield counted(quality, quality, partial(call, GIVEN))
-            for way in (ESTIMATED, UINT8) if arrays else (ESTIMATED,):
-                yield entry(quality + way, prepare=partial(call, way))
-        for backend in self.backends:
-            if backend != "auto":
-                yield counted(f"balanced module, {backend}", "balanced", partial(module, backend))
-        peer = partial(entry, peer=True)
-        if not self.brief:
-            yield peer("eager reference", prepare=partial(module, "reference"))
-        yield peer(
-            "FFDNet-shaped",
-            prepare=lambda: peers.ffdnet_shaped(images.noisy(shape, self.device)),
-            scored=False,
-        )
-        for name, make in _array_peers().items() if arrays else ():
-            yield peer(name, prepare=lambda make=make: make(images.noisy_array(shape), SIGMA))
-
-
-def _array_peers() -> dict[str, Callable[[np.ndarray, float], Call]]:
-    """The denoisers of NumPy arrays that are installed."""
-    by_package = {
-        "skimage": {
-            "skimage NL means": partial(peers.skimage_denoiser, "nl_means"),
-            "skimage TV": partial(peers.skimage_denoiser, "tv_chambolle"),
-        },
-        "pywt": {"skimage wavelet": partial(peers.skimage_denoiser, "wavelet")},
-        "cv2": {"OpenCV NL means": peers.opencv_nl_means},
-        "vapoursynth": {f"BM3DCPU step {n}": partial(peers.bm3dcpu, n) for n in (8, 4)},
-        "bm3d": {"bm3d": peers.bm3d},
-    }
-    return {
-        name: make
-        for package, named in by_package.items()
-        if find_spec(package)
-        for name, make in named.items()
-    }
+        for name in self.backends:
+            ours = partial(prepare, lambda model: model, name)
+            yield entry(name, ours, count_work=partial(counted, name))
+        if kernel := self.kernel:
+            yield entry("your kernel", partial(prepare, lambda m: lambda x, s: kernel(x, s, m)))
+        for name, make in () if mapped or valid else peers.FILTERS.items():
+            yield entry(name, partial(given_taps, make), peer=True)
+        if 12 * p * p * shape[0] * (shape[1] + p) * (shape[2] + p) < LARGEST_UNFOLDED[self.device]:
+            unfold = peers.unfold_fold_map if mapped else peers.unfold_fold
+            yield entry("unfold/fold", partial(prepare, unfold), peer=True)
+            if compiled:
+                traced = partial(prepare, lambda model: torch.compile(unfold(model)))
+                yield entry("compiled unfold/fold", traced, peer=True)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from patchpca.cli import demo, denoising, diffusion, fit, validate
+from patchpca.cli import bench, demo, denoising, diffusion, fit, validate
 from patchpca.cli.console import Traceback, complain, reason, say, show_trace
 
 app = typer.Typer(
@@ -47,6 +47,7 @@ for command in (
     diffusion.align,
     diffusion.search,
     validate.validate,
+    bench.bench,
     demo.demo,
 ):
     app.command()(command)

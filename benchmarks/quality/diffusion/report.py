@@ -7,6 +7,7 @@ from torch import Tensor
 
 from benchmarks.quality.diffusion.measures import unit
 from patchpca import files
+from patchpca.bench.tables import markdown
 from patchpca.diffusion.sheets import contact_sheet
 
 
@@ -15,8 +16,7 @@ def spread(values: Tensor) -> str:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+    print(markdown(header, [list(map(str, row)) for row in rows]))
 
 
 def draw(path: Path, columns: dict[str, Tensor], rows: int = 4) -> None:
