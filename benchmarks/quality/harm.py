@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from patchpca.training.chance import Chance
 from scipy.ndimage import gaussian_filter
 from skimage import data, transform
 
 import patchpca
+from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import Scenes
 from patchpca.training.simulator import KINDS, Simulator
 
@@ -135,9 +135,9 @@ def _cases() -> Iterator[tuple[str, Case]]:
     for side in (7, 16, 48):
         yield f"{side}×{side} icon, dB", Case(partial(_clean, partial(_icon, side)), 45, math.inf)
     left = {
-        "gravel under faint noise": (partial(_faint_noise_on, data.gravel), 1.05),
-        "turf under faint noise": (partial(_faint_noise_on, _turf), 1.05),
-        "Bayer mosaic": (_mosaic, 1),
+        "gravel under faint noise": (partial(_faint_noise_on, data.gravel), 0.99),
+        "turf under faint noise": (partial(_faint_noise_on, _turf), 0.85),
+        "Bayer mosaic": (_mosaic, 0.85),
         "fringes 3 pixels apart": (partial(_fringes, 3), 0.85),
         "fringes 9 pixels apart": (partial(_fringes, 9), 0.85),
         "beside 1% of hot pixels": (partial(_outliers, 4095), 0.85),
@@ -172,7 +172,7 @@ def flux_kept(width: float, peak: float) -> float:
 
 def sigma_errors(kind: str, channels: int, scenes: Scenes, count: int = 60) -> np.ndarray:
     """The relative errors of `Noise.sigma` on simulated noise of more than two levels of 255."""
-    simulator, errors = Simulator(scenes, channels, Chance(7, channels)), []
+    simulator, errors = Simulator(scenes, channels, RandomSource(7, channels)), []
     while len(errors) < count:
         noisy, clean, _ = getattr(simulator, kind)(SIDE)
         if (truth := float((noisy - clean).square().mean().sqrt())) > 2 / 255:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import patchpca
 from benchmarks.quality.harm import CASES, flux_kept
 
 
@@ -9,6 +10,12 @@ from benchmarks.quality.harm import CASES, flux_kept
 def test_each_kind_stays_within_its_bounds(name):
     measure, lowest, highest = CASES[name]
     assert lowest <= measure() <= highest
+
+
+def test_an_unchanged_input_passes_only_the_bounds_on_what_must_be_kept(monkeypatch):
+    monkeypatch.setattr(patchpca, "denoise", lambda image, **_: image.copy())
+    passed = {name for name, (measure, low, high) in CASES.items() if low <= measure() <= high}
+    assert passed == {name for name in CASES if name.endswith(("dB", "total kept"))}
 
 
 def test_a_clear_spot_keeps_its_flux():
