@@ -1,6 +1,7 @@
 // The operators' arguments, as the CPU and CUDA kernels take them.
 // patchpca/ops/backends/native.py packs these structs: every field is 8 bytes, in this order.
 #pragma once
+#include <cmath>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -147,29 +148,26 @@ struct Pixels {
 };
 
 constexpr int kSurveyBox = 64;
-constexpr int kEvenSide = 6, kEvenStep = 4;
+constexpr int kFlatSide = 6, kFlatStep = 4;
 constexpr float kLargestValue = 1e30f;
-enum Finding : uint8_t { kHole = 1, kColour = 2, kEven = 4 };
-
-struct SurveyArgs {
-  Pixels in;
-  uint8_t* findings;  // (batch, ⌈height / kSurveyBox⌉, ⌈width / kSurveyBox⌉)
-};
+enum Finding : uint8_t { kHole = 1, kColour = 2, kFlat = 4 };
 
 // The outputs are contiguous. The blocks are whole, but no larger than the image: there are
 // max(height / scale, 1) × max(width / scale, 1) of them.
 struct ReadInArgs {
   Pixels in;
   Coarse coarse;
-  int64_t scale;       // 2 or 4
-  float* planar;       // in + coarse, or null
-  float* means;        // of the blocks of in + coarse
-  float* levels;       // one for each block, or null
-  const float* curve;  // (2, knots): brightness, ascending, and then variance
-  int64_t knots;
+  int64_t scale;        // 2 or 4
+  float* means;         // of the blocks of in + coarse; if null, there is no output but `findings`
+  float* planar;        // in + coarse, or null
+  float* levels;        // one for each block, or null
+  uint8_t* findings;    // one for each box, or null. They need a scale of 4, and no `coarse`.
+  const float* curves;  // (2, knots) for each image: brightness, ascending, and then variance
+  int64_t curve_stride, knots;
 
   // `brightness` is the mean of a block's channels.
-  PATCHPCA_SHARED float variance_at(float brightness) const {
+  PATCHPCA_SHARED float variance_at(int64_t image, float brightness) const {
+    const float* curve = curves + image * curve_stride;
     const float* variance = curve + knots;
     int k = 0;
     while (k < knots && curve[k] <= brightness) ++k;
@@ -179,21 +177,36 @@ struct ReadInArgs {
   }
 };
 
-// `out`, `original` and `result` have one shape. The first two have one type, and `result` is
-// float32.
-struct WriteOutArgs {
-  Pixels out, original, result;
-  int64_t phase, row_step, col_step;  // of the dither, in units of 2^-32
-
-  PATCHPCA_SHARED uint32_t phase_at(int64_t y, int64_t x) const {
-    return uint32_t(phase) + uint32_t(y) * uint32_t(row_step) + uint32_t(x) * uint32_t(col_step);
-  }
-};
-
 // Every product in the rounding is exact, so fused multiply-adds cannot change a bit of it.
-constexpr int kDitherLevels = 1024;
+constexpr int kDitherLevels = 1024, kDitherBox = 16, kDitherTurns = 64;
+constexpr uint32_t kPhasesPerLevel = (uint64_t(1) << 32) / kDitherLevels;
 constexpr float kDitherFade = 128;  // 8-bit pixels are dithered less and less, up to this value
 constexpr float kKeptShare = 1.0f / 64, kKeptChange = 1.0f / 8;
+
+// `out`, `original` and `result` have one shape. The first two have one type, and `result` is
+// float32. The other fields concern integers only.
+struct WriteOutArgs {
+  Pixels out, original, result;
+  int64_t lowest, highest;
+  int64_t phase, image_step, row_step, col_step;  // of the dither, in units of 2^-32
+  int64_t standalone;
+
+  PATCHPCA_SHARED uint32_t phase_at(int64_t image, int y, int x) const {
+    return uint32_t(phase) + uint32_t(image) * uint32_t(image_step) +
+           uint32_t(y) * uint32_t(row_step) + uint32_t(x) * uint32_t(col_step);
+  }
+
+  // What the box that holds this pixel adds to its phase.
+  PATCHPCA_SHARED uint32_t box_shift(int64_t image, int y, int x) const {
+    if (!standalone) return 0;
+    const float* first = static_cast<const float*>(result.data) +
+                         result.offset(image, 0, y & -kDitherBox, x & -kDitherBox);
+    float total = 0;
+    for (int c = 0; c < result.channels; ++c) total += first[c * result.channel_stride];
+    const float turns = total * kDitherTurns, part = turns - floorf(turns);
+    return part >= 0 && part < 1 ? uint32_t(part * kDitherLevels) * kPhasesPerLevel : 0;
+  }
+};
 
 template <class Integer>
 PATCHPCA_SHARED constexpr Integer ceil_div(Integer a, Integer b) {

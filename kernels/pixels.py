@@ -11,13 +11,14 @@ from patchpca.kernels.sizes import jit_for_any_size
 from patchpca.ops.backends.torch_eager import fused
 
 BOX = tl.constexpr(fused.SURVEY_BOX)
-EVEN_SIDE, EVEN_STEP = tl.constexpr(fused.EVEN_SIDE), tl.constexpr(fused.EVEN_STEP)
-HOLE, COLOUR, EVEN = (tl.constexpr(bit) for bit in (fused.HOLE, fused.COLOUR, fused.EVEN))
+FLAT_SIDE, FLAT_STEP = tl.constexpr(fused.FLAT_SIDE), tl.constexpr(fused.FLAT_STEP)
+HOLE, COLOUR, FLAT = (tl.constexpr(bit) for bit in (fused.HOLE, fused.COLOUR, fused.FLAT))
 LARGEST_VALUE = tl.constexpr(fused.LARGEST_VALUE)
 DITHER_LEVELS, DITHER_FADE = tl.constexpr(fused.DITHER_LEVELS), tl.constexpr(fused.DITHER_FADE)
 DITHER_SHIFT = tl.constexpr(33 - fused.DITHER_LEVELS.bit_length())
+DITHER_BOX, DITHER_TURNS = tl.constexpr(fused.DITHER_BOX), tl.constexpr(fused.DITHER_TURNS)
 KEPT_SHARE, KEPT_CHANGE = tl.constexpr(fused.KEPT_SHARE), tl.constexpr(fused.KEPT_CHANGE)
-# The last two kernels cut an image into strips of at most this many rows, and lay them end to end.
+# The kernels cut an image into strips of at most this many rows, with a lane for each column.
 STRIP_ROWS = tl.constexpr(4)
 LANES = tl.constexpr(256)  # columns for a program
 
@@ -30,44 +31,33 @@ def values_at(at: tl.tensor, shown: tl.tensor, BFLOAT: tl.constexpr) -> tl.tenso
     return stored.to(tl.float32)
 
 
-@jit_for_any_size()
-def survey_kernel(
-    findings: tl.tensor, pixels: tl.tensor, channels: tl.int32, height: tl.int32, width: tl.int32,
-    batch_stride: tl.int64, channel_stride: tl.int64, row_stride: tl.int64, col_stride: tl.int64,
-    down: tl.int32, across: tl.int32, BFLOAT: tl.constexpr,
-) -> None:  # fmt: skip
-    box = tl.program_id(0)
-    top, left = box // across % down * BOX, box % across * BOX
-    pixels += box // across // down * batch_stride
-    y, x = top + tl.arange(0, BOX)[:, None], left + tl.arange(0, BOX)[None, :]
-    at, shown = y * row_stride + x * col_stride, (y < height) & (x < width)
-    corners = tl.arange(0, BOX // EVEN_STEP) * EVEN_STEP
-    square_y, square_x = top + corners[:, None], left + corners[None, :]
-    square_at = square_y * row_stride + square_x * col_stride
-    fits = (square_y + EVEN_SIDE <= height) & (square_x + EVEN_SIDE <= width)
-
-    first = values_at(pixels + at, shown, BFLOAT)
-    holes, colours, evens, c = 0, 0, 0, 0
+@triton.jit
+def _has_flat_square(
+    image: tl.tuple, top: tl.tensor, left: tl.tensor, BFLOAT: tl.constexpr
+) -> tl.tensor:
+    """For the box that starts at this pixel, which has just been read and so is in the cache."""
+    pixels, channels, height, width, channel_stride, row_stride, col_stride = image
+    square = tl.arange(0, (BOX // FLAT_STEP) * (BOX // FLAT_STEP))
+    y, x = top + square // (BOX // FLAT_STEP) * FLAT_STEP, left + square * FLAT_STEP % BOX
+    at, fits = y * row_stride + x * col_stride, (y + FLAT_SIDE <= height) & (x + FLAT_SIDE <= width)
+    found, c = tl.zeros_like(fits), 0
     while c < channels:
-        values = values_at(pixels + at, shown, BFLOAT)
-        holes |= tl.max(tl.where(tl.abs(values) < LARGEST_VALUE, 0, HOLE))
-        differs = (values != first) & ((values == values) | (first == first))
-        colours |= tl.max(tl.where(differs, COLOUR, 0))
-        corner, even = values_at(pixels + square_at, fits, BFLOAT), fits
-        for row in range(EVEN_SIDE):
-            still = even  # a square that has failed reads no more
-            for col in tl.static_range(EVEN_SIDE):
+        flat = fits & ~found
+        corner = values_at(pixels + at, flat, BFLOAT)
+        for row in range(FLAT_SIDE):
+            still = flat  # a square that has failed reads no more
+            for col in tl.static_range(FLAT_SIDE):
                 step = row * row_stride + col * col_stride
-                even &= values_at(pixels + step + square_at, still, BFLOAT) == corner
-        evens |= tl.max(tl.where(even, EVEN, 0))
+                flat &= values_at(pixels + step + at, still, BFLOAT) == corner
+        found |= flat
         pixels += channel_stride
         c += 1
-    tl.store(findings + box, tl.cast(holes | colours | evens, tl.uint8))
+    return tl.max(found.to(tl.int32))
 
 
 @triton.jit
 def strip_place(programs: tl.tensor, width: tl.tensor) -> tl.tuple:
-    """The image, and the strip and the column of each lane. `programs` take one image."""
+    """The image, strip and column of each lane. `programs` take an image's strips end to end."""
     start = (tl.program_id(0) % programs).to(tl.int64) * LANES
     ahead = (start % width).to(tl.int32) + tl.arange(0, LANES)
     strip = (start // width).to(tl.int32) + ahead // width
@@ -93,41 +83,79 @@ def _variance_at(brightness: tl.tensor, curve: tl.tensor, knots: tl.tensor) -> t
 
 @jit_for_any_size()
 def read_in_kernel(
-    means: tl.tensor, planar: tl.tensor, levels: tl.tensor, pixels: tl.tensor, channels: tl.int32,
-    height: tl.int32, width: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64,
-    row_stride: tl.int64, col_stride: tl.int64, change: tl.tensor, change_height: tl.int32,
-    change_width: tl.int32, change_scale: tl.int32, curve: tl.tensor, knots: tl.int32,
-    has_planar: tl.int32, scale: tl.int32, programs: tl.int32, BFLOAT: tl.constexpr,
+    means: tl.tensor, planar: tl.tensor, levels: tl.tensor, findings: tl.tensor, pixels: tl.tensor,
+    channels: tl.int32, height: tl.int32, width: tl.int32, batch_stride: tl.int64,
+    channel_stride: tl.int64, row_stride: tl.int64, col_stride: tl.int64, change: tl.tensor,
+    change_height: tl.int32, change_width: tl.int32, change_scale: tl.int32, curve: tl.tensor,
+    curve_stride: tl.int64, knots: tl.int32, has_means: tl.int32, has_planar: tl.int32,
+    has_findings: tl.int32, scale: tl.int32, programs: tl.int32, BFLOAT: tl.constexpr,
 ) -> None:  # fmt: skip
     image, strip, x = strip_place(programs, tl.cdiv(width, scale) * scale)
-    row = tl.arange(0, STRIP_ROWS)[:, None]
-    y, columns = strip[None, :] * scale + row, x[None, :]
-    shown = (row < scale) & (y < height) & (columns < width)
-    pixels += image * batch_stride + y * row_stride + columns * col_stride
+    lane, row, rounds = tl.arange(0, LANES), tl.arange(0, STRIP_ROWS)[:, None], 1
+    box, boxes_across = tl.program_id(0) % programs, tl.cdiv(width, BOX)
+    top, left = box // boxes_across * BOX, box % boxes_across * BOX
+    if has_findings > 0:  # a program takes a box, a few strips at a time
+        strip, x = top // STRIP_ROWS + lane // BOX, left + lane % BOX
+        rounds = tl.cdiv(tl.minimum(height - top, BOX), STRIP_ROWS * (LANES // BOX))
+    pixels += image * batch_stride
     down, across = tl.maximum(height // scale, 1), tl.maximum(width // scale, 1)
-    writes_block = (x % scale == 0) & (x // scale < across) & (strip < down)
-    block, blocks = strip.to(tl.int64) * across + x // scale, down.to(tl.int64) * across
     count = (tl.minimum(scale, height) * tl.minimum(scale, width)).to(tl.float32)
-    lane = tl.arange(0, LANES)
+    blocks, found = down.to(tl.int64) * across, tl.zeros([STRIP_ROWS, LANES], tl.int32)
 
-    brightness, c = tl.zeros([LANES], tl.float32), 0
+    while rounds > 0:
+        y, columns = strip[None, :] * scale + row, x[None, :]
+        shown = (row < scale) & (y < height) & (columns < width)
+        at = pixels + y * row_stride + columns * col_stride
+        writes_block = (x % scale == 0) & (x // scale < across) & (strip < down) & (has_means > 0)
+        block = strip.to(tl.int64) * across + x // scale
+        brightness, first, c = tl.zeros([LANES], tl.float32), tl.zeros(found.shape, tl.float32), 0
+        while c < channels:
+            plane = image * channels + c
+            values = values_at(at + c * channel_stride, shown, BFLOAT)
+            first = tl.where(c == 0, values, first)
+            differs = (values != first) & ((values == values) | (first == first))
+            found |= tl.where(tl.abs(values) < LARGEST_VALUE, 0, HOLE) | tl.where(
+                differs, COLOUR, 0
+            )
+            if change_scale > 0:
+                coarse = change, change_height, change_width, change_scale
+                values += tl.where(shown, enlarged(coarse, plane, y, columns), 0.0)
+            to = planar + (plane * height + y) * width + columns
+            tl.store(to, values, shown & (has_planar > 0))
+            if has_means > 0:
+                total = tl.sum(values, 0)
+                total += tl.gather(total, lane ^ 1, 0)
+                if scale == 4:
+                    total += tl.gather(total, lane ^ 2, 0)
+                tl.store(means + plane * blocks + block, total / count, writes_block)
+                brightness += total / count
+            c += 1
+        if knots > 0:
+            variance = _variance_at(brightness / channels, curve + image * curve_stride, knots)
+            tl.store(levels + image * blocks + block, tl.sqrt(variance), writes_block)
+        strip += LANES // BOX
+        rounds -= 1
+
+    if has_findings > 0:
+        whole = pixels, channels, height, width, channel_stride, row_stride, col_stride
+        bits = tl.max(found & HOLE) | tl.max(found & COLOUR)
+        bits |= FLAT * _has_flat_square(whole, top, left, BFLOAT)
+        tl.store(findings + tl.program_id(0), bits.to(tl.uint8))
+
+
+@triton.jit
+def _box_shift(
+    first: tl.tensor, shown: tl.tensor, channels: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """What a box adds to its pixels' phases, from the result at its `first` pixel."""
+    total, c = tl.zeros(first.shape, tl.float32), 0
     while c < channels:
-        plane = image * channels + c
-        values = values_at(pixels + c * channel_stride, shown, BFLOAT)
-        if change_scale > 0:
-            coarse = change, change_height, change_width, change_scale
-            values += tl.where(shown, enlarged(coarse, plane, y, columns), 0.0)
-        tl.store(planar + (plane * height + y) * width + columns, values, shown & (has_planar > 0))
-        total = tl.sum(values, 0)
-        total += tl.gather(total, lane ^ 1, 0)
-        if scale == 4:
-            total += tl.gather(total, lane ^ 2, 0)
-        tl.store(means + plane * blocks + block, total / count, writes_block)
-        brightness += total / count
+        total += tl.load(first + c * stride, shown, 0.0)
         c += 1
-    if knots > 0:
-        variance = _variance_at(brightness / channels, curve, knots)
-        tl.store(levels + image * blocks + block, tl.sqrt(variance), writes_block)
+    part = total * DITHER_TURNS - tl.floor(total * DITHER_TURNS)
+    return (
+        tl.where((part >= 0) & (part < 1), part * DITHER_LEVELS, 0.0).to(tl.int32) << DITHER_SHIFT
+    )
 
 
 @triton.jit
@@ -148,17 +176,22 @@ def write_out_kernel(
     channel_stride: tl.int64, row_stride: tl.int64, col_stride: tl.int64, original: tl.tensor,
     original_batch: tl.int64, original_channel: tl.int64, original_row: tl.int64,
     original_col: tl.int64, result: tl.tensor, result_batch: tl.int64, result_channel: tl.int64,
-    result_row: tl.int64, result_col: tl.int64, phase: tl.int64, row_step: tl.int64,
-    col_step: tl.int64, programs: tl.int32, BFLOAT: tl.constexpr, LOWEST: tl.constexpr,
-    HIGHEST: tl.constexpr,
+    result_row: tl.int64, result_col: tl.int64, lowest: tl.int32, highest: tl.int32,
+    phase: tl.int64, image_step: tl.int64, row_step: tl.int64, col_step: tl.int64,
+    standalone: tl.int32, programs: tl.int32, BFLOAT: tl.constexpr,
 ) -> None:  # fmt: skip
     image, strip, x = strip_place(programs, width)
-    y, x = strip[None, :] * STRIP_ROWS + tl.arange(0, STRIP_ROWS)[:, None], x[None, :]
+    top, x = strip[None, :] * STRIP_ROWS, x[None, :]
+    y = top + tl.arange(0, STRIP_ROWS)[:, None]
     shown = y < height
     out += image * batch_stride + y * row_stride + x * col_stride
     original += image * original_batch + y * original_row + x * original_col
-    result += image * result_batch + y * result_row + x * result_col
-    phases = (phase + y * row_step + x * col_step).to(tl.int32)
+    result += image * result_batch
+    phases = (phase + image * image_step + y * row_step + x * col_step).to(tl.int32)
+    if standalone > 0:
+        first = result + (top - top % DITHER_BOX) * result_row + (x - x % DITHER_BOX) * result_col
+        phases += _box_shift(first, top < height, channels, result_channel)
+    result += y * result_row + x * result_col
     kind: tl.constexpr = out.dtype.element_ty
     c = 0
     while c < channels:
@@ -169,7 +202,8 @@ def write_out_kernel(
         elif kind != tl.float32:
             if kind != tl.float16:
                 before = values_at(original + c * original_channel, shown, False)
-                values = _dithered(values, before, phases, HIGHEST < 256)
-            values = tl.where(values < LOWEST, LOWEST, tl.where(values > HIGHEST, HIGHEST, values))
+                values = _dithered(values, before, phases, kind == tl.uint8)
+            low, high = lowest.to(tl.float32), highest.to(tl.float32)
+            values = tl.where(values < low, low, tl.where(values > high, high, values))
         tl.store(out + c * channel_stride, values.to(kind), shown)
         c += 1

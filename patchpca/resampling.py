@@ -41,15 +41,17 @@ def patch_rms(levels: Tensor, rows: Tensor, cols: Tensor, p: int, stride: int) -
 def levels_of(means: Tensor, curve: Tensor) -> Tensor:
     """(N, 1, h, w): the root of the variance at the mean of each block's channels.
 
-    `curve` is (2, knots): ascending brightnesses, and the variance at each. It is linear between
-    the knots and level outside them.
+    `curve` is (2, knots) or (N or 1, 2, knots): ascending brightnesses, and the variance at each.
+    It is linear between the knots and level outside them. A knot may be repeated.
     """
-    knots, variance = curve
-    brightness = sum(means.split(1, 1)[1:], means[:, :1]) / means.shape[1]
-    above = torch.bucketize(brightness.contiguous(), knots, right=True)
-    low, high = (above - 1).clamp_min(0), above.clamp_max(len(knots) - 1)
-    share = torch.where(low == high, 0, (brightness - knots[low]) / (knots[high] - knots[low]))
-    return torch.lerp(variance[low], variance[high], share).clamp_min(0).sqrt()
+    knots, variance = curve.expand(len(means), 2, -1).unbind(1)
+    brightness = (sum(means.unbind(1)[1:], means[:, 0]) / means.shape[1]).flatten(1)
+    above = torch.searchsorted(knots.contiguous(), brightness.contiguous(), right=True)
+    low, high = (above - 1).clamp_min(0), above.clamp_max(knots.shape[1] - 1)
+    start, stop = knots.gather(1, low), knots.gather(1, high)
+    share = torch.where(low == high, 0, (brightness - start) / (stop - start))
+    variances = torch.lerp(variance.gather(1, low), variance.gather(1, high), share)
+    return variances.clamp_min(0).sqrt().view(len(means), 1, *means.shape[2:])
 
 
 def repeated(small: Tensor, scale: int, height: int, width: int) -> Tensor:

@@ -22,18 +22,9 @@ namespace {
 
 }  // namespace
 
-extern const Kernels PATCHPCA_KERNELS = {stencil,
-                                         shrink_fixed,
-                                         shrink_separable,
-                                         survey,
-                                         read_in,
-                                         write_out,
-                                         describe,
-                                         network,
-                                         restore_tone,
-                                         copy_regions,
-                                         offset_undershoots,
-                                         fitting_pass,
-                                         multiply_add_loop};
+extern const Kernels PATCHPCA_KERNELS = {
+    stencil,      shrink_fixed,       shrink_separable, read_in,
+    write_out,    describe,           network,          restore_tone,
+    copy_regions, offset_undershoots, fitting_pass,     multiply_add_loop};
 
 }  // namespace patchpca

@@ -94,7 +94,6 @@ struct Kernels {
   void (*stencil)(const StencilArgs&, const Pool&);
   void (*shrink_fixed)(const ShrinkArgs<FixedRule>&, const Pool&);
   void (*shrink_separable)(const SeparableArgs&, const Pool&);
-  void (*survey)(const SurveyArgs&, const Pool&);
   void (*read_in)(const ReadInArgs&, const Pool&);
   void (*write_out)(const WriteOutArgs&, const Pool&);
   void (*describe)(const DescribeArgs&, const Pool&);

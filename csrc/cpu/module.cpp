@@ -109,7 +109,6 @@ PyMethodDef methods[] = {
     {"stencil", call<StencilArgs, &Kernels::stencil>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<FixedRule>, &Kernels::shrink_fixed>, METH_VARARGS, nullptr},
     {"shrink_separable", call<SeparableArgs, &Kernels::shrink_separable>, METH_VARARGS, nullptr},
-    {"survey", call<SurveyArgs, &Kernels::survey>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs, &Kernels::read_in>, METH_VARARGS, nullptr},
     {"write_out", call<WriteOutArgs, &Kernels::write_out>, METH_VARARGS, nullptr},
     {"describe", call<DescribeArgs, &Kernels::describe>, METH_VARARGS, nullptr},

@@ -1,6 +1,6 @@
 // The passes on each side of the model, on pixels in the caller's own type and layout.
 
-constexpr int kChunkRows = kSurveyBox, kChunkCols = 16 * kSurveyBox;
+constexpr int kChunkRows = kSurveyBox, kChunkCols = 16 * kSurveyBox, kStripRows = 2 * kFlatStep;
 
 struct Chunk {
   int64_t image;
@@ -119,49 +119,45 @@ bool has_colour(const Pixels& p, const Chunk& box) {
 }
 
 template <class T>
-bool has_even_square(const Pixels& p, const Chunk& box) {
-  const int bottom = std::min(box.top + box.rows, int(p.height) - kEvenSide + 1);
-  const int right = std::min(box.left + box.cols, int(p.width) - kEvenSide + 1);
+bool has_flat_square(const Pixels& p, const Chunk& box) {
+  const int bottom = std::min(box.top + box.rows, int(p.height) - kFlatSide + 1);
+  const int right = std::min(box.left + box.cols, int(p.width) - kFlatSide + 1);
   const int64_t step = p.col_stride;
-  auto is_even = [&](const T* corner) {
-    for (int y = 0; y < kEvenSide; ++y)
-      for (int x = 0; x < kEvenSide; ++x)
+  auto is_flat = [&](const T* corner) {
+    for (int y = 0; y < kFlatSide; ++y)
+      for (int x = 0; x < kFlatSide; ++x)
         if (corner[y * p.row_stride + x * step] != *corner) return false;
     return true;
   };
-  for (int y = box.top; y < bottom; y += kEvenStep) {
+  for (int y = box.top; y < bottom; y += kFlatStep) {
     for (int c = 0; c < p.channels; ++c) {
       const T* at = pixel<T>(p, box.image, c, y, box.left);
-      for (int x = box.left; x < right; x += kEvenStep, at += kEvenStep * step)
-        if (((*at == at[2 * step]) & (*at == at[5 * step])) && is_even(at)) return true;
+      for (int x = box.left; x < right; x += kFlatStep, at += kFlatStep * step)
+        if (((*at == at[2 * step]) & (*at == at[5 * step])) && is_flat(at)) return true;
     }
   }
   return false;
 }
 
-void survey(const SurveyArgs& a, const Pool& pool) {
-  const Pixels& p = a.in;
-  const int64_t down = ceil_div<int64_t>(p.height, kSurveyBox);
-  const int64_t across = ceil_div<int64_t>(p.width, kSurveyBox);
-  for_each_chunk(p, pool, [&](auto type) {
-    using T = decltype(type);
-    return [&](const Chunk& chunk) {
-      uint8_t* findings = a.findings + (chunk.image * down + chunk.top / kSurveyBox) * across;
-      // Whole rows are the quickest to read, and holes are rare.
-      const bool holes = std::is_same_v<T, float> && has_hole(p, chunk);
-      for (Chunk box = chunk; box.left < chunk.left + chunk.cols; box.left += kSurveyBox) {
-        box.cols = std::min(kSurveyBox, chunk.left + chunk.cols - box.left);
-        findings[box.left / kSurveyBox] = (holes && has_hole(p, box)) * kHole +
-                                          has_colour<T>(p, box) * kColour +
-                                          has_even_square<T>(p, box) * kEven;
-      }
-    };
-  });
+// Adds what a few rows of a chunk hold to the findings of its boxes.
+template <class T>
+NOINLINE void survey(const Pixels& p, const Chunk& strip, uint8_t* findings) {
+  // Whole rows are the quickest to read, and holes are rare.
+  const bool holes = std::is_same_v<T, float> && has_hole(p, strip);
+  for (Chunk box = strip; box.left < strip.left + strip.cols; box.left += kSurveyBox) {
+    box.cols = std::min(kSurveyBox, strip.left + strip.cols - box.left);
+    uint8_t found = box.top % kSurveyBox ? *findings : 0;
+    if (holes && !(found & kHole) && has_hole(p, box)) found |= kHole;
+    if (p.channels > 1 && !(found & kColour) && has_colour<T>(p, box)) found |= kColour;
+    if (!(found & kFlat) && has_flat_square<T>(p, box)) found |= kFlat;
+    *findings++ = found;
+  }
 }
 
 // `ReadInArgs::variance_at` for a row of blocks, and then its root.
-void apply_curve(const ReadInArgs& a, const float* brightness, float* levels, int count) {
-  const float *knots = a.curve, *variances = a.curve + a.knots;
+void apply_curve(const ReadInArgs& a, int64_t image, const float* brightness, float* levels,
+                 int count) {
+  const float *knots = a.curves + image * a.curve_stride, *variances = knots + a.knots;
   std::fill_n(levels, count, variances[0]);
   for (int k = 0; k < a.knots; ++k) {
     const float knot = knots[k], variance = variances[k];
@@ -183,9 +179,24 @@ class ReadInWorker {
         tall_(int(std::min(a.scale, a.in.height))),
         wide_(int(std::min(a.scale, a.in.width))),
         enlarger_(a.coarse),
-        sums_((a.in.channels + 2) * kChunkCols) {}
+        sums_(a.means ? (a.in.channels + 2) * kChunkCols : 0) {}
 
+  // The survey looks at each strip while it is still in the cache.
   void operator()(const Chunk& chunk) {
+    const Pixels& p = a_.in;
+    const int64_t down = ceil_div<int64_t>(p.height, kSurveyBox);
+    const int64_t across = ceil_div<int64_t>(p.width, kSurveyBox);
+    const int64_t box =
+        (chunk.image * down + chunk.top / kSurveyBox) * across + chunk.left / kSurveyBox;
+    for (Chunk strip = chunk; strip.top < chunk.top + chunk.rows; strip.top += kStripRows) {
+      strip.rows = std::min(kStripRows, chunk.top + chunk.rows - strip.top);
+      if (a_.means) read(strip);
+      if (a_.findings) survey<T>(p, strip, a_.findings + box);
+    }
+  }
+
+ private:
+  void read(const Chunk& chunk) {
     const Pixels& p = a_.in;
     const int64_t plane = p.height * p.width;
     // Without `planar`, the input is planar float32 already.
@@ -207,7 +218,6 @@ class ReadInWorker {
     }
   }
 
- private:
   static INLINE void add(float* __restrict to, const float* __restrict from, int count) {
     for (int x = 0; x < count; ++x) to[x] += from[x];
   }
@@ -223,18 +233,19 @@ class ReadInWorker {
       float* __restrict means =
           a_.means + ((chunk.image * channels + c) * rows + row) * cols + first;
       const float* __restrict sums = sums_ + c * kChunkCols;
-      with_constant(wide_, [&](auto wide) __attribute__((always_inline)) {
-        for (int block = 0; block < count; ++block) {
-          float sum = sums[block * wide];
-          for (int x = 1; x < wide; ++x) sum += sums[block * wide + x];
-          means[block] = sum / area;
-        }
-      });
+      with_constant(
+          wide_, [&](auto wide) __attribute__((always_inline)) {
+            for (int block = 0; block < count; ++block) {
+              float sum = sums[block * wide];
+              for (int x = 1; x < wide; ++x) sum += sums[block * wide + x];
+              means[block] = sum / area;
+            }
+          });
       if (a_.levels) add(brightness, means, count);
     }
     if (!a_.levels) return;
     for (int block = 0; block < count; ++block) brightness[block] /= float(channels);
-    apply_curve(a_, brightness, levels, count);
+    apply_curve(a_, chunk.image, brightness, levels, count);
     std::copy_n(levels, count, a_.levels + (chunk.image * rows + row) * cols + first);
   }
 
@@ -248,19 +259,21 @@ void read_in(const ReadInArgs& a, const Pool& pool) {
   for_each_chunk(a.in, pool, [&](auto type) { return ReadInWorker<decltype(type)>(a); });
 }
 
-// Rounds `count` values in place, from the pixel whose dither has `phase`.
+// Rounds `count` values in place, from the pixel whose dither has `phase`. `shifts` are the boxes'.
 template <class T>
-NOINLINE void round_row(float* values, const float* originals, int count, uint32_t phase,
-                        uint32_t step) {
+NOINLINE void round_row(const WriteOutArgs& a, float* values, const float* originals, int count,
+                        uint32_t phase, const uint32_t* shifts) {
+  static_assert(kDitherBox % kLanes == 0);
   using Phases = uint32_t __attribute__((vector_size(sizeof(Vec))));
+  const uint32_t step = uint32_t(a.col_step);
+  const float lowest = float(a.lowest), highest = float(a.highest);
   Phases phases;
   for (int lane = 0; lane < kLanes; ++lane) phases[lane] = phase + lane * step;
   for (int x = 0; x < count; x += kLanes, phases += kLanes * step) {
-    const Vec value = at_most(at_least(load(values + x), std::numeric_limits<T>::min()),
-                              std::numeric_limits<T>::max());
+    const Vec value = at_most(at_least(load(values + x), lowest), highest);
     const Vec truncated = __builtin_convertvector(__builtin_convertvector(value, Bits), Vec);
     const Vec whole = truncated > value ? truncated - 1.0f : truncated;
-    const Bits level = (Bits)(phases / uint32_t((uint64_t(1) << 32) / kDitherLevels));
+    const Bits level = (Bits)((phases + shifts[x / kDitherBox]) / kPhasesPerLevel);
     Vec spread = (__builtin_convertvector(level, Vec) + 0.5f) * (1.0f / kDitherLevels) - 0.5f;
     if (sizeof(T) == 1) spread *= at_least(1.0f - whole * (1 / kDitherFade), 0);
     const Vec rounded = value - whole > spread + 0.5f ? whole + 1.0f : whole;
@@ -276,13 +289,18 @@ void write_out(const WriteOutArgs& a, const Pool& pool) {
     using T = decltype(type);
     return [&, lines = Buffer(2 * channels * kChunkCols)](const Chunk& chunk) {
       float *values = lines, *originals = values + channels * kChunkCols;
+      uint32_t shifts[kChunkCols / kDitherBox];
       for (int y = chunk.top; y < chunk.top + chunk.rows; ++y) {
         read_row<float>(values, kChunkCols, a.result, chunk, y);
         if constexpr (std::is_integral_v<T>) {
           read_row<T>(originals, kChunkCols, a.original, chunk, y);
+          if (y % kDitherBox == 0) {
+            for (int x = 0; x < chunk.cols; x += kDitherBox)
+              shifts[x / kDitherBox] = a.box_shift(chunk.image, y, chunk.left + x);
+          }
+          const uint32_t phase = a.phase_at(chunk.image, y, chunk.left);
           for (int64_t at = 0; at < channels * kChunkCols; at += kChunkCols)
-            round_row<T>(values + at, originals + at, chunk.cols, a.phase_at(y, chunk.left),
-                         uint32_t(a.col_step));
+            round_row<T>(a, values + at, originals + at, chunk.cols, phase, shifts);
         }
         write_row<T>(a.out, chunk, y, values, kChunkCols);
       }

@@ -82,7 +82,6 @@ PyMethodDef methods[] = {
     {"stencil", call<StencilArgs>, METH_VARARGS, nullptr},
     {"shrink_fixed", call<ShrinkArgs<SplitRule>>, METH_VARARGS, nullptr},
     {"shrink_separable", call<SeparableWork>, METH_VARARGS, nullptr},
-    {"survey", call<SurveyArgs>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs>, METH_VARARGS, nullptr},
     {"write_out", call<WriteOutArgs>, METH_VARARGS, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},

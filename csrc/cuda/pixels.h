@@ -6,11 +6,11 @@ namespace patchpca {
 
 constexpr int kPixelThreads = 256;
 
-template <class Integer, int Lowest, int Highest>
+template <class Integer>
 struct WholePixel {
   Integer bits;
   __device__ float value() const { return bits; }
-  static __device__ WholePixel of(float x) { return {Integer(fminf(fmaxf(x, Lowest), Highest))}; }
+  static __device__ WholePixel of(float x) { return {Integer(x)}; }
   static constexpr bool kWhole = true;
 };
 
@@ -44,9 +44,9 @@ struct FloatPixel {
 // Calls `run` with a pixel of this type.
 template <class Run>
 void with_pixel(PixelType type, Run run) {
-  if (type == kUint8) return run(WholePixel<uint8_t, 0, 255>{});
-  if (type == kUint16) return run(WholePixel<uint16_t, 0, 65535>{});
-  if (type == kInt16) return run(WholePixel<int16_t, -32768, 32767>{});
+  if (type == kUint8) return run(WholePixel<uint8_t>{});
+  if (type == kUint16) return run(WholePixel<uint16_t>{});
+  if (type == kInt16) return run(WholePixel<int16_t>{});
   if (type == kFloat16) return run(HalfPixel{});
   if (type == kBfloat16) return run(BrainPixel{});
   run(FloatPixel{});
@@ -56,50 +56,6 @@ template <class Pixel>
 __device__ __forceinline__ float value_at(const Pixels& pixels, int64_t image, int c, int y,
                                           int x) {
   return static_cast<const Pixel*>(pixels.data)[pixels.offset(image, c, y, x)].value();
-}
-
-// A block takes a box. Each thread looks at 16 pixels of a column, and at one square.
-template <class Pixel>
-__global__ void __launch_bounds__(kPixelThreads, 2)
-    survey_kernel(const SurveyArgs a, const int down, const int across) {
-  constexpr int kRows = kSurveyBox * kSurveyBox / kPixelThreads, kSquares = kSurveyBox / kEvenStep;
-  static_assert(kSquares * kSquares == kPixelThreads);
-  const int64_t image = blockIdx.x / across / down;
-  const int top = blockIdx.x / across % down * kSurveyBox, left = blockIdx.x % across * kSurveyBox;
-  const int height = int(a.in.height), width = int(a.in.width);
-  auto at = [&](int c, int y, int x) { return value_at<Pixel>(a.in, image, c, y, x); };
-
-  // Past the edge of the image, a thread repeats the box's last row or column.
-  const int x = min(left + int(threadIdx.x % kSurveyBox), width - 1);
-  const int y = top + threadIdx.x / kSurveyBox * kRows;
-  const int square_y = top + threadIdx.x / kSquares * kEvenStep;
-  const int square_x = left + threadIdx.x % kSquares * kEvenStep;
-  uint32_t found = 0;
-#pragma unroll 1
-  for (int c = 0; c < a.in.channels; ++c) {
-#pragma unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      const int row = min(y + i, height - 1);
-      const float value = at(c, row, x), first = at(0, row, x);
-      if (!Pixel::kWhole && !(fabsf(value) < kLargestValue)) found |= kHole;
-      if ((value != first) & ((value == value) | (first == first))) found |= kColour;
-    }
-    bool even = square_y + kEvenSide <= height && square_x + kEvenSide <= width;
-    const float corner = even ? at(c, square_y, square_x) : 0;
-#pragma unroll 1
-    for (int row = square_y; even && row < square_y + kEvenSide; ++row)
-      PATCHPCA_EACH(i, kEvenSide) even &= at(c, row, square_x + i) == corner;
-    if (even) found |= kEven;
-  }
-
-  PATCHPCA_EACH(i, 5)
-    found |= __float_as_uint(from_lane(__uint_as_float(found), threadIdx.x % 32 ^ 1 << i));
-  auto* of_warps = reinterpret_cast<uint32_t*>(shared_memory());
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = found;
-  __syncthreads();
-  if (threadIdx.x) return;
-  PATCHPCA_EACH(warp, kPixelThreads / 32) found |= of_warps[warp];
-  a.findings[blockIdx.x] = uint8_t(found);
 }
 
 // An image cut into strips of a few rows, with a thread for each column of each strip.
@@ -126,28 +82,52 @@ struct Strips {
 
 constexpr int kStripRows = 4;  // at most
 
+// Whether the square that starts at this pixel lies in the image and has one value.
 template <class Pixel>
-__global__ void __launch_bounds__(kPixelThreads)
-    read_in_kernel(const ReadInArgs a, const Strips strips) {
-  const auto [image, strip, x] = strips.place();
-  const int scale = strips.rows, height = int(a.in.height), width = int(a.in.width);
+__device__ __forceinline__ bool is_flat(const Pixels& in, int64_t image, int c, int y, int x,
+                                        float corner) {
+  bool flat = y + kFlatSide <= in.height && x + kFlatSide <= in.width;
+#pragma unroll 1
+  for (int row = y; flat && row < y + kFlatSide; ++row)
+    PATCHPCA_EACH(i, kFlatSide) flat &= value_at<Pixel>(in, image, c, row, x + i) == corner;
+  return flat;
+}
+
+// Reads one column of a strip. Under `Surveys` it adds what it sees there to `found`.
+template <class Pixel, bool Surveys>
+__device__ __forceinline__ void read_column(const ReadInArgs& a, int64_t image, int strip, int x,
+                                            uint32_t& found) {
+  static_assert(kStripRows == kFlatStep);
+  const int scale = Surveys ? kStripRows : int(a.scale), height = int(a.in.height),
+            width = int(a.in.width);
   const int down = max(height / scale, 1), across = max(width / scale, 1);
-  const bool writes_block = x % scale == 0 && x / scale < across && strip < down;
+  const bool writes_block = a.means && x % scale == 0 && x / scale < across && strip < down;
   const int64_t block = int64_t(strip) * across + x / scale, blocks = int64_t(down) * across;
   const float count = float(min(scale, height) * min(scale, width));
-  const int rows = x < width ? min(scale, height - strip * scale) : 0;
-  float brightness = 0;
+  const int top = strip * scale, rows = x < width ? min(scale, height - top) : 0;
+  float brightness = 0, first[kStripRows] = {};
 #pragma unroll 1
   for (int c = 0; c < a.in.channels; ++c) {
     const int64_t plane = image * a.in.channels + c;
     float values[kStripRows], total = 0;
     PATCHPCA_EACH(i, kStripRows)
-      values[i] = i < rows ? value_at<Pixel>(a.in, image, c, strip * scale + i, x) : 0;
+      values[i] = i < rows ? value_at<Pixel>(a.in, image, c, top + i, x) : 0;
+    if constexpr (Surveys) {
+      // Only a square whose first column starts level is worth reading.
+      bool level = x % kFlatStep == 0 && !(found & kFlat);
+      PATCHPCA_EACH(i, kStripRows) {
+        const float value = values[i];
+        if (c == 0) first[i] = value;
+        if (!Pixel::kWhole && !(fabsf(value) < kLargestValue)) found |= kHole;
+        if ((value != first[i]) & ((value == value) | (first[i] == first[i]))) found |= kColour;
+        level &= value == values[0];
+      }
+      if (level && is_flat<Pixel>(a.in, image, c, top, x, values[0])) found |= kFlat;
+    }
     PATCHPCA_EACH(i, kStripRows) {
       if (i >= rows) break;
-      const int y = strip * scale + i;
-      if (a.coarse.data) values[i] += a.coarse.at(plane, y, x);
-      if (a.planar) a.planar[(plane * height + y) * width + x] = values[i];
+      if (!Surveys && a.coarse.data) values[i] += a.coarse.at(plane, top + i, x);
+      if (a.planar) a.planar[(plane * height + top + i) * width + x] = values[i];
       total += values[i];
     }
     total += from_lane(total, threadIdx.x % 32 ^ 1);
@@ -156,13 +136,41 @@ __global__ void __launch_bounds__(kPixelThreads)
     brightness += total / count;
   }
   if (a.levels && writes_block)
-    a.levels[image * blocks + block] = sqrtf(a.variance_at(brightness / float(a.in.channels)));
+    a.levels[image * blocks + block] =
+        sqrtf(a.variance_at(image, brightness / float(a.in.channels)));
+}
+
+// With findings a block takes a box, a few strips at a time. Otherwise the strips lie end to end,
+// which leaves no thread idle on a narrow image.
+template <class Pixel>
+__global__ void __launch_bounds__(kPixelThreads, 4)
+    read_in_kernel(const ReadInArgs a, const Strips strips, const int down, const int across) {
+  uint32_t found = 0;
+  if (!a.findings) {
+    const auto [image, strip, x] = strips.place();
+    return read_column<Pixel, false>(a, image, strip, x, found);
+  }
+  const int top = blockIdx.x / across % down * kSurveyBox,
+            bottom = min(top + kSurveyBox, int(a.in.height));
+  const int x = blockIdx.x % across * kSurveyBox + threadIdx.x % kSurveyBox;
+#pragma unroll 1
+  for (int strip = top / kStripRows + threadIdx.x / kSurveyBox; strip * kStripRows < bottom;
+       strip += kPixelThreads / kSurveyBox)
+    read_column<Pixel, true>(a, blockIdx.x / across / down, strip, x, found);
+
+  PATCHPCA_EACH(i, 5)
+    found |= __float_as_uint(from_lane(__uint_as_float(found), threadIdx.x % 32 ^ 1 << i));
+  auto* of_warps = reinterpret_cast<uint32_t*>(shared_memory());
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = found;
+  __syncthreads();
+  if (threadIdx.x) return;
+  PATCHPCA_EACH(warp, kPixelThreads / 32) found |= of_warps[warp];
+  a.findings[blockIdx.x] = uint8_t(found);
 }
 
 template <class Pixel>
 __device__ __forceinline__ float dithered(float result, float original, uint32_t phase) {
-  const float level = float(phase / uint32_t((uint64_t(1) << 32) / kDitherLevels));
-  const float whole = floorf(result);
+  const float level = float(phase / kPhasesPerLevel), whole = floorf(result);
   float spread = (level + 0.5f) / kDitherLevels - 0.5f;
   if (sizeof(Pixel) == 1) spread *= fmaxf(1 - fabsf(whole) / kDitherFade, 0.0f);
   const bool kept = fabsf(result - original) <= fminf(fabsf(original) * kKeptShare, kKeptChange);
@@ -175,6 +183,8 @@ __global__ void __launch_bounds__(kPixelThreads)
   const auto [image, strip, x] = strips.place();
   const int top = strip * kStripRows, height = int(a.out.height);
   if (x >= a.out.width || top >= height) return;
+  const uint32_t shift = Pixel::kWhole ? a.box_shift(image, top, x) : 0;
+  const float lowest = float(a.lowest), highest = float(a.highest);
 #pragma unroll 1
   for (int c = 0; c < a.out.channels; ++c) {
     float values[kStripRows];
@@ -183,7 +193,8 @@ __global__ void __launch_bounds__(kPixelThreads)
       values[i] = value_at<FloatPixel>(a.result, image, c, y, x);
       if constexpr (Pixel::kWhole) {
         const float original = value_at<Pixel>(a.original, image, c, y, x);
-        values[i] = dithered<Pixel>(values[i], original, a.phase_at(y, x));
+        const float rounded = dithered<Pixel>(values[i], original, a.phase_at(image, y, x) + shift);
+        values[i] = fminf(fmaxf(rounded, lowest), highest);
       }
     }
     PATCHPCA_EACH(i, kStripRows) {
@@ -194,21 +205,14 @@ __global__ void __launch_bounds__(kPixelThreads)
 }
 
 template <class Device>
-void launch(const SurveyArgs& a, Device& device) {
-  const int down = ceil_div(int(a.in.height), kSurveyBox);
-  const int across = ceil_div(int(a.in.width), kSurveyBox);
-  with_pixel(a.in.type, [&](auto pixel) {
-    device.launch(survey_kernel<decltype(pixel)>, a.in.batch * down * across, kPixelThreads,
-                  int(kPixelThreads / 32 * sizeof(uint32_t)), a, down, across);
-  });
-}
-
-template <class Device>
 void launch(const ReadInArgs& a, Device& device) {
   const Strips strips(a.in, int(a.scale));
+  const int down = ceil_div(int(a.in.height), kSurveyBox);
+  const int across = ceil_div(int(a.in.width), kSurveyBox);
+  const int64_t blocks = a.in.batch * (a.findings ? int64_t(down) * across : strips.blocks);
   with_pixel(a.in.type, [&](auto pixel) {
-    device.launch(read_in_kernel<decltype(pixel)>, a.in.batch * strips.blocks, kPixelThreads, 0, a,
-                  strips);
+    device.launch(read_in_kernel<decltype(pixel)>, blocks, kPixelThreads,
+                  int(kPixelThreads / 32 * sizeof(uint32_t)), a, strips, down, across);
   });
 }
 

@@ -153,8 +153,8 @@ class _Batch:
             seen, pixels = seen.masked_fill(holes, math.nan), self._filled(down, across, units)
 
         x, result = inference.denoised(self.model, pixels, self.noise, levels, units, self.settings)
-        if self.model.allows_retouching and findings.has(fused.EVEN):
-            rows, cols = findings.around(fused.EVEN, REGION_REACH)
+        if self.model.allows_retouching and findings.has(fused.FLAT):
+            rows, cols = findings.around(fused.FLAT, REGION_REACH)
             box = np.s_[..., rows, cols]
             parts = x[box], (x if holes is None else seen)[box], result[box]
             inference.retouch_flat_parts(*parts, self.noise, units, tile.dtype)

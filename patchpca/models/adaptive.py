@@ -12,7 +12,7 @@ from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.cascade import Grid, Pass, can_fuse, run_exportable, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
-from patchpca.ops import checks
+from patchpca.ops import checks, fused
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.torch_private import exporting, untraced
@@ -119,7 +119,8 @@ class AdaptivePatchPCA(Denoiser):
                 return super().on_pixels(pixels, sigma, shape, curve)
             if curve is not None:
                 curve = curve.float().to(pixels.device, non_blocking=pixels.is_cuda)
-            return run_fused(pixels, level, passes, self.backend, curve)
+            read = fused.read_in(pixels, curve=curve, backend=self.backend)
+            return read.planar, run_fused(read, level, passes, self.backend)
 
     def forward(
         self,
@@ -154,7 +155,8 @@ class AdaptivePatchPCA(Denoiser):
                 checks.operand("autocovariance", autocovariance, work, shape, batched=True)
                 passes = [conditioning.for_autocovariance(one, autocovariance) for one in passes]
             if work.dtype == torch.float32 and self._fuses(passes, work, sigma):
-                return run_fused(work, sigma, passes, self.backend)[1].to(x.dtype)
+                read = fused.read_in(work, backend=self.backend)
+                return run_fused(read, sigma, passes, self.backend).to(x.dtype)
             return run_passes(work, sigma, passes, self._shrink).to(x.dtype)
 
     def _exported(

@@ -86,15 +86,12 @@ def can_fuse(passes: Sequence[Pass]) -> bool:
     )
 
 
-def run_fused(
-    pixels: Tensor, sigma: Tensor, passes: Sequence[Pass], backend: str, curve: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def run_fused(read: fused.ReadIn, sigma: Tensor, passes: Sequence[Pass], backend: str) -> Tensor:
     """`run_passes` with no gradient, and with the steps between the passes inside the kernels.
 
-    Takes pixels of any type and layout, and returns them as planar float32 along with the result.
-    `curve` is that of `fused.read_in`, and scales a σ that is not a map.
+    `read` has blocks of 4, and is left as it is. Its levels scale a σ that is not a map.
     """
-    noisy, means, cells = fused.read_in(pixels, 4, curve=curve, backend=backend)
+    noisy, means, cells, _ = read
     x, spare, coarse = noisy, None, None
     sigma_map = None if sigma.shape[2:] == (1, 1) else sigma
     if sigma_map is not None:
@@ -107,7 +104,7 @@ def run_fused(
             levels = Levels(own.contiguous(), 0)
         if grid.scale > 1:
             if coarse is not None:
-                x, means, _ = fused.read_in(x, grid.scale, coarse, backend=backend)
+                x, means, *_ = fused.read_in(x, grid.scale, coarse, backend=backend)
             fusion = Fusion(levels=levels, change_only=True)
             change = fused.shrink(means, sigma, rule, grid.offset, fusion, backend)
             coarse = Coarse(change, grid.scale)
@@ -116,4 +113,4 @@ def run_fused(
         fusion = Fusion(coarse, levels, None if feedback is None else (noisy, feedback))
         result = fused.shrink(x, sigma, rule, grid.offset, fusion, backend, spare)
         x, spare, coarse = result, None if x is noisy else x, None
-    return noisy, x
+    return x

@@ -18,7 +18,7 @@ from patchpca.torch_private import untraced
 
 # In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
 # `refuses_stencil`, `refuses_shrink` and `refuses_pixels` give a reason or None; and `stencil`,
-# `shrink`, `survey`, `read_in` and `write_out` fill their first argument.
+# `shrink`, `read_in` and `write_out` fill their first argument.
 BACKENDS: dict[str, ModuleType] = {
     "simd": simd,
     "cuda": cuda,
@@ -104,11 +104,12 @@ def _launch(backend: str, operator: str, *operands: Any) -> None:
 
 # Each backend's module launches these itself.
 for _name, _check in (operators.CHECKS | pixels.CHECKS).items():
+    _operator = "read_in" if _name == "survey" else _name  # one kernel, with a check for each use
     _kernels = {
-        backend: Kernel(partial(_launch, backend, _name), dtypes=native.PIXEL_TYPES)
+        backend: Kernel(partial(_launch, backend, _operator), dtypes=native.PIXEL_TYPES)
         for backend in ("simd", "cuda", "triton")
     }
-    Step(_name, getattr(torch_eager, _name), _kernels, _check)
+    Step(_name, getattr(torch_eager, _operator), _kernels, _check)
 
 
 def available_backends() -> dict[str, str | None]:

@@ -4,6 +4,9 @@ These functions are not registered with torch, so neither autograd nor a compile
 `backends/torch_eager/fused.py` defines their results.
 """
 
+import math
+from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -11,16 +14,27 @@ from torch import Tensor
 
 from patchpca.geometry import Crop
 from patchpca.ops import checks, dispatch, shrink_op
-from patchpca.ops.backends import Coarse, Dither, Fusion, ShrinkCall, torch_eager
+from patchpca.ops.backends import Coarse, Fusion, Rounding, ShrinkCall, torch_eager
 from patchpca.ops.backends.torch_eager.fused import COLOUR as COLOUR
-from patchpca.ops.backends.torch_eager.fused import EVEN as EVEN
+from patchpca.ops.backends.torch_eager.fused import DITHER_BOX as DITHER_BOX
+from patchpca.ops.backends.torch_eager.fused import FLAT as FLAT
 from patchpca.ops.backends.torch_eager.fused import HOLE as HOLE
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX as SURVEY_BOX
 from patchpca.rules import Rule
 from patchpca.rules.separable import SEPARABLE_STRIDE, patch_axis
 
-# 2³² over the plastic number and over its square. Their multiples spread evenly in two dimensions.
-_ROW_STEP, _COL_STEP = 0xC13FA9A9, 0x91E10DA5
+
+def _step(square: float) -> int:
+    """The fraction of a root, in units of 2⁻³². No sum of multiples of those below is whole."""
+    return int(math.sqrt(square) % 1 * 2**32)
+
+
+# Of the roots of the numbers up to 2,500, this pair's multiples spread most evenly over squares of
+# 2 to 512 pixels a side, and above all over the dither's boxes.
+_ROW_STEP, _COL_STEP = _step(1279), _step(1986)
+# The golden ratio, and roots whose continued fractions hold only 1 and 2: their multiples spread
+# evenly along a line of any length.
+_LEADING_STEPS = [_step(square) for square in ((3 + 5**0.5) / 2, 2, 3, 5 / 2, 8 / 3, 13 / 5)]
 
 
 def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
@@ -28,33 +42,30 @@ def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
     return dispatch.for_pixels(backend, pixels, "survey") is not torch_eager
 
 
-def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
-    """The bits `HOLE`, `COLOUR` and `EVEN` of each box of `pixels` (N, C, H, W), as bytes."""
-    boxes = (-(-size // SURVEY_BOX) for size in pixels.shape[2:])
-    findings = pixels.new_empty((len(pixels), *boxes), dtype=torch.uint8)
-    dispatch.for_pixels(backend, pixels, "survey").survey(findings, pixels)
-    return findings
-
-
 class ReadIn(NamedTuple):
     planar: Tensor  # contiguous float32; the input itself if nothing had to change
     means: Tensor  # of whole blocks
     levels: Tensor | None  # (N, 1, h, w): each block's noise, as a multiple of σ
+    findings: Tensor | None  # a byte for each box, with the bits `HOLE`, `COLOUR` and `FLAT`
 
 
 def read_in(
     pixels: Tensor,
-    scale: int,
+    scale: int = 4,
     coarse: Coarse | None = None,
     curve: Tensor | None = None,
     backend: str = "auto",
+    survey: bool = False,
 ) -> ReadIn:
     """Convert `pixels` (N, C, H, W), add a coarse change, and take the means of blocks.
 
-    `curve` gives the variance at each brightness, as `resampling.levels_of` takes it.
+    `curve` gives the variance at each brightness, as `resampling.levels_of` takes it. `survey` asks
+    for the findings too.
     """
     n, channels = pixels.shape[:2]
     blocks = _blocks(pixels, scale)
+    if survey and (scale != 4 or coarse is not None):
+        raise ValueError("a survey goes with blocks of 4 pixels a side, and no coarse change")
 
     def room(*shape: int) -> Tensor:
         return pixels.new_empty(shape, dtype=torch.float32)
@@ -63,14 +74,29 @@ def read_in(
     planar = None if ready else room(*pixels.shape)
     means, levels = room(n, channels, *blocks), None
     if curve is not None:
-        _check("curve", curve, means, (2, max(curve.shape[-1], 1)))
+        curve = curve[None] if curve.ndim == 2 else curve
+        _check("curve", curve, means, (1 if len(curve) == 1 else n, 2, max(curve.shape[-1], 1)))
         levels = room(n, 1, *blocks)
-    found = ReadIn(pixels if planar is None else planar, means, levels)
+    findings = _room_for_findings(pixels) if survey else None
+    found = ReadIn(pixels if planar is None else planar, means, levels, findings)
     _check_coarse(coarse, found.planar)
     if n:
-        chosen = dispatch.for_pixels(backend, pixels, "read_in")
-        chosen.read_in(means, planar, levels, pixels, scale, coarse, curve)
+        chosen = dispatch.for_pixels(backend, pixels, "survey" if survey else "read_in")
+        chosen.read_in(means, planar, levels, findings, pixels, scale, coarse, curve)
     return found
+
+
+def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
+    """`ReadIn.findings` alone."""
+    no_means, findings = pixels.new_empty(0, dtype=torch.float32), _room_for_findings(pixels)
+    chosen = dispatch.for_pixels(backend, pixels, "survey")
+    chosen.read_in(no_means, None, None, findings, pixels, 4, None, None)
+    return findings
+
+
+def _room_for_findings(pixels: Tensor) -> Tensor:
+    boxes = (-(-size // SURVEY_BOX) for size in pixels.shape[2:])
+    return pixels.new_empty((len(pixels), *boxes), dtype=torch.uint8)
 
 
 def shrink(
@@ -114,21 +140,51 @@ def write_out(
     out: Tensor,
     original: Tensor,
     result: Tensor,
-    origin: tuple[int, int] = (0, 0),
+    origin: Sequence[int] = (0, 0),
     backend: str = "auto",
+    *,
+    batch_axis: int = -1,
+    limits: tuple[int, int] | None = None,
+    standalone: bool = False,
 ) -> None:
     """Round `result` (N, C or 1, H, W) to the type of `out`, and store it in that layout.
 
-    `original` is what was denoised, in the same type. `origin` is the row and the column of its
-    first pixel in the whole image, on which the dither of integers depends.
+    Integers are dithered, so that sums over an area or along any axis are kept. The channels of a
+    pixel share their threshold.
+
+    Args:
+        original: what was denoised, in the type of `out`.
+        origin: the index of the first pixel in the whole array: along any number of leading axes,
+            and then its row and column.
+        batch_axis: which of those leading axes the N images lie along.
+        limits: the lowest and the highest integer to write, if not those of the type.
+        standalone: whether the whole array is one image, which may later be added to others. Its
+            dither then follows the result too, and is the same for any tiles that start at
+            multiples of `DITHER_BOX`.
     """
     original, result = original.expand(out.shape), result.expand(out.shape)
     checks.operand("the original", original, out, out.shape)
     if result.device != out.device:
         raise ValueError(f"the result is on {result.device} and out is on {out.device}")
-    dither = Dither((origin[0] * _ROW_STEP + origin[1] * _COL_STEP) % 2**32, _ROW_STEP, _COL_STEP)
+    *leading, row, col = map(int, origin)
+    steps = [_LEADING_STEPS[axis % len(_LEADING_STEPS)] for axis in range(len(leading) or 1)]
+    phase = row * _ROW_STEP + col * _COL_STEP + sum(map(mul, leading, steps))
+    dither = phase % 2**32, steps[batch_axis], _ROW_STEP, _COL_STEP
+    by_box = int(standalone and not out.is_floating_point())
+    rounding = Rounding(*_limits(out.dtype, limits), *dither, by_box)
     backend = backend if result.dtype == torch.float32 else "torch"
-    dispatch.for_pixels(backend, out, "write_out").write_out(out, original, result, dither)
+    dispatch.for_pixels(backend, out, "write_out").write_out(out, original, result, rounding)
+
+
+def _limits(dtype: torch.dtype, asked: tuple[int, int] | None) -> tuple[int, int]:
+    # An overshoot must not become infinite in float16, either.
+    whole = torch.finfo(torch.float16) if dtype.is_floating_point else torch.iinfo(dtype)
+    lowest, highest = int(whole.min), int(whole.max)
+    if asked is None or dtype.is_floating_point:
+        return lowest, highest
+    checks.whole_number("the lower limit", asked[0], lowest, highest)
+    checks.whole_number("the upper limit", asked[1], asked[0], highest)
+    return int(asked[0]), int(asked[1])
 
 
 def _blocks(x: Tensor, scale: int) -> list[int]:

@@ -122,7 +122,7 @@ class Shown:
         self.tile, self.noises, self.units, self.settings = tile, noises, units, settings
         x = inference.to_model(tile.pixels, units)
         findings = Survey(x, tile.alpha, settings.backend).findings()
-        self.has_flat_parts = findings.has(fused.EVEN)
+        self.has_flat_parts = findings.has(fused.FLAT)
         self.holes = holes_in(x, tile.alpha) if findings.has(fused.HOLE) else None
         limit = WILDEST * _typical(tile, max(noise.sigma for noise in noises)) / units.scale
         if limit and not all(abs(end.item()) < limit for end in x.aminmax()):

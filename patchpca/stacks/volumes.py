@@ -180,7 +180,7 @@ def _denoise_run(
         outer = spans_of(parts, retouched + FILL_DEPTH + REGION_REACH)
         tile = tile_at(outer)
         findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
-        if not is_clipped and not findings.has(fused.HOLE | fused.EVEN):
+        if not is_clipped and not findings.has(fused.HOLE | fused.FLAT):
             # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
             inner = outer = spans_of(parts, 0)
             tile = tile_at(outer)

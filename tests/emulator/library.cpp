@@ -77,7 +77,6 @@ uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits));
 KERNEL(stencil, StencilArgs)
 KERNEL(shrink_fixed, ShrinkArgs<SplitRule>)
 KERNEL(shrink_separable, SeparableWork)
-KERNEL(survey, SurveyArgs)
 KERNEL(read_in, ReadInArgs)
 KERNEL(write_out, WriteOutArgs)
 }

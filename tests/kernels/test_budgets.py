@@ -26,7 +26,7 @@ TRITON_KERNELS = {
     f"{name}_kernel"
     for name in (
         *("stencil", "split_basis", "shrink_fixed", "shrink_separable"),
-        *("survey", "read_in", "write_out", "block_statistics", "block_features"),
+        *("read_in", "write_out", "block_statistics", "block_features"),
         *("cell_statistics", "tone_shift", "shifted", "flatness", "restore_regions"),
     )
 }

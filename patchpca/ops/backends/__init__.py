@@ -50,9 +50,17 @@ class Fusion(NamedTuple):
 UNFUSED = Fusion()
 
 
-class Dither(NamedTuple):
-    """Pixel (y, x) has the phase `phase + y·row_step + x·col_step`, in units of 2⁻³² of a turn."""
+class Rounding(NamedTuple):
+    """How a result becomes integers.
 
+    The dither of pixel (y, x) in image n has the phase `phase + n·image_step + y·row_step +
+    x·col_step`, in units of 2⁻³² of a turn.
+    """
+
+    lowest: int  # float16 too is held within these; wider floats ignore them
+    highest: int
     phase: int
+    image_step: int
     row_step: int
     col_step: int
+    standalone: int  # 1 if the result itself shifts the phase of each box

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Dither, Failure, Fusion, ShrinkCall, gpu, native
+from patchpca.ops.backends import UNFUSED, Failure, Fusion, Rounding, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule
 from patchpca.rules.separable import ADAPTIVE_PATCH, FEATURES
@@ -101,13 +101,9 @@ def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
     _launch(out, kernel, args)
 
 
-def survey(findings: Tensor, pixels: Tensor) -> None:
-    _launch(pixels, "survey", native.survey_args(findings, pixels))
-
-
 def read_in(means: Tensor, *operands: Any) -> None:
     _launch(means, "read_in", native.read_in_args(means, *operands))
 
 
-def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> None:
-    _launch(out, "write_out", native.write_out_args(out, original, result, dither))
+def write_out(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> None:
+    _launch(out, "write_out", native.write_out_args(out, original, result, rounding))

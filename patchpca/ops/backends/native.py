@@ -5,7 +5,7 @@ from struct import pack
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall
 from patchpca.rules import SeparableRule
 
 # In the order of PixelType.
@@ -82,23 +82,20 @@ def packed(*fields: int) -> bytes:
     return pack(f"{len(fields)}q", *fields)
 
 
-def survey_args(findings: Tensor, pixels: Tensor) -> bytes:
-    return packed(*pixel_fields(pixels), findings.data_ptr())
-
-
 def read_in_args(
     means: Tensor,
     planar: Tensor | None,
     levels: Tensor | None,
+    findings: Tensor | None,
     pixels: Tensor,
     scale: int,
     coarse: Coarse | None,
     curve: Tensor | None,
 ) -> bytes:
-    addresses = map(_address, (planar, means, levels, curve))
-    knots = 0 if curve is None else curve.shape[1]
-    return packed(*pixel_fields(pixels), *_coarse(coarse), scale, *addresses, knots)
+    addresses = map(_address, (means, planar, levels, findings, curve))  # 0 for an empty tensor
+    sizes = (0, 0) if curve is None else (batch_stride(curve), curve.shape[2])
+    return packed(*pixel_fields(pixels), *_coarse(coarse), scale, *addresses, *sizes)
 
 
-def write_out_args(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> bytes:
-    return packed(*pixel_fields(out), *pixel_fields(original), *pixel_fields(result), *dither)
+def write_out_args(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> bytes:
+    return packed(*pixel_fields(out), *pixel_fields(original), *pixel_fields(result), *rounding)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from patchpca.forking import survive_forks
-from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall, native
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall, native
 from patchpca.rules import Rule
 from patchpca.torch_private import parallel_for_address
 
@@ -103,14 +103,11 @@ def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
 # The contiguous tensors that go with it have the same memory either way.
 
 
-def survey(findings: Tensor, pixels: Tensor) -> None:
-    launch("survey", native.survey_args(findings, pixels.mT if pixels.shape[3] == 1 else pixels))
-
-
 def read_in(
     means: Tensor,
     planar: Tensor | None,
     levels: Tensor | None,
+    findings: Tensor | None,
     pixels: Tensor,
     scale: int,
     coarse: Coarse | None,
@@ -118,11 +115,12 @@ def read_in(
 ) -> None:
     if pixels.shape[3] == 1:
         pixels, coarse = pixels.mT, coarse and Coarse(coarse.change.mT, coarse.scale)
-    launch("read_in", native.read_in_args(means, planar, levels, pixels, scale, coarse, curve))
+    outputs = means, planar, levels, findings
+    launch("read_in", native.read_in_args(*outputs, pixels, scale, coarse, curve))
 
 
-def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> None:
+def write_out(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> None:
     if out.shape[3] == 1:
         out, original, result = out.mT, original.mT, result.mT
-        dither = Dither(dither.phase, dither.col_step, dither.row_step)
-    launch("write_out", native.write_out_args(out, original, result, dither))
+        rounding = rounding._replace(row_step=rounding.col_step, col_step=rounding.row_step)
+    launch("write_out", native.write_out_args(out, original, result, rounding))

@@ -216,6 +216,5 @@ def plan_shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> list
 
 stencil = runner(plan_stencil)
 shrink = runner(plan_shrink)
-survey = runner(triton_pixels.plan_survey)
 read_in = runner(triton_pixels.plan_read_in)
 write_out = runner(triton_pixels.plan_write_out)

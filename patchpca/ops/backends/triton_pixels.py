@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import Coarse, Dither
+from patchpca.ops.backends import Coarse, Rounding, native
 from patchpca.ops.backends.triton_runner import Launch
 
 
@@ -29,18 +29,11 @@ def strip_programs(pixels: Tensor, rows: int, multiple: int = 1) -> int:
     return -(-strips * width // LANES.value)
 
 
-def plan_survey(findings: Tensor, pixels: Tensor) -> list[Launch]:
-    from patchpca.kernels.pixels import survey_kernel
-
-    data, constants = stored(pixels)
-    arguments = findings, data, *pixels.shape[1:], *pixels.stride(), *findings.shape[1:]
-    return [Launch(survey_kernel, findings.numel(), arguments, constants, warps=8)]
-
-
 def plan_read_in(
     means: Tensor,
     planar: Tensor | None,
     levels: Tensor | None,
+    findings: Tensor | None,
     pixels: Tensor,
     scale: int,
     coarse: Coarse | None,
@@ -49,25 +42,29 @@ def plan_read_in(
     from patchpca.kernels.pixels import read_in_kernel
 
     (data, constants), programs = stored(pixels), strip_programs(pixels, scale, scale)
+    if findings is not None:
+        programs = findings.shape[1] * findings.shape[2]
     arguments = (
         *(means if output is None else output for output in (means, planar, levels)),
+        means.view(torch.uint8) if findings is None else findings,
         *(data, *pixels.shape[1:], *pixels.stride()),
         *coarse_arguments(coarse, means),
-        *((means, 0) if curve is None else (curve, curve.shape[1])),
-        *(int(planar is not None), scale, programs),
+        *((means, 0, 0) if curve is None else (curve, native.batch_stride(curve), curve.shape[2])),
+        *(int(means.numel() > 0), int(planar is not None), int(findings is not None)),
+        *(scale, programs),
     )
     return [Launch(read_in_kernel, len(pixels) * programs, arguments, constants, warps=8)]
 
 
-def plan_write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> list[Launch]:
+def plan_write_out(
+    out: Tensor, original: Tensor, result: Tensor, rounding: Rounding
+) -> list[Launch]:
     from patchpca.kernels.pixels import STRIP_ROWS, write_out_kernel
 
     (data, constants), programs = stored(out), strip_programs(out, STRIP_ROWS.value)
-    limits = torch.finfo(torch.float16) if out.is_floating_point() else torch.iinfo(out.dtype)
-    constants |= {"LOWEST": int(limits.min), "HIGHEST": int(limits.max)}
     arguments = (
         *(data, *out.shape[1:], *out.stride()),
         *(stored(original)[0], *original.stride()),
-        *(result, *result.stride(), *dither, programs),
+        *(result, *result.stride(), *rounding, programs),
     )
     return [Launch(write_out_kernel, len(out) * programs, arguments, constants, warps=8)]

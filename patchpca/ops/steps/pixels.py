@@ -1,4 +1,4 @@
-"""The checks of `survey`, `read_in` and `write_out`, which every backend launches itself."""
+"""The checks of `read_in`, with a survey and without, and of `write_out`."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import Coarse, Dither
+from patchpca.ops.backends import Coarse, Rounding
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX
 from patchpca.ops.steps import EPS, Check, Move, Shape, random, unset
 
@@ -31,19 +31,11 @@ def _laid_out(x: Tensor, layout: str) -> Tensor:
 
 
 def _pixels(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Mostly small values, where the dither is strongest, with a grey part and even squares."""
+    """Mostly small values, where the dither is strongest, with a grey part and flat squares."""
     x = 250 * random(shape, 0) ** 2 - 20 * dtype.is_signed
     x[..., :SURVEY_BOX] = x[:, :1, :, :SURVEY_BOX].clone()
     x[0, -1, 4:10, 68:74], x[-1, :, 60:66, 4:10], x[-1, :, 4:10, 4:9] = 7, 9, 11
     return x.to(dtype)
-
-
-def _survey(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
-    x = _pixels(shape, dtype)
-    if dtype.is_floating_point:
-        x[-1, -1, -1, -1], x[0, :, 0, 0] = -math.inf, math.nan
-    boxes = (math.ceil(size / SURVEY_BOX) for size in shape[2:])
-    return [move(torch.full((len(x), *boxes), 99, dtype=torch.uint8)), _laid_out(move(x), layout)]
 
 
 def _read_in(
@@ -54,8 +46,19 @@ def _read_in(
 
     change = Coarse(move(20 * random(blocks(shape[1], coarse), 1)), coarse) if coarse else None
     results = (move(unset(*one)) for one in (blocks(shape[1], scale), shape, blocks(1, scale)))
-    curve = move(torch.tensor([[55, 70, 75, 110], [0.5, 1, 0.8, 3]], dtype=torch.float32))
-    return [*results, _laid_out(move(_pixels(shape, dtype)), layout), scale, change, curve]
+    # Each image has a curve of its own, and the second is padded with its last knot.
+    curves = [[55, 70, 75, 110], [0.5, 1, 0.8, 3]], [[40, 90, 90, 90], [2, 0.3, 0.3, 0.3]]
+    curve = move(torch.tensor(curves[: shape[0]], dtype=torch.float32))
+    return [*results, None, _laid_out(move(_pixels(shape, dtype)), layout), scale, change, curve]
+
+
+def _survey(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
+    means, planar, levels, _none, x, *others = _read_in(move, shape, dtype, layout, 4, 0)
+    if dtype.is_floating_point:  # a block with a hole has no defined level
+        x[-1, -1, -1, -1], x[0, :, 0, 0], levels, others[-1] = -math.inf, math.nan, None, None
+    boxes = (math.ceil(size / SURVEY_BOX) for size in shape[2:])
+    findings = move(torch.full((len(x), *boxes), 99, dtype=torch.uint8))
+    return [means, planar, levels, findings, x, *others]
 
 
 def _write_out(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
@@ -63,11 +66,15 @@ def _write_out(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: in
     x = _pixels(shape, dtype)
     change = 10 ** (8 * random(shape, 1) - 3) * (random(shape, 2) - 0.3).sign()
     out, original = (_laid_out(move(x.clone()), layout) for _ in range(2))
-    return [out, original, move(x.float() + change), Dither(0x9ABCDEF0, 0xC13FA9A9, 0x91E10DA5)]
+    whole = torch.finfo(torch.float16) if dtype.is_floating_point else torch.iinfo(dtype)
+    is_narrow = layout == "interleaved" and not dtype.is_floating_point
+    limits = (2, 240) if is_narrow else (int(whole.min), int(whole.max))
+    dither = 0x9ABCDEF0, 0x9E3779B9, 0xC13FA9A9, 0x91E10DA5, int(layout != "sliced")
+    return [out, original, move(x.float() + change), Rounding(*limits, *dither)]
 
 
 CHECKS = {
-    "survey": Check("read and write", _survey, _EXAMPLES),
+    "survey": Check("read and write", _survey, _EXAMPLES, 8 * EPS, 5e-4),
     "read_in": Check("read and write", _read_in, _EXAMPLES, 8 * EPS, 5e-4),
     "write_out": Check("read and write", _write_out, _EXAMPLES),
 }

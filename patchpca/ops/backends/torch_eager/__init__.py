@@ -5,7 +5,6 @@ from torch import Tensor
 from patchpca.ops.backends.torch_eager.fft import stencil as stencil
 from patchpca.ops.backends.torch_eager.fused import read_in as read_in
 from patchpca.ops.backends.torch_eager.fused import shrink as shrink
-from patchpca.ops.backends.torch_eager.fused import survey as survey
 from patchpca.ops.backends.torch_eager.fused import write_out as write_out
 from patchpca.rules import RULES as RULES
 from patchpca.rules import Rule

@@ -6,25 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Dither, Fusion, ShrinkCall
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
 from patchpca.precision import LARGEST_VALUE, as_signed
 from patchpca.resampling import enlarged, levels_of, patch_rms, reduced
 
 # csrc/args.h repeats these for the native kernels, and a test compares the two.
 SURVEY_BOX = 64
-EVEN_SIDE, EVEN_STEP = 6, 4
+FLAT_SIDE, FLAT_STEP = 6, 4
 DITHER_LEVELS, DITHER_FADE = 1024, 128
+DITHER_BOX, DITHER_TURNS = 16, 64
 KEPT_SHARE, KEPT_CHANGE = 1 / 64, 1 / 8
-HOLE, COLOUR, EVEN = 1, 2, 4
+HOLE, COLOUR, FLAT = 1, 2, 4
 
 
-def survey(findings: Tensor, pixels: Tensor) -> None:
+def _survey(findings: Tensor, pixels: Tensor) -> None:
     """Set these bits for each box of 64×64 pixels:
 
     HOLE    A pixel is NaN, infinite or enormous.
     COLOUR  A pixel's channels differ. Two NaNs count as equal here.
-    EVEN    A square of 6×6 starts in the box, at multiples of 4, lies inside the image, and has
+    FLAT    A square of 6×6 starts in the box, at multiples of 4, lies inside the image, and has
             one value in some channel. Every constant square of 9×9 holds such a square.
     """
     x = as_signed(pixels)
@@ -42,11 +43,11 @@ def survey(findings: Tensor, pixels: Tensor) -> None:
     if x.shape[1] > 1:
         first, others = x[:, :1], x[:, 1:]
         note(COLOUR, (others != first) & ~(others.isnan() & first.isnan()))
-    if min(x.shape[2:]) >= EVEN_SIDE:
-        rows = x.unfold(2, EVEN_SIDE, EVEN_STEP).movedim(4, 0)
-        upright = (rows[1:] == rows[0]).view(torch.uint8).amin(0).unfold(3, EVEN_SIDE, EVEN_STEP)
-        tops = rows[0].unfold(3, EVEN_SIDE, EVEN_STEP)
-        note(EVEN, (upright.bool() & (tops == tops[..., :1])).all(4), SURVEY_BOX // EVEN_STEP)
+    if min(x.shape[2:]) >= FLAT_SIDE:
+        rows = x.unfold(2, FLAT_SIDE, FLAT_STEP).movedim(4, 0)
+        upright = (rows[1:] == rows[0]).view(torch.uint8).amin(0).unfold(3, FLAT_SIDE, FLAT_STEP)
+        tops = rows[0].unfold(3, FLAT_SIDE, FLAT_STEP)
+        note(FLAT, (upright.bool() & (tops == tops[..., :1])).all(4), SURVEY_BOX // FLAT_STEP)
 
 
 def _with_change(x: Tensor, coarse: Coarse | None) -> Tensor:
@@ -57,11 +58,17 @@ def read_in(
     means: Tensor,
     planar: Tensor | None,
     levels: Tensor | None,
+    findings: Tensor | None,
     pixels: Tensor,
     scale: int,
     coarse: Coarse | None,
     curve: Tensor | None,
 ) -> None:
+    """Fill those of the first four that are given. `means` is empty for a survey alone."""
+    if findings is not None:
+        _survey(findings, pixels)
+    if not means.numel():
+        return
     x = _with_change(pixels.float(), coarse)
     if planar is not None:
         x = planar.copy_(x)
@@ -84,14 +91,12 @@ def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
         out.lerp_(*fusion.feedback)
 
 
-def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> None:
+def write_out(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> None:
     if not out.is_floating_point():
-        limits = torch.iinfo(out.dtype)
-        highest = limits.max if out.itemsize < 8 else math.nextafter(limits.max, 0)
-        result = result if out.itemsize < 4 else result.double()
-        result = _rounded(result, original, dither).clamp_(float(limits.min), float(highest))
-    elif out.dtype == torch.float16:  # an overshoot must not become infinite
-        result = result.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
+        result = _rounded(result if out.itemsize < 4 else result.double(), original, rounding)
+        result.clamp_(-_float_up_to(-rounding.lowest), _float_up_to(rounding.highest))
+    elif out.dtype == torch.float16:
+        result = result.clamp(rounding.lowest, rounding.highest)
     if out.stride(3) == 1:
         out.copy_(result)
         return
@@ -100,16 +105,41 @@ def write_out(out: Tensor, original: Tensor, result: Tensor, dither: Dither) -> 
         channel.copy_(source)
 
 
-def _rounded(result: Tensor, original: Tensor, dither: Dither) -> Tensor:
+def _float_up_to(limit: int) -> float:
+    return float(limit) if float(limit) <= limit else math.nextafter(limit, -math.inf)
+
+
+def _dither_levels(result: Tensor, rounding: Rounding) -> Tensor:
+    """(N, 1, H, W): each pixel's phase, as a whole number under `DITHER_LEVELS`.
+
+    In a standalone image, each box of 16×16 is shifted by 64 turns for each count in the sum of
+    its first pixel's channels. Noise moves that sum, so the frames of one scene get unrelated
+    shifts, while the rounding errors that tell backends apart hardly move it.
+    """
+
+    def along(dim: int, step: int, start: int = 0) -> Tensor:
+        phases = start + torch.arange(result.shape[dim], device=result.device) * step
+        return phases.int().view(-1, *[1] * (3 - dim))  # whole turns overflow, here and below
+
+    phase = along(0, rounding.image_step, rounding.phase) + along(2, rounding.row_step)
+    level = (phase + along(3, rounding.col_step)) >> (33 - DITHER_LEVELS.bit_length())
+    if rounding.standalone:
+        first = result[:, :, ::DITHER_BOX, ::DITHER_BOX].split(1, 1)
+        turns = sum(first[1:], first[0]) * DITHER_TURNS
+        shift = ((turns - turns.floor()).nan_to_num(0) * DITHER_LEVELS).int()
+        shift = shift.repeat_interleave(DITHER_BOX, 3).repeat_interleave(DITHER_BOX, 2)
+        level += shift[..., : result.shape[2], : result.shape[3]]
+    return level & (DITHER_LEVELS - 1)
+
+
+def _rounded(result: Tensor, original: Tensor, rounding: Rounding) -> Tensor:
     """Round up where the fraction passes a threshold that is spread evenly over the pixels.
 
     A flat area of 0.3 thus keeps its total. Dither doubles the squared rounding error, so in 8
     bits it fades with the value: the bias that is left is at most 1/256 of it. A pixel that has
     hardly changed keeps its value.
     """
-    down, across = (torch.arange(size, device=result.device) for size in result.shape[2:])
-    phase = (dither.phase + down * dither.row_step)[:, None] + across * dither.col_step
-    level = (phase % 2**32 // (2**32 // DITHER_LEVELS)).to(result.dtype)
+    level = _dither_levels(result, rounding).to(result.dtype)
     spread = (level + 0.5) / DITHER_LEVELS - 0.5
     whole = result.floor()
     if original.itemsize == 1:
