@@ -18,6 +18,8 @@ def reduced(x: Tensor, scale: int) -> Tensor:
 
 def enlarged(small: Tensor, scale: int, height: int, width: int) -> Tensor:
     """Bilinear interpolation between the centres of the blocks."""
+    if small.is_cuda and height * width >= 2**30:  # torch's resizing counts in 32 bits
+        raise ValueError("a GPU takes under 2³⁰ pixels at once here; denoise() tiles larger images")
     padded = F.pad(small, (0, 1, 1, 2), mode="replicate")
     # Channel by channel: for three channels on one thread, torch rounds differently.
     rows = F.interpolate(padded.flatten(0, 1)[:, None], scale_factor=(1, scale), mode="bilinear")

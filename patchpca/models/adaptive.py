@@ -10,9 +10,9 @@ from torch import Tensor
 
 from patchpca.models import conditioning, storage
 from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
-from patchpca.models.cascade import Grid, Pass, can_fuse, run_exportable, run_fused, run_passes
+from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
-from patchpca.ops import checks, fused
+from patchpca.ops import checks, exportable, fused
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.torch_private import exporting, untraced
@@ -168,7 +168,7 @@ class AdaptivePatchPCA(Denoiser):
             )
         work, sigma = self._graph_inputs(x, sigma, self.get_buffer("mix_0"))
         with no_autocast(work):
-            return run_exportable(work, sigma, self.passes(work.dtype)).to(x.dtype)
+            return run_passes(work, sigma, self.passes(work.dtype), exportable.shrink).to(x.dtype)
 
     def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
         if not untraced(*inputs):  # first, since torch 2.11 cannot compile what follows

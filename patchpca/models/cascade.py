@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchpca import resampling
 from patchpca.ops import exportable, fused
 from patchpca.ops.backends import Coarse, Fusion, Levels
-from patchpca.resampling import enlarged, reduced
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.rules.separable import ADAPTIVE_PATCH
-from patchpca.torch_private import example_shape
+from patchpca.torch_private import example_shape, exporting
 
 
 class Grid(NamedTuple):
@@ -37,40 +37,17 @@ Shrink = Callable[..., Tensor]
 
 def run_passes(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass], shrink: Shrink) -> Tensor:
     """Run each pass through `shrink`, which takes `ops.shrink`'s arguments. Differentiable."""
-    x = noisy
+    steps = exportable if exporting() else resampling
+    x, is_map = noisy, (example_shape(sigma) if exporting() else sigma.shape)[2:] != (1, 1)
     for (scale, stride, offset), rule, feedback, _ in passes:
         if feedback is not None:
             x = torch.lerp(x, noisy, feedback)
         if scale == 1:
-            x = shrink(x, sigma, rule, stride, offset=offset)
+            x = shrink(x, sigma, rule, stride, "reflect", offset=offset)
             continue
-        if x.is_cuda and x.shape[2] * x.shape[3] >= 2**30:  # torch's resizing counts in 32 bits
-            raise ValueError(
-                "a GPU takes under 2³⁰ pixels at once here; denoise() tiles larger images"
-            )
-        small = reduced(x, scale)
-        change = shrink(small, _reduced_sigma(sigma, scale), rule, stride, offset=offset) - small
-        x = enlarged(change, scale, *x.shape[2:]).add_(x)
-    return x
-
-
-def _reduced_sigma(sigma: Tensor, scale: int) -> Tensor:
-    return sigma if sigma.shape[2:] == (1, 1) else reduced(sigma, scale)
-
-
-def run_exportable(noisy: Tensor, sigma: Tensor, passes: Iterable[Pass]) -> Tensor:
-    """`run_passes` in the steps of `ops.exportable`."""
-    x, is_map = noisy, example_shape(sigma)[2:] != (1, 1)
-    for (scale, stride, offset), rule, feedback, _ in passes:
-        if feedback is not None:
-            x = x + feedback * (noisy - x)
-        if scale == 1:
-            x = exportable.shrink(x, sigma, rule, stride, "reflect", offset)
-            continue
-        small = exportable.reduced(x, scale)
-        level = exportable.reduced(sigma, scale) if is_map else sigma
-        change = exportable.shrink(small, level, rule, stride, "reflect", offset) - small
-        x = x + exportable.enlarged(change, scale, *x.shape[2:])
+        small, level = steps.reduced(x, scale), steps.reduced(sigma, scale) if is_map else sigma
+        change = shrink(small, level, rule, stride, "reflect", offset=offset) - small
+        x = steps.enlarged(change, scale, *x.shape[2:]).add_(x)
     return x
 
 
@@ -100,7 +77,7 @@ def run_fused(read: fused.ReadIn, sigma: Tensor, passes: Sequence[Pass], backend
     for (grid, rule, *_), following in zip(passes, (*passes[1:], None), strict=True):
         levels = None if cells is None else Levels(cells, (4 // grid.scale).bit_length() - 1)
         if sigma_map is not None:
-            own = sigma_map if grid.scale == 1 else reduced(sigma_map, grid.scale)
+            own = sigma_map if grid.scale == 1 else resampling.reduced(sigma_map, grid.scale)
             levels = Levels(own.contiguous(), 0)
         if grid.scale > 1:
             if coarse is not None:
