@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.torch_private import reuse_key
+from patchpca.torch_private import reuse_key, runs_eagerly
 
 BORDERS = ("reflect", "circular", "valid")
 
@@ -22,12 +23,17 @@ def _source_indices(size: int, start: int, stop: int, border: str, device: torch
     return index
 
 
+# A CUDA graph is captured on a stream of its own, once the calls before it have finished. So it may
+# borrow any stream's indices. It keeps only their address, so those that it borrows stay for good.
+_of_any_stream: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+_in_graphs: dict[tuple[Any, ...], Tensor] = {}
+
+
 @lru_cache(maxsize=256)
-def _shared_indices(
-    size: int, start: int, stop: int, border: str, device: torch.device, _stream: int
-) -> Tensor:
+def _shared_indices(wanted: tuple[Any, ...], _stream: int) -> Tensor:
     with torch.inference_mode(False):
-        return _source_indices(size, start, stop, border, device)
+        indices = _of_any_stream[wanted] = _source_indices(*wanted)
+    return indices
 
 
 def source_indices(x: Tensor, dim: int, start: int, stop: int, border: str) -> Tensor:
@@ -36,10 +42,12 @@ def source_indices(x: Tensor, dim: int, start: int, stop: int, border: str) -> T
     Under any border but "reflect" and "circular" the positions are returned as they are, and the
     operators read those outside the image as zero.
     """
-    key = reuse_key(x)
-    if key is None:
-        return _source_indices(x.shape[dim], start, stop, border, x.device)
-    return _shared_indices(x.shape[dim], start, stop, border, x.device, key)
+    wanted = x.shape[dim], start, stop, border, x.device
+    if (key := reuse_key(x)) is not None:
+        return _shared_indices(wanted, key)
+    if runs_eagerly(x) and (borrowed := _of_any_stream.get(wanted)) is not None:
+        return _in_graphs.setdefault(wanted, borrowed)
+    return _source_indices(*wanted)
 
 
 def gather(x: Tensor, rows: Tensor, cols: Tensor) -> Tensor:

@@ -86,13 +86,18 @@ def raw_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def runs_eagerly(x: Tensor) -> bool:
+    """Whether `x` is an ordinary tensor, outside `torch.compile` and `torch.func`."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not under_torch_func()
+
+
 def reuse_key(x: Tensor) -> int | None:
     """A key under which tensors derived for a call on `x` may be kept, or None if they may not.
 
     Tracing must see them being made. A CUDA graph must own them, and another stream might read
     them before they are written.
     """
-    if torch.compiler.is_compiling() or type(x) is not Tensor or under_torch_func():
+    if not runs_eagerly(x):
         return None
     if not x.is_cuda:
         return 0

@@ -35,6 +35,7 @@ class Card:
     def __init__(self):
         self.work, self.memory, self.allocating = Work(), {}, False
         self.finished = 0  # how many of the launches the host has waited for
+        self.capturing = False
 
     def holds(self, tensor):
         with torch._C.DisableTorchFunction():
@@ -50,7 +51,17 @@ class Card:
         yield self.work
         self.work, self.finished = Work(), 0
 
+    @contextmanager
+    def captured(self, graph):
+        """Stands for `torch.cuda.graph`, except that the launches also run."""
+        with patch.multiple(self, work=graph.work, capturing=True):
+            yield
+
+    def refuse_capture(self, what):
+        assert not self.capturing, f"CUDA forbids {what} while a graph is being captured"
+
     def wait(self):
+        self.refuse_capture("waiting")
         self.work.waits += 1
         self.finished = len(self.work.launches)
 
@@ -75,10 +86,19 @@ class Event:
         self.card, self.place = card, len(card.work.launches)
 
     def query(self):
+        self.card.refuse_capture("querying an event")
         return self.card.finished >= self.place
 
     def synchronize(self):
         self.card.wait()
+
+
+class Graph:
+    def __init__(self, card):
+        self.card, self.work = card, Work()
+
+    def replay(self):
+        self.card.work.launches += self.work.launches
 
 
 class Devices(TorchFunctionMode):
@@ -168,14 +188,16 @@ def pretend_card():
         "is_available": True,
         "current_device": 0,
         "current_stream": Stream(),
-        "is_current_stream_capturing": False,
         "get_sync_debug_mode": 0,
     }
     with ExitStack() as stack:
         for module, name, value in (
             *((torch.cuda, name, lambda *_, it=answer: it) for name, answer in answers.items()),
             (torch.cuda, "_lazy_init", lambda: None),
-            (torch_private, "raw_stream", lambda index: 0),
+            (torch.cuda, "CUDAGraph", lambda: Graph(card)),
+            (torch.cuda, "graph", card.captured),
+            (torch.cuda, "is_current_stream_capturing", lambda: card.capturing),
+            (torch_private, "raw_stream", lambda index: int(card.capturing)),
             (triton_launch, "_multiprocessors", lambda device: 1),
             (cuda, "_launch", launch_cuda),
             (triton_runner, "start", launch_triton),

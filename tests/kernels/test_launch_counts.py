@@ -6,6 +6,7 @@ They are counted on a pretend card everywhere, and by the profiler where there i
 import json
 import math
 import tempfile
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pretend_card import Work, pretend_card
 from skimage import data
 from torch.profiler import ProfilerActivity, profile
 
-from patchpca import denoise, geometry
+from patchpca import AdaptivePatchPCA, denoise, geometry
 from patchpca.models.adaptive import shipped_model
 from patchpca.noise import blocks, estimation
 from patchpca.noise.sampling import as_blocks, mosaic_of
@@ -54,6 +55,7 @@ def counted(request):
         pretend_card() as card,
     ):
         patch.setattr(dispatch, "_passed", set())
+        patch.setattr(geometry, "_in_graphs", {})
         yield card.counted
     for function in CACHES:
         function.cache_clear()
@@ -129,6 +131,30 @@ def test_without_sigma(counted, monkeypatch, channels, clipped):
     # Besides the findings come 256 pooled numbers, the levels, and 2C + 2 numbers of each block.
     sampled = len(as_blocks(mosaic_of(x)))
     assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (2 * channels + 2))
+
+
+def test_a_graph_of_the_module_holds_only_sigma_and_the_fused_kernels(counted):
+    x = photo(dtype=torch.float32)[None].contiguous()
+    model, graph = AdaptivePatchPCA.load("rgb").to(x.device), torch.cuda.CUDAGraph()
+    expected = model(x, 10)
+    with torch.cuda.graph(graph):
+        result = model(x, 10)
+    with counted() as work:
+        graph.replay()
+    print(len(work.launches), "launches:", *work.launches)
+    assert len(work.launches) == 5 and torch.equal(result, expected)
+
+
+def test_a_graph_keeps_the_indices_that_it_borrows_and_lends_none_of_its_own(counted):
+    x, graph = torch.zeros(1, 1, 5, 7).cuda(), torch.cuda.CUDAGraph()
+    borrowed = weakref.ref(geometry.source_indices(x, 2, -1, 6, "reflect"))
+    with torch.cuda.graph(graph):
+        assert geometry.source_indices(x, 2, -1, 6, "reflect") is borrowed()
+        own = geometry.source_indices(x, 3, -1, 8, "reflect")  # unwritten until a replay
+        assert geometry.source_indices(x, 3, -1, 8, "reflect") is not own
+    assert geometry.source_indices(x, 3, -1, 8, "reflect") is not own
+    geometry._shared_indices.cache_clear()
+    assert borrowed() is not None
 
 
 def test_the_count_sees_launches_waits_and_copies(counted):
