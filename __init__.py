@@ -42,7 +42,7 @@ def _import_package() -> None:
 
 def __getattr__(name: str) -> Any:
     """Load the nodes only when ComfyUI asks for them, since other tools import this file too."""
-    if name not in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
+    if name not in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if sys.version_info < (3, 11):  # noqa: UP036 (ComfyUI also runs on older ones)
         raise ImportError(f"patchpca needs Python 3.11 or later, and this is {sys.version}")
@@ -56,8 +56,8 @@ def __getattr__(name: str) -> Any:
         )
     logging.info("patchpca: using the package in %s", folder)
     nodes = import_module("patchpca.comfyui")
-    globals().update({mapping: getattr(nodes, mapping) for mapping in nodes.__all__})
-    return globals()[name]
+    globals().update({offered: getattr(nodes, offered) for offered in nodes.__all__})
+    return getattr(nodes, name)
 
 
 # From the folder above a clone of this name, `import patchpca` finds this file first.

@@ -144,11 +144,13 @@ def search(
     from patchpca import diffusion
     from patchpca.cli.bars import tracked
     from patchpca.cli.noise_space import NoiseSpace
+    from patchpca.diffusion.seeds import warn_if_featureless
     from patchpca.diffusion.sheets import search_sheet
 
     space = NoiseSpace(prior, size, vae, network)
     picture, candidates = space.read(reference), tracked(chain(*ranges), "Seeds", count(ranges))
     best = diffusion.search(space.reference(picture), space.prior, candidates, space.shape, top)
+    warn_if_featureless(picture, lambda message: complain(f"warning: {message}"))
     for seed, score in best:
         say(f"{seed} {score:.3f}")
     if sheet:

@@ -3,11 +3,15 @@
 ComfyUI's own modules are imported where they are used, so this package also imports without it.
 """
 
+from pathlib import Path
+
 from patchpca.comfyui.denoising import Denoise
 from patchpca.comfyui.layouts import AlignNoise, PreviewSeed, SearchSeeds
 from patchpca.comfyui.priors import FitPrior, LoadPrior, SavePrior
 
-__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
+__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"]
+
+WEB_DIRECTORY = str(Path(__file__).with_name("web"))
 
 # Saved workflows refer to these keys, to the names of the inputs and to the order of the widgets.
 NODE_CLASS_MAPPINGS = {

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from patchpca import diffusion
-from patchpca.comfyui.node import LARGEST_SEED, NODE_ID, Inputs, Node, field, number, tracked, warn
+from patchpca.comfyui.node import LARGEST_SEED, Inputs, Node, field, number, tracked
 from patchpca.comfyui.priors import PRIOR, BoundPrior
 from patchpca.comfyui.spaces import Latent, as_pictures
 from patchpca.diffusion.inputs import cover
+from patchpca.diffusion.seeds import warn_if_featureless
 from patchpca.diffusion.sheets import search_sheet
 
 # What Load Image gives as the mask of a picture that has none: zeros of this size.
@@ -55,7 +56,7 @@ class AlignNoise(Node):
         "follows the light and colour of a reference. Use a sampler that adds no noise of its own."
     )
     RETURN_TYPES = ("NOISE",)
-    OUTPUT_TOOLTIPS = ("For SamplerCustomAdvanced.",)
+    OUTPUT_TOOLTIPS = ("For SamplerCustomAdvanced, or for AddNoise before KSampler (Advanced).",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -63,7 +64,7 @@ class AlignNoise(Node):
         mask = field("MASK", "Steers only where it is white. It is cropped like the reference.")
         required = {"prior": _PRIOR, "reference": _REFERENCE, "noise_seed": _SEED}
         required |= {"strength": strength}
-        return {"required": required, "optional": {"mask": mask}, "hidden": NODE_ID}
+        return {"required": required, "optional": {"mask": mask}}
 
     def run(
         self,
@@ -72,11 +73,13 @@ class AlignNoise(Node):
         noise_seed: int,
         strength: float,
         mask: Tensor | None = None,
-        node_id: str | None = None,
     ) -> tuple[AlignedNoise]:
         if not isinstance(reference, Tensor):
             prior.space.planes(reference["samples"], "reference")  # to fail here, not in a sampler
-        return (AlignedNoise(noise_seed, prior, reference, strength, _weights(mask, node_id)),)
+        weights = _weights(mask)
+        if weights is not None and not weights.any():
+            self.warn("the mask is black all over, so Align Noise steers nothing")
+        return (AlignedNoise(noise_seed, prior, reference, strength, weights),)
 
 
 class PreviewSeed(Node):
@@ -149,11 +152,16 @@ class SearchSeeds(Node):
         best = diffusion.search(target, prior.prior, tracked(seeds, len(seeds)), shape, top)
 
         layouts = diffusion.preview(diffusion.noise([seed for seed, _ in best], shape), prior.prior)
+        if not isinstance(reference, Tensor):
+            layouts = torch.cat([target, layouts])
         shrink = min(_TILE_SIDE / space.pixels_per_latent / max(shape[1:]), 1)
         small = cover(layouts, [max(round(side * shrink), 1) for side in shape[1:]])
-        tiles = space.decode_layouts(small)
-        shown = reference if isinstance(reference, Tensor) else space.decode(target)
-        sheet = search_sheet(as_pictures(shown)[0] / 2 + 0.5, best, tiles.movedim(-1, 1))
+        tiles = space.decode_layouts(small).movedim(-1, 1)
+        shown = as_pictures(reference) / 2 + 0.5 if isinstance(reference, Tensor) else tiles[:1]
+        shown = cover(shown, tiles.shape[2:])[0]
+        self.say("Best seed: {}, with a score of {:.2f}".format(*best[0]))
+        warn_if_featureless(shown, self.warn)
+        sheet = search_sheet(shown, best, tiles[-len(best) :])
         return *best[0], sheet.movedim(0, -1)[None]
 
 
@@ -164,10 +172,8 @@ def _noise_of(latent: Latent, seed: int) -> Any:
     return prepare_noise(latent["samples"], seed, latent.get("batch_index"))
 
 
-def _weights(mask: Tensor | None, node_id: str | None) -> Tensor | None:
+def _weights(mask: Tensor | None) -> Tensor | None:
     """A MASK as `align` takes it."""
     if mask is None or (mask.shape[-2:] == _ABSENT_MASK and not mask.any()):
         return None
-    if not mask.any():
-        warn("the mask is black all over, so Align Noise steers nothing", node_id)
     return mask.reshape(-1, 1, *mask.shape[-2:]).to("cpu", torch.float32).clamp(0, 1)

@@ -1,9 +1,7 @@
-"""What all the nodes share: the way that they describe their inputs, progress and warnings."""
+"""What all the nodes share: the way that they describe their inputs, progress and messages."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from itertools import count
 from typing import Any, ClassVar, TypeVar
 
 Item = TypeVar("Item")
@@ -12,15 +10,33 @@ Item = TypeVar("Item")
 Input = tuple[str | list[str], dict[str, Any]]
 Inputs = dict[str, dict[str, Any]]
 
-NODE_ID = {"node_id": "UNIQUE_ID"}  # a hidden input, which `warn` needs to show its message
 LARGEST_SEED = 2**64 - 1
 _PROGRESS_STEPS = 200  # each one is a message to the browser
 
 
 class Node:
+    """A subclass has a `run` that returns its outputs, and may `say` or `warn` on the way."""
+
     CATEGORY = "patchpca"
-    FUNCTION = "run"
+    FUNCTION = "execute"
     TITLE: ClassVar[str]
+    run: Callable[..., tuple[Any, ...]]
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def execute(self, **inputs: Any) -> dict[str, Any]:
+        """web/messages.js shows the text. An empty one is sent too, to replace the last run's."""
+        self.messages = []
+        return {"result": self.run(**inputs), "ui": {"text": self.messages}}
+
+    def say(self, message: str) -> None:
+        logging.info("patchpca: %s", message)
+        self.messages.append(message)
+
+    def warn(self, message: str) -> None:
+        logging.warning("patchpca: %s", message)
+        self.messages.append(f"Warning: {message}")
 
 
 def field(kind: str | list[str], tooltip: str, **options: Any) -> Input:
@@ -35,24 +51,16 @@ def number(
     return field(kind, tooltip, default=default, min=low, max=high, step=step, **options)
 
 
-def warn(message: str, node_id: str | None = None) -> None:
-    """Log a message, and show it on the node if its id is given."""
-    logging.warning("patchpca: %s", message)
-    if node_id is not None:
-        from server import PromptServer
-
-        with suppress(AttributeError):  # an older ComfyUI, or one that a script runs with no server
-            PromptServer.instance.send_progress_text(message, node_id)
-
-
-def progress(total: int) -> Callable[[], None]:
-    """A function to call after each step. It moves the bar, and raises if the user cancelled."""
+def progress(total: int) -> Callable[[int], None]:
+    """A function to call with the work just done. It moves the bar, and raises after a cancel."""
     from comfy import model_management, utils
 
-    bar, steps, every = utils.ProgressBar(total), count(1), max(total // _PROGRESS_STEPS, 1)
+    bar, done = utils.ProgressBar(total), 0
 
-    def advance() -> None:
-        if (done := next(steps)) % every == 0 or done == total:
+    def advance(amount: int) -> None:
+        nonlocal done
+        before, done = done, done + amount
+        if done * _PROGRESS_STEPS // total > before * _PROGRESS_STEPS // total:
             bar.update_absolute(done)
         model_management.throw_exception_if_processing_interrupted()
 
@@ -63,4 +71,4 @@ def tracked(items: Iterable[Item], total: int) -> Iterator[Item]:
     advance = progress(total)
     for item in items:
         yield item
-        advance()
+        advance(1)

@@ -1,14 +1,13 @@
 """The nodes that load, fit and save priors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from patchpca.comfyui.node import NODE_ID, Inputs, Node, field, number, progress, warn
+from patchpca.comfyui.node import Inputs, Node, field, number, progress
 from patchpca.comfyui.scaling import Scaling, rescaled
 from patchpca.comfyui.spaces import VAESpace, as_pictures
 from patchpca.diffusion.latents import LatentSpace, is_latent
@@ -52,27 +51,28 @@ class LoadPrior(Node):
     def INPUT_TYPES(cls) -> Inputs:
         name = field(
             ["auto", *_sources()],
-            '"auto" takes the first in this list that suits the VAE. Files are '
-            "listed from models/patchpca and output/patchpca.",
+            '"auto" takes the built-in prior that suits the VAE, or else the newest file that '
+            "does. Files are listed from models/patchpca and output/patchpca.",
         )
         return {"required": {"vae": _VAE, "prior_name": name}, "optional": {"model": _MODEL}}
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> str:
         """ComfyUI runs the node again when this differs: a file was added or replaced."""
-        files = [source for source in _sources().values() if isinstance(source, Path)]
-        return str([(str(file), file.stat().st_mtime_ns) for file in files])
+        return str([(str(file), file.stat().st_mtime_ns) for _, file in _files()])
 
     def run(self, vae: Any, prior_name: str, model: Any = None) -> tuple[BoundPrior]:
         space, sources = _model_space(model, vae), _sources()
         given = f"this {space.scaling.family} model with this VAE" if space else "this VAE"
         shipped = space and _SHIPPED.get(str(space.scaling.family))
         if prior_name == "auto":
-            for source in sources.values():
-                if bound := _bound(PatchPCA.load(source), vae, space):
+            for description, prior in self._candidates():
+                if bound := _bound(prior, vae, space):
+                    self.say(f"Using {description}")
                     return (bound,)
             advice = f", or choose {shipped!r} if the VAE imitates that one" if shipped else ""
-            raise ValueError(f"no prior suits {given}: make one with the node Fit Prior{advice}")
+            problem = f"no prior suits {given}: make one with the node Fit Prior{advice}"
+            raise ValueError("\n".join([problem, *self.messages]))
         if prior_name not in sources:
             raise FileNotFoundError(f"there is no prior named {prior_name!r} in models/{_FOLDER}")
         prior = PatchPCA.load(sources[prior_name])
@@ -80,7 +80,9 @@ class LoadPrior(Node):
             return (bound,)
         # An imitation, such as TAESD, may answer the fixed picture too differently to be known.
         if space and prior_name == shipped:
-            warn(f"the VAE is not the usual one for {prior_name!r}, and is taken to imitate it")
+            self.warn(
+                f"the VAE is not the usual one for {prior_name!r}, and is taken to imitate it"
+            )
             prior.metadata |= space.identity
             return (BoundPrior(prior, space),)
         made_for = f"the VAE {prior.metadata['vae']!r}" if is_latent(prior) else "pixels"
@@ -88,6 +90,18 @@ class LoadPrior(Node):
             f"the prior {prior_name!r} was fitted for {made_for}, and {given} has other latents: "
             'choose "auto", or use the node Fit Prior'
         )
+
+    def _candidates(self) -> Iterator[tuple[str, PatchPCA]]:
+        """The priors that "auto" tries, in order, each with a description."""
+        for name in _SHIPPED.values():
+            yield f"the built-in prior {name}", PatchPCA.load(name)
+        files = [file for _, file in _files()]
+        # Files that were copied together can have one time, and then the higher counter is newer.
+        for file in sorted(files, key=lambda one: (one.stat().st_mtime_ns, one), reverse=True):
+            try:
+                yield str(file), PatchPCA.load(file)
+            except (OSError, ValueError) as error:
+                self.warn(f"passed over a file: {error}")
 
 
 class FitPrior(Node):
@@ -106,11 +120,8 @@ class FitPrior(Node):
     def INPUT_TYPES(cls) -> Inputs:
         images = field("IMAGE", "Ten or more varied photos, as a batch or a list, of any sizes.")
         size = number(512, 64, 4096, 64, "The side in pixels that each photo is resized to.")
-        return {
-            "required": {"vae": _VAE, "images": images, "size": size},
-            "optional": {"model": _MODEL},
-            "hidden": NODE_ID,
-        }
+        required = {"vae": _VAE, "images": images, "size": size}
+        return {"required": required, "optional": {"model": _MODEL}}
 
     def run(
         self,
@@ -118,7 +129,6 @@ class FitPrior(Node):
         images: Sequence[Tensor],
         size: Sequence[int],
         model: Sequence[Any] = (None,),
-        node_id: Sequence[str | None] = (None,),
     ) -> tuple[BoundPrior]:
         if not len(model) == len(vae) == len(size) == 1:
             raise ValueError("a prior is fitted for one model, one VAE and one size, not a list")
@@ -129,11 +139,11 @@ class FitPrior(Node):
 
         def encoder(picture: Tensor) -> Tensor:
             latents = space.encode_one(picture)
-            advance()
+            advance(1)
             return latents
 
         prior = LatentSpace(space.name, encoder).fit(
-            map(as_pictures, photos), size[0], warn=partial(warn, node_id=node_id[0])
+            map(as_pictures, photos), size[0], warn=self.warn
         )
         prior.metadata |= space.scaling.record
         if known:
@@ -163,7 +173,8 @@ class SavePrior(Node):
         folder, stem, counter, *_ = folder_paths.get_save_image_path(
             filename_prefix, str(Path(folder_paths.get_output_directory(), _FOLDER))
         )
-        prior.prior.save(Path(folder, f"{stem}_{counter:05}_{_SUFFIX}"))
+        prior.prior.save(file := Path(folder, f"{stem}_{counter:05}_{_SUFFIX}"))
+        self.say(f"Saved as {file}")
         return ()
 
 
@@ -215,12 +226,21 @@ def _scaling_of(family: str) -> Scaling:
 
 def _sources() -> dict[str, str | Path]:
     """What `PatchPCA.load` takes for each name that a user can choose."""
+    sources: dict[str, str | Path] = {name: name for name in _SHIPPED.values()}
+    for name, file in _files():
+        sources.setdefault(name, file)
+    return sources
+
+
+def _files() -> list[tuple[str, Path]]:
+    """Each prior's name in ComfyUI's list, and its file. Two folders can hold the same name."""
     import folder_paths
 
     for parent in (folder_paths.models_dir, folder_paths.get_output_directory()):
         folder_paths.add_model_folder_path(_FOLDER, str(Path(parent, _FOLDER)))
-    sources: dict[str, str | Path] = {name: name for name in _SHIPPED.values()}
-    for name in folder_paths.get_filename_list(_FOLDER):
-        if name.endswith(_SUFFIX) and (path := folder_paths.get_full_path(_FOLDER, name)):
-            sources[name] = Path(path)
-    return sources
+    return [
+        (name, file)
+        for name in folder_paths.get_filename_list(_FOLDER)
+        for folder in folder_paths.get_folder_paths(_FOLDER)
+        if name.endswith(_SUFFIX) and (file := Path(folder, name)).is_file()
+    ]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patchpca.comfyui.node import tracked
 from patchpca.comfyui.scaling import Scaling
 from patchpca.diffusion.inputs import cover
 from patchpca.diffusion.latents import LatentSpace, without_stripes
@@ -72,17 +73,13 @@ class VAESpace(LatentSpace):
             raise ValueError("the reference is an empty latent: connect a picture")
         return cover(self._scaled(source["samples"]), size)
 
-    def decode(self, latents: Tensor) -> Tensor:
-        """The model's latents (N, C, h, w) as an RGB IMAGE."""
-        raw = self._with_frames((latents - self.scaling.offset) / self.scaling.scale)
-        # One at a time, and a video VAE gives (1, frames, H, W, C).
-        images = [self._vae.decode(one) for one in raw.split(1)]
-        return torch.cat([image.flatten(0, -4)[:1, :, :, :3] for image in images]).float()
-
     def decode_layouts(self, layouts: Tensor) -> Tensor:
-        """Like `decode`, for the smooth latents of a preview."""
-        pictures = without_stripes(self.decode(layouts).movedim(-1, 1), layouts)
-        return pictures.clamp(0, 1).movedim(1, -1)
+        """The model's smooth latents (N, C, h, w), such as a preview's, as an RGB IMAGE."""
+        raw = self._with_frames((layouts - self.scaling.offset) / self.scaling.scale)
+        # One at a time, so that a cancel is heard. A video VAE gives (1, frames, H, W, C).
+        images = [self._vae.decode(one) for one in tracked(raw.split(1), len(raw))]
+        pictures = torch.cat([image.flatten(0, -4)[:1, :, :, :3] for image in images]).float()
+        return without_stripes(pictures.movedim(-1, 1), layouts).clamp(0, 1).movedim(1, -1)
 
     def encode_one(self, picture: Tensor) -> Tensor:
         """(1, 3, H, W) from −1 to 1. A video VAE would take a batch for one video."""

@@ -2,11 +2,12 @@
 
 import heapq
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.diffusion.inputs import check_prior
@@ -19,6 +20,8 @@ from patchpca.precision import no_autocast
 
 _BATCH_NUMBERS = 1 << 18  # a batch stays in a core's cache
 _NEGLIGIBLE = 1e-6  # of a layout's variance
+# A featureless picture's means on a grid of this side deviate by less than this share of white.
+_FEATURE_CELLS, _LEAST_CONTRAST = 8, 0.02
 
 
 def noise(seeds: int | Iterable[int], shape: Sequence[int]) -> Tensor:
@@ -74,6 +77,16 @@ def search(
     with no_autocast(target):
         scored = _scores(centred / centred.norm(), prior, iter(seeds), sigma)
         return heapq.nlargest(top, scored, key=operator.itemgetter(1))
+
+
+def warn_if_featureless(picture: Tensor, warn: Callable[[str], object]) -> None:
+    """Judge a reference by its picture (C, H, W) in [0, 1].
+
+    `search` cannot: a VAE gives even a blank picture uneven latents, along its borders.
+    """
+    cells = F.adaptive_avg_pool2d(picture.float(), _FEATURE_CELLS)
+    if cells.std((1, 2)).max() < _LEAST_CONTRAST:
+        warn("the reference has next to no light and dark regions, so no seed is really the best")
 
 
 def _scores(

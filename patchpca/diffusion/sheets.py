@@ -22,10 +22,13 @@ _COARSE_CONTRAST = 0.2
 _SEARCH_SIDE, _WIDEST_SHEET = 256, 4096
 
 
-def contact_sheet(tiles: Sequence[Tile], columns: int, side: int = 128) -> Tensor:
+def contact_sheet(
+    tiles: Sequence[Tile], columns: int, side: int = 128, legend: Sequence[str] = ()
+) -> Tensor:
     """Labelled grey or RGB pictures (C, H, W) in [0, 1], row by row, as one RGB picture.
 
-    Every tile takes the first one's aspect, with its longer side `side` pixels.
+    Every tile takes the first one's aspect, with its longer side `side` pixels. The lines of
+    `legend` go below.
     """
     height, width = _scaled(tiles[0][1].shape[1:], side)
     font_size = max(side // 16, 12)
@@ -34,7 +37,11 @@ def contact_sheet(tiles: Sequence[Tile], columns: int, side: int = 128) -> Tenso
     cell_height = height + font_size + 2 * _GAP
     columns = min(columns, len(tiles))
     rows = -(-len(tiles) // columns)
-    sheet = Image.new("RGB", (columns * cell_width + _GAP, rows * cell_height + _GAP), "white")
+    foot, line_height = rows * cell_height + _GAP, font_size + 2 * _GAP
+    widest = max([columns * cell_width, *(round(font.getlength(line)) + _GAP for line in legend)])
+    sheet = Image.new("RGB", (widest + _GAP, foot + len(legend) * line_height), "white")
+    for index, line in enumerate(legend):
+        ImageDraw.Draw(sheet).text((_GAP, foot + index * line_height), line, "dimgray", font)
     for index, (label, picture) in enumerate(tiles):
         left, top = _GAP + index % columns * cell_width, _GAP + index // columns * cell_height
         tile = cover(picture[None].float().clamp(0, 1), (height, width))[0].expand(3, -1, -1)
@@ -44,11 +51,13 @@ def contact_sheet(tiles: Sequence[Tile], columns: int, side: int = 128) -> Tenso
     return torch.from_numpy(np.array(sheet)).permute(2, 0, 1) / 255
 
 
-def grouped_sheet(groups: Sequence[Sequence[Tile]], side: int = 128) -> Tensor:
+def grouped_sheet(
+    groups: Sequence[Sequence[Tile]], side: int = 128, legend: Sequence[str] = ()
+) -> Tensor:
     """A roughly square contact sheet that keeps each group's tiles side by side in one row."""
     width = len(groups[0])
     columns = width * math.ceil(math.sqrt(len(groups) / width))
-    return contact_sheet([tile for group in groups for tile in group], columns, side)
+    return contact_sheet([tile for group in groups for tile in group], columns, side, legend)
 
 
 def search_sheet(
@@ -86,13 +95,17 @@ def search_sheet(
     for (seed, score), layout in zip(best, layouts, strict=True):
         coarse = _coarse(layout, rows, cols)
         match = f"match at {grid}: {(coarse * target).mean():.2f}"
-        groups.append([(f"seed {seed}: {score:.2f}", layout), (match, shown(coarse))])
+        groups.append([(f"seed {seed}: score {score:.2f}", layout), (match, shown(coarse))])
     if generations is not None:
         groups[0].append(groups[0][0])
         for group, generation in zip(groups[1:], generations, strict=True):
             group.append(("generated", generation))
     across = math.ceil(math.sqrt(len(groups) * len(groups[0])))
-    return grouped_sheet(groups, min(_SEARCH_SIDE, _WIDEST_SHEET // across))
+    legend = [
+        "score: how like the reference the seed's layout is, from -1 to 1. Seeds are ranked by it.",
+        f"match at {grid}: the same for the grey tiles, which show only light and dark regions.",
+    ]
+    return grouped_sheet(groups, min(_SEARCH_SIDE, _WIDEST_SHEET // across), legend)
 
 
 def _coarse(picture: Tensor, rows: int, cols: int) -> Tensor:

@@ -20,21 +20,36 @@ def declared_inputs(node):
     return groups["required"] | groups.get("optional", {})
 
 
+@cache
+def node_named(name):
+    """ComfyUI keeps a node's object from one run to the next."""
+    return NODE_CLASS_MAPPINGS[f"PatchPCA{name}"]()
+
+
 @torch.inference_mode()
-def run(name, **inputs):
-    """The node's outputs, with each widget at its default unless it is given."""
-    node = NODE_CLASS_MAPPINGS[f"PatchPCA{name}"]
+def execute(name, **inputs):
+    """What the node gives ComfyUI, with each widget at its default unless it is given."""
+    node = node_named(name)
     declared = declared_inputs(node)
     assert inputs.keys() <= declared.keys()
     for key, (kind, options) in declared.items():
         if "default" in options or isinstance(kind, list):
             inputs.setdefault(key, options.get("default", kind[0]))
-    inputs |= dict.fromkeys(node.INPUT_TYPES().get("hidden", ()), "7")  # the node's id
     if getattr(node, "INPUT_IS_LIST", False):
         inputs = {key: one if isinstance(one, list) else [one] for key, one in inputs.items()}
-    outputs = getattr(node(), node.FUNCTION)(**inputs)
-    assert isinstance(outputs, tuple) and len(outputs) == len(node.RETURN_TYPES)
+    answer = getattr(node, node.FUNCTION)(**inputs)
+    assert isinstance(answer["result"], tuple) and len(answer["result"]) == len(node.RETURN_TYPES)
+    return answer
+
+
+def run(name, **inputs):
+    outputs = execute(name, **inputs)["result"]
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def said(name, **inputs):
+    """The text that the browser shows on the node."""
+    return "\n".join(execute(name, **inputs)["ui"]["text"])
 
 
 class Model:

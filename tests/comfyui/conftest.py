@@ -13,3 +13,21 @@ def comfyui(tmp_path, monkeypatch):
     monkeypatch.setattr("folder_paths.output_directory", str(tmp_path / "output"))
     monkeypatch.setattr("folder_paths.folders", {})
     return tmp_path
+
+
+@pytest.fixture
+def cancel_when(monkeypatch):
+    """Press Cancel once the bar meets a condition. It gives the list of the bar's positions."""
+
+    def watch(condition):
+        shown = []
+
+        def on_progress(done, total):
+            shown.append((done, total))
+            if condition(done, total):
+                monkeypatch.setattr("comfy.model_management.cancelled", True)
+
+        monkeypatch.setattr("comfy.utils.on_progress", on_progress)
+        return shown
+
+    return watch

@@ -1,9 +1,10 @@
+import re
 import sys
 
 import pytest
 import torch
-from comfy import model_management, utils
-from comfy_cases import photo, run
+from comfy import model_management
+from comfy_cases import photo, run, said
 
 import patchpca
 
@@ -28,11 +29,12 @@ def test_the_result_is_a_cleaner_image(dtype):
     assert torch.equal(image, before)
 
 
-def test_widgets_mean_what_the_arguments_of_denoise_do():
+@pytest.mark.parametrize("sigma", [0.0, 20.0])
+def test_widgets_mean_what_the_arguments_of_denoise_do(sigma):
     image = noisy(photo(64, 48))
     options = {"strength": 1.2, "chroma": 1.5, "grain": 0.25, "quality": "fast"}
-    expected = patchpca.denoise(image[0].numpy(), 20 / 255, **options).clip(0, 1)
-    out = run("Denoise", image=image, sigma=20.0, **options)
+    expected = patchpca.denoise(image[0].numpy(), sigma / 255 or None, **options).clip(0, 1)
+    out = run("Denoise", image=image, sigma=sigma, **options)
     torch.testing.assert_close(out[0], torch.from_numpy(expected))
 
 
@@ -71,14 +73,19 @@ def test_a_video_without_opencv_says_what_to_install(monkeypatch):
         run("Denoise", image=torch.rand(2, 16, 16, 3), video=True)
 
 
-def test_a_batch_shows_progress_and_can_be_cancelled(monkeypatch):
-    shown = []
-
-    def cancel_at_two(done, total):
-        shown.append((done, total))
-        monkeypatch.setattr(model_management, "cancelled", done == 2)
-
-    monkeypatch.setattr(utils, "on_progress", cancel_at_two)
+def test_a_batch_shows_progress_and_can_be_cancelled(cancel_when):
+    shown = cancel_when(lambda done, total: done == 2)
     with pytest.raises(model_management.InterruptProcessingException):
         run("Denoise", image=torch.rand(5, 16, 16, 3), sigma=10.0)
     assert shown == [(1, 5), (2, 5)]
+
+
+@pytest.mark.parametrize("video, sigmas", [(False, [12]), (False, [8, 20]), (True, [12] * 3)])
+def test_the_noise_that_was_found_is_shown(video, sigmas):
+    if video:
+        pytest.importorskip("cv2")
+    torch.manual_seed(0)
+    image = torch.cat([noisy(0.3 + 0.4 * photo(128, 128), sigma) for sigma in sigmas])
+    shown = re.findall(r"[\d.]+", said("Denoise", image=image, video=video))
+    assert list(map(float, shown)) == pytest.approx(sorted(set(sigmas)), rel=0.15)
+    assert said("Denoise", image=image, video=video, sigma=5.0) == ""

@@ -1,8 +1,9 @@
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
-from comfy import model_management, utils
+from comfy import model_management
 from comfy_cases import (
     VAE,
     as_sampled,
@@ -12,6 +13,7 @@ from comfy_cases import (
     photo,
     random_noise,
     run,
+    said,
     scenes,
     space_of,
 )
@@ -106,6 +108,12 @@ def test_a_black_mask_steers_nothing_and_says_so(caplog):
     assert "steers nothing" in caplog.text
 
 
+def test_a_warning_goes_with_its_cause():
+    inputs = {"prior": fitted("SD15"), "reference": REFERENCE}
+    assert "steers nothing" in said("AlignNoise", mask=torch.zeros(1, 8, 8), **inputs)
+    assert said("AlignNoise", mask=torch.ones(1, 8, 8), **inputs) == ""
+
+
 @pytest.mark.parametrize(
     "samples, message",
     [
@@ -185,14 +193,36 @@ def test_search_refuses_a_later_picture_of_a_batch():
         run("SearchSeeds", prior=fitted("SD15"), reference=photo(64, 64), latent=latent)
 
 
-def test_search_shows_progress_and_can_be_cancelled(monkeypatch):
-    prior, shown = fitted("SD15"), []
+@pytest.mark.parametrize("kind", ["image", "latent"])
+def test_search_warns_of_a_featureless_reference(kind):
+    def text(image):
+        reference = image if kind == "image" else encoded(image)
+        inputs = {"prior": fitted("SD15"), "latent": empty_latent(128, 128), "count": 10}
+        return said("SearchSeeds", reference=reference, **inputs)
 
-    def cancel_halfway(done, total):
-        shown.append(done / total)
-        monkeypatch.setattr(model_management, "cancelled", done >= total / 2)
+    torch.manual_seed(0)
+    blank = torch.tensor([0.3, 0.5, 0.6]) + 0.02 * torch.randn(1, 128, 128, 3)
+    cropped_away = torch.nn.functional.pad(blank, (0, 0, 64, 64))
+    for image in (blank, cropped_away):
+        assert "no seed is really the best" in text(image)
+    assert re.fullmatch(r"Best seed: \d, with a score of 0\.\d\d", text(photo(128, 128) * 0.3))
 
-    monkeypatch.setattr(utils, "on_progress", cancel_halfway)
+
+def test_search_shows_progress_and_can_be_cancelled(cancel_when):
+    prior, shown = fitted("SD15"), cancel_when(lambda done, total: done >= total / 2)
     with pytest.raises(model_management.InterruptProcessingException):
         run("SearchSeeds", prior=prior, reference=photo(64, 64), latent=empty_latent(64, 64))
-    assert shown == [step / 200 for step in range(1, 101)]
+    assert shown == [(50 * step, 10_000) for step in range(1, 101)]
+
+
+@pytest.mark.parametrize("node", ["SearchSeeds", "PreviewSeed"])
+def test_decoding_shows_progress_and_can_be_cancelled(node, cancel_when, monkeypatch):
+    prior, decoded, decode = fitted("SD15"), [], VAE.decode
+    monkeypatch.setattr(VAE, "decode", lambda vae, x: decoded.append(x) or decode(vae, x))
+    shown = cancel_when(lambda done, total: (done, total) == (2, 6))
+    search = {"reference": encoded(photo(512, 512)), "count": 10} if node == "SearchSeeds" else {}
+    with pytest.raises(model_management.InterruptProcessingException):
+        run(node, prior=prior, latent=empty_latent(512, 512, 6), **search)
+    assert shown[-2:] == [(1, 6), (2, 6)]
+    side = 32 if search else 64  # a sheet needs no more
+    assert [x.shape for x in decoded] == [(1, 4, side, side)] * 2

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ LIBRARIES = [entry for entry in sys.path if entry.endswith("-packages")]
 LOADER = """
 import importlib.util, json, os, sys
 
+scripts = []
+
 def load(path, by_name_alone=False):
     if os.path.isfile(path):
         name, file = os.path.splitext(path)[0], path
@@ -26,7 +29,8 @@ def load(path, by_name_alone=False):
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     before = sys.path[:]
     spec.loader.exec_module(module)
-    assert not hasattr(module, "WEB_DIRECTORY")
+    if hasattr(module, "WEB_DIRECTORY"):
+        scripts.extend(os.listdir(os.path.join(os.path.dirname(file), module.WEB_DIRECTORY)))
     assert module.NODE_CLASS_MAPPINGS.keys() == module.NODE_DISPLAY_NAME_MAPPINGS.keys()
     assert sys.path == before
     return module.NODE_CLASS_MAPPINGS
@@ -89,11 +93,11 @@ with torch.inference_mode():
     noisy = 0.5 + 0.05 * torch.randn(1, 64, 64, 3)
     (out,) = nodes["PatchPCADenoise"]().run(noisy, sigma=0, video=False)
 simd = sys.modules["patchpca"].available_backends()["simd"]
-print(json.dumps([len(nodes), kernel.origin, simd, out.std().item()]))
+print(json.dumps([len(nodes), scripts, kernel.origin, simd, out.std().item()]))
 """
     output = printed(code, cwd=comfyui, path=[Path(__file__).with_name("stand_ins"), *LIBRARIES])
-    count, kernel, simd_refusal, deviation = json.loads(output)
-    assert count == 7 and Path(kernel).parent == clone / "kernels"
+    count, scripts, kernel, simd_refusal, deviation = json.loads(output)
+    assert count == 7 and scripts == ["messages.js"] and Path(kernel).parent == clone / "kernels"
     assert simd_refusal and deviation < 0.01
 
 
@@ -122,13 +126,23 @@ def test_an_older_python_is_named(comfyui):
     assert "patchpca needs Python 3.11" in done.stderr
 
 
-def test_the_manuals_one_line_loads_the_nodes(tmp_path):
+@pytest.mark.parametrize("name", ["patchpca.py", "patchpca_nodes/__init__.py"])
+def test_the_manuals_one_line_loads_the_nodes(tmp_path, name):
     line = "from patchpca.comfyui import *"
     assert line in (ROOT / "docs/comfyui.md").read_text("utf-8")
-    (file := tmp_path / "patchpca.py").write_text(line)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(line)
     loader = {}
     exec(LOADER, loader)
-    assert "PatchPCADenoise" in loader["load"](str(file))
+    assert "PatchPCADenoise" in loader["load"](str(tmp_path / Path(name).parts[0]))
+    assert loader["scripts"] == ["messages.js"]
+
+
+def test_the_manager_installs_only_what_video_needs():
+    lines = (ROOT / "requirements.txt").read_text("utf-8").splitlines()
+    (wanted,) = (line for line in lines if not line.startswith("#"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert wanted.startswith("opencv") and wanted in project["optional-dependencies"]["video"]
 
 
 def test_the_package_imports_from_the_folder_above_a_clone(tmp_path):

@@ -1,9 +1,9 @@
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
-from comfy_cases import VAE, Model, ShippedVAE, empty_latent, fitted, run, scenes
+from comfy_cases import VAE, Model, ShippedVAE, empty_latent, execute, fitted, run, said, scenes
+from safetensors.torch import save
 
 from patchpca import PatchPCA, diffusion
 from patchpca.comfyui.priors import LoadPrior
@@ -103,15 +103,10 @@ def test_a_fit_describes_batches_and_lists_of_photos_as_the_model_sees_them(monk
     torch.testing.assert_close(prior.eigenvalues[:8], expected.eigenvalues[:8], atol=0, rtol=0.01)
 
 
-@pytest.mark.parametrize("has_server", [True, False])
-def test_a_fit_on_one_picture_says_how_many_would_do(has_server, caplog, monkeypatch):
-    shown = {}
-    if has_server:
-        server = SimpleNamespace(send_progress_text=lambda text, node: shown.update({node: text}))
-        monkeypatch.setattr("server.PromptServer.instance", server, raising=False)
-    bound = run("FitPrior", vae=VAE("SD15"), images=scenes(1, 128), size=128)
-    assert "there is 1, and 29 would do" in caplog.text
-    assert ("29 would do" in shown.get("7", "")) == has_server
+def test_a_fit_on_one_picture_says_how_many_would_do(caplog):
+    answer = execute("FitPrior", vae=VAE("SD15"), images=scenes(1, 128), size=128)
+    (bound,), (warning,) = answer["result"], answer["ui"]["text"]
+    assert "there is 1, and 29 would do" in caplog.text and "29 would do" in warning
     assert run("PreviewSeed", prior=bound, latent=empty_latent(64, 64)).std() > 0.01
 
 
@@ -177,6 +172,51 @@ def test_a_saved_prior_is_listed_found_and_never_replaced(comfyui):
         assert torch.equal(loaded.prior.eigenvalues, fitted("SD15").prior.eigenvalues)
     with pytest.raises(ValueError, match="no prior suits"):
         run("LoadPrior", model=Model("SD15"), vae=VAE("SD15", seed=1))
+
+
+def test_auto_takes_the_newest_prior_that_suits_and_names_it(comfyui):
+    names = ["models/patchpca/a", "output/patchpca/a", "output/patchpca/sub/b", "models/patchpca/c"]
+    *files, other = (comfyui / f"{name}.safetensors" for name in names)
+    for file in (*files, other):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        fitted("Flux" if file == other else "SD15").prior.save(file)
+    for newest in files:
+        for file in files:
+            os.utime(file, (0, 2000 if file == newest else 1000))
+        assert said("LoadPrior", vae=VAE("SD15")) == f"Using {newest}"
+    assert said("LoadPrior", vae=ShippedVAE("SD15")) == "Using the built-in prior sd-vae"
+
+
+def test_save_prior_names_its_file_and_the_last_of_one_moment_is_the_newest(comfyui):
+    for counter in (1, 2):
+        file = comfyui / f"output/patchpca/prior_0000{counter}_.safetensors"
+        assert said("SavePrior", prior=fitted("SD15")) == f"Saved as {file}"
+        os.utime(file, (0, 0))
+    assert said("LoadPrior", vae=VAE("SD15")) == f"Using {file}"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-100],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data: save({"weight": torch.ones(3)}),
+    ],
+    ids=["empty", "truncated", "one bit", "another model"],
+)
+def test_auto_passes_over_a_damaged_file(comfyui, damage):
+    run("SavePrior", prior=fitted("SD15"))
+    (good,) = comfyui.rglob("*.safetensors")
+    (bad := good.with_stem("torn")).write_bytes(damage(good.read_bytes()))
+    warning, choice = said("LoadPrior", vae=VAE("SD15")).splitlines()
+    assert warning.startswith("Warning") and str(bad) in warning and choice == f"Using {good}"
+    with pytest.raises(ValueError, match="damaged"):
+        run("LoadPrior", vae=VAE("SD15"), prior_name=bad.name)
+    with pytest.raises(ValueError, match=r"no prior suits.*\n.*torn"):
+        run("LoadPrior", vae=VAE("SD15", seed=1))
+    bad.unlink()
+    assert said("LoadPrior", vae=VAE("SD15")) == choice
 
 
 def test_a_prior_fitted_elsewhere_loads_from_the_models_folder(comfyui):

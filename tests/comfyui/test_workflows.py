@@ -1,10 +1,12 @@
 """The example workflows agree with the nodes, and the nodes describe themselves."""
 
 import json
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 from comfy_cases import declared_inputs
+from PIL import Image
 
 from patchpca.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
 
@@ -18,6 +20,8 @@ CORE = {
     "CLIPTextEncode": ("clip:CLIP", [str], "CONDITIONING"),
     "CheckpointLoaderSimple": ("", [str], "MODEL CLIP VAE"),
     "EmptyLatentImage": ("", [int, int, int], "LATENT"),
+    "ImageAddNoise": ("image:IMAGE", [int, str, float], "IMAGE"),
+    "ImageStitch": ("image1:IMAGE image2:IMAGE", [str, bool, int, str], "IMAGE"),
     "KSamplerSelect": ("", [str], "SAMPLER"),
     "LoadImage": ("", [str, str], "IMAGE MASK"),  # the second is its upload button
     "Note": ("", [str], ""),
@@ -72,9 +76,50 @@ def check_ours(node):
     assert outputs == list(zip(names, ours.RETURN_TYPES, strict=True))
 
 
-def test_there_is_a_workflow_for_each_use():
-    denoising, layout = ({node["type"] for node in nodes_of(path)} for path in WORKFLOWS)
-    assert "PatchPCADenoise" in denoising and "PatchPCAAlignNoise" in layout
+def wires(path):
+    """Each link as the types of its two nodes and the name of the input."""
+    workflow = json.loads(path.read_text("utf-8"))
+    nodes = {node["id"]: node for node in workflow["nodes"]}
+    return {
+        (nodes[source]["type"], nodes[target]["type"], nodes[target]["inputs"][socket]["name"])
+        for _, source, _, target, socket, _ in workflow["links"]
+    }
+
+
+def test_the_denoise_template_has_noise_to_remove_and_shows_before_and_after():
+    assert wires(WORKFLOWS[0]) >= {
+        ("ImageAddNoise", "PatchPCADenoise", "image"),
+        ("ImageAddNoise", "ImageStitch", "image1"),
+        ("PatchPCADenoise", "ImageStitch", "image2"),
+        ("PatchPCADenoise", "SaveImage", "images"),
+    }
+
+
+def test_the_layout_template_aligns_previews_and_samples_the_best_seed():
+    assert wires(WORKFLOWS[1]) >= {
+        ("PatchPCASearchSeeds", "PatchPCAAlignNoise", "noise_seed"),
+        ("PatchPCAAlignNoise", "PatchPCAPreviewSeed", "noise"),
+        ("PatchPCAAlignNoise", "SamplerCustomAdvanced", "noise"),
+    }
+
+
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
+def test_a_template_has_the_thumbnail_that_comfyui_asks_for(path):
+    with Image.open(path.with_suffix(".jpg")) as thumbnail:
+        assert thumbnail.format == "JPEG" and thumbnail.width == thumbnail.height
+
+
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
+def test_each_node_is_in_one_group_and_covers_no_other(path):
+    def overlap(one, other):
+        return all(
+            one[i] < other[i] + other[i + 2] and other[i] < one[i] + one[i + 2] for i in (0, 1)
+        )
+
+    groups = [group["bounding"] for group in json.loads(path.read_text("utf-8"))["groups"]]
+    boxes = [node["pos"] + node["size"] for node in nodes_of(path)]
+    assert all(sum(overlap(box, group) for group in groups) == 1 for box in boxes)
+    assert not any(overlap(*pair) for kind in (boxes, groups) for pair in combinations(kind, 2))
 
 
 def test_a_references_alpha_does_not_mask_the_steering():

@@ -57,7 +57,13 @@ def test_search_lists_the_best_seed_first(run):
     lines = run("search photos/2.png --seeds 0-99 --top 3 --sheet best.png").splitlines()
     assert len(lines) == 3
     assert lines[0].split()[0] == "2"
-    assert Image.open("best.png").size == (4 * 260 + 4, 2 * 280 + 4)
+    assert Image.open("best.png").size == (4 * 260 + 4, 2 * 280 + 2 * 24 + 4)
+
+
+def test_search_warns_of_a_featureless_reference(run):
+    files.write_picture("grain.png", 0.5 + 0.1 * diffusion.noise(0, (3, 256, 256))[0])
+    assert "no seed is really the best" in run("search grain.png --seeds 0-9", stream="err")
+    assert "warning" not in run("search photos/2.png --seeds 0-9", stream="err")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +97,7 @@ def test_a_network_sets_the_size_and_adds_generations(run, diffusers, make_unet)
     assert torch.load("noise.pt").shape == (1, 3, 16, 16)
     assert Image.open("noise.png").size == (5 * 132 + 4, 152)
     run("search photos/0.png --network net --steps 2 --seeds 0-3 --top 1")
-    assert Image.open("search.png").size == (3 * 260 + 4, 2 * 280 + 4)
+    assert Image.open("search.png").size == (3 * 260 + 4, 2 * 280 + 2 * 24 + 4)
     assert "4 channels and the network has 3" in run("preview --network net --prior sd-vae", 1)
     assert "multiple of 2" in run("preview --network net --size 15", 1)
 

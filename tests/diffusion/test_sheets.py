@@ -22,7 +22,7 @@ def test_coarse_tiles_show_the_match_that_detail_and_contrast_hide(tiles):
     alike = 0.5 + 0.1 * reference[:, ::8, ::8] + grain
     layouts = [alike, 1 - alike, torch.full_like(alike, 0.3)]
     labels, pictures = zip(*tiles(reference, [(7, 0.3), (8, 0.2), (9, 0.1)], layouts), strict=True)
-    assert labels[2::2] == ("seed 7: 0.30", "seed 8: 0.20", "seed 9: 0.10")
+    assert labels[2::2] == ("seed 7: score 0.30", "seed 8: score 0.20", "seed 9: score 0.10")
     assert labels[3:6:2] == ("match at 4x4: 1.00", "match at 4x4: -1.00")
     torch.testing.assert_close(pictures[3], pictures[1], atol=1e-3, rtol=0)
     assert (pictures[7] - 0.5).abs().max() < 1e-3, "a flat layout stays flat"
@@ -38,3 +38,12 @@ def test_many_seeds_get_smaller_tiles():
     best = [(seed, 0.5) for seed in range(200)]
     sheet = sheets.search_sheet(torch.rand(3, 2, 64), best, torch.rand(200, 3, 2, 64))
     assert sheet.shape[2] < 4500
+
+
+def test_a_legend_is_drawn_whole_below_the_tiles():
+    tiles = [("one", torch.rand(3, 8, 8))]
+    plain = sheets.contact_sheet(tiles, 1)
+    sheet = sheets.contact_sheet(tiles, 1, legend=["far wider than the only tile " * 3])
+    height, width = plain.shape[1:]
+    assert torch.equal(sheet[:, :height, :width], plain)
+    assert sheet[:, height:, 2 * width :].min() < 0.6 and sheet[:, :, -2:].min() == 1

@@ -19,9 +19,8 @@ def get_filename_list(folder_name):
     return sorted(set(map(str, found)))
 
 
-def get_full_path(folder_name, filename):
-    paths = (root / filename for root in folders[folder_name])
-    return next((str(path) for path in paths if path.is_file()), None)
+def get_folder_paths(folder_name):
+    return list(map(str, folders[folder_name]))
 
 
 def get_save_image_path(filename_prefix, output_dir):
