@@ -1,6 +1,6 @@
 """`noise.estimator.features` as one kernel.
 
-A program writes the rows of a few blocks. What they need of the whole plane is little, so each
+A program writes the rows of a few blocks. What they need of their whole plane is little, so each
 program works that out for itself.
 """
 
@@ -40,15 +40,15 @@ def _medians(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _blocks(
-    values: tl.tensor, block: tl.tensor, count: tl.tensor, CHANNELS: tl.constexpr
+    values: tl.tensor, block: tl.tensor, end: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tuple:
     """Their brightness, lowest value and highest value."""
     values += block * (CHANNELS + 2)
-    total = tl.load(values, block < count, float("nan"))
+    total = tl.load(values, block < end, float("nan"))
     for c in tl.static_range(1, CHANNELS):
-        total += tl.load(values + c, block < count, 0.0)
-    low = tl.load(values + CHANNELS, block < count, 0.0)
-    return total / CHANNELS, low, tl.load(values + CHANNELS + 1, block < count, 0.0)
+        total += tl.load(values + c, block < end, 0.0)
+    low = tl.load(values + CHANNELS, block < end, 0.0)
+    return total / CHANNELS, low, tl.load(values + CHANNELS + 1, block < end, 0.0)
 
 
 @triton.jit
@@ -75,22 +75,25 @@ def block_features_kernel(
     local: tl.tensor, level: tl.tensor, shapes: tl.tensor, values: tl.tensor, count: tl.int32,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    every, slot = tl.arange(0, MOST_BLOCKS), tl.arange(0, SLOTS)
-    shown = (every[None, :] < count) & (slot[:, None] < CHANNELS)
+    programs = tl.cdiv(count, ROWS)  # for a plane
+    plane, part = tl.program_id(0) // programs, tl.program_id(0) % programs
+    first, end = plane * count, (plane + 1) * count
+    every, slot = first + tl.arange(0, MOST_BLOCKS), tl.arange(0, SLOTS)
+    shown = (every[None, :] < end) & (slot[:, None] < CHANNELS)
     medians = _medians(
         tl.load(level + every[None, :] * CHANNELS + slot[:, None], shown, float("nan"))
     )
     top = tl.max(medians)
     medians = tl.where(medians == float("-inf"), top, medians)
-    tl.store(levels + slot, medians, (slot < CHANNELS) & (tl.program_id(0) == 0))
-    others, lows, highs = _blocks(values, every, count, CHANNELS)
+    tl.store(levels + plane * CHANNELS + slot, medians, (slot < CHANNELS) & (part == 0))
+    others, lows, highs = _blocks(values, every, end, CHANNELS)
     known = others == others
     lowest = tl.min(tl.where(known, lows, float("inf")))
     highest = tl.max(tl.where(known, highs, float("-inf")))
 
-    block = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    exists = block < count
-    brightness, low, high = _blocks(values, block, count, CHANNELS)
+    block = first + part * ROWS + tl.arange(0, ROWS)[:, None]
+    exists = block < end
+    brightness, low, high = _blocks(values, block, end, CHANNELS)
     tl.store(brightnesses + block, brightness, exists)
     rows = features + block * WIDTH, exists, brightness == brightness
     for c in tl.static_range(CHANNELS):

@@ -1,8 +1,8 @@
-// The estimator's inputs, from the statistics of a plane's blocks: `features` in
+// The estimator's inputs, from the statistics of each plane's blocks: `features` in
 // patchpca/noise/estimator.py.
 
 // The median of each channel's levels, or the highest of those where a channel has none.
-float find_levels(const DescribeArgs& a) {
+float find_levels(const BlockFeatureArgs& a) {
   float top = -std::numeric_limits<float>::infinity();
   std::vector<float> known;
   for (int c = 0; c < a.channels; ++c) {
@@ -20,12 +20,18 @@ float find_levels(const DescribeArgs& a) {
 }
 
 template <class T>
-void block_features(const DescribeArgs& a) {
+void plane_features(BlockFeatureArgs a, int64_t plane) {
   const int channels = int(a.channels), count = int(a.count);
   const int energies = channels * (kSpectral + kLocal + 1) + 4, width = energies + kShapes + 2;
+  const int64_t first = plane * count;
+  a.spectral += first * channels * kSpectral, a.local += first * channels * kLocal;
+  a.level += first * channels, a.shapes += first * kShapes;
+  a.features += first * width, a.levels += plane * channels;
   const float top = find_levels(a);
-  auto values = [&](int block) { return static_cast<const T*>(a.values) + block * (channels + 2); };
-  T* brightness = static_cast<T*>(a.brightness);
+  auto values = [&](int block) {
+    return static_cast<const T*>(a.values) + (first + block) * (channels + 2);
+  };
+  T* brightness = static_cast<T*>(a.brightness) + first;
   T lowest = std::numeric_limits<T>::infinity(), highest = -lowest;
   int usable = 0;
   for (int block = 0; block < count; ++block) {
@@ -59,14 +65,16 @@ void block_features(const DescribeArgs& a) {
   }
 }
 
-void describe(const DescribeArgs& a, const Pool& pool) {
+void block_features(const BlockFeatureArgs& a, const Pool& pool) {
   auto run = [&](auto type) {
     using T = decltype(type);
-    run_workers(pool, ceil_div<int64_t>(a.count, kLanes), [&](Tasks& tasks) {
+    run_workers(pool, ceil_div<int64_t>(a.planes * a.count, kLanes), [&](Tasks& tasks) {
       StatisticsWorker<T> worker(a);
       for (int64_t task; tasks.take(task);) worker(task * kLanes);
     });
-    block_features<T>(a);
+    run_workers(pool, a.planes, [&](Tasks& tasks) {
+      for (int64_t plane; tasks.take(plane);) plane_features<T>(a, plane);
+    });
   };
   a.is_double ? run(double{}) : run(float{});
 }

@@ -35,11 +35,11 @@ NOINLINE void dct_squares(Vec* block, const float* matrix) {
 template <class T>
 class StatisticsWorker {
  public:
-  explicit StatisticsWorker(const DescribeArgs& a)
+  explicit StatisticsWorker(const BlockFeatureArgs& a)
       : a_(a), channels_(int(a.channels)), extents_(kLanes * channels_) {}
 
   void operator()(int64_t first) {
-    const int count = int(std::min<int64_t>(kLanes, a_.count - first));
+    const int count = int(std::min<int64_t>(kLanes, a_.planes * a_.count - first));
     for (int lane = 0; lane < count; ++lane) read(first + lane, lane);
     for (int c = 0; c < channels_; ++c) centre(c);
     Vec variance = {}, third = {}, fourth = {};
@@ -245,7 +245,7 @@ class StatisticsWorker {
     }
   }
 
-  const DescribeArgs& a_;
+  const BlockFeatureArgs& a_;
   const int channels_;
   std::vector<Extent> extents_;
   T widest_[kLanes] = {};

@@ -24,7 +24,7 @@ namespace {
 
 extern const Kernels PATCHPCA_KERNELS = {
     stencil,      shrink_fixed,       shrink_separable, read_in,
-    write_out,    describe,           network,          restore_tone,
+    write_out,    block_features,     network,          restore_tone,
     copy_regions, offset_undershoots, fitting_pass,     multiply_add_loop};
 
 }  // namespace patchpca

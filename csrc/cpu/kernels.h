@@ -96,7 +96,7 @@ struct Kernels {
   void (*shrink_separable)(const SeparableArgs&, const Pool&);
   void (*read_in)(const ReadInArgs&, const Pool&);
   void (*write_out)(const WriteOutArgs&, const Pool&);
-  void (*describe)(const DescribeArgs&, const Pool&);
+  void (*block_features)(const BlockFeatureArgs&, const Pool&);
   void (*network)(const NetworkArgs&, const Pool&);
   void (*restore_tone)(const ToneArgs&, const Pool&);
   void (*copy_regions)(const RegionArgs&, const Pool&);

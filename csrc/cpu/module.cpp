@@ -111,7 +111,7 @@ PyMethodDef methods[] = {
     {"shrink_separable", call<SeparableArgs, &Kernels::shrink_separable>, METH_VARARGS, nullptr},
     {"read_in", call<ReadInArgs, &Kernels::read_in>, METH_VARARGS, nullptr},
     {"write_out", call<WriteOutArgs, &Kernels::write_out>, METH_VARARGS, nullptr},
-    {"describe", call<DescribeArgs, &Kernels::describe>, METH_VARARGS, nullptr},
+    {"block_features", call<BlockFeatureArgs, &Kernels::block_features>, METH_VARARGS, nullptr},
     {"network", call<NetworkArgs, &Kernels::network>, METH_VARARGS, nullptr},
     {"restore_tone", call<ToneArgs, &Kernels::restore_tone>, METH_VARARGS, nullptr},
     {"copy_regions", call<RegionArgs, &Kernels::copy_regions>, METH_VARARGS, nullptr},

@@ -33,20 +33,22 @@ struct Silu {
 };
 
 // The rows are added in order, so the thread count changes no bit.
-void pool_outputs(const NetworkArgs& a, const float* outputs) {
+void pool_outputs(const NetworkArgs& a, const float* outputs, int64_t plane) {
   const int64_t pitch = a.last.outputs, values = pitch - a.heads;
+  const bool* usable = a.usable + plane * a.count;
+  outputs += plane * a.count * pitch;
   const Buffer weights(a.count + kLanes);
   for (int head = 0; head < a.heads; ++head) {
     float highest = -kLargestValue, total = 0;
     for (int64_t row = 0; row < a.count; ++row) {
-      weights[row] = a.usable[row] ? outputs[row * pitch + head] : -kLargestValue;
+      weights[row] = usable[row] ? outputs[row * pitch + head] : -kLargestValue;
       highest = std::max(highest, weights[row]);
     }
     for (int64_t row = 0; row < a.count; row += kLanes) {
       const Vec score = load(weights + row) - highest;
       store(weights + row, score > -40.0f ? exponential(score) : Vec{});  // no slow denormals
     }
-    float* __restrict means = a.out + head * values;
+    float* __restrict means = a.out + (plane * a.heads + head) * values;
     std::fill_n(means, values, 0.0f);
     for (int64_t row = 0; row < a.count; ++row) {
       const float weight = weights[row], *from = outputs + row * pitch + a.heads;
@@ -58,14 +60,14 @@ void pool_outputs(const NetworkArgs& a, const float* outputs) {
 }
 
 void network(const NetworkArgs& a, const Pool& pool) {
-  const int64_t inputs = a.first.inputs, outputs = a.last.outputs;
-  const Buffer unpooled(a.usable ? a.count * outputs : 0, false);
+  const int64_t inputs = a.first.inputs, outputs = a.last.outputs, total = a.planes * a.count;
+  const Buffer unpooled(a.usable ? total * outputs : 0, false);
   float* out = a.usable ? unpooled : a.out;
-  run_workers(pool, ceil_div<int64_t>(a.count, kStrip), [&](Tasks& tasks) {
+  run_workers(pool, ceil_div<int64_t>(total, kStrip), [&](Tasks& tasks) {
     const Buffer seen(a.last.inputs * kStrip), hidden(a.first.outputs * kStrip, false),
         found(outputs * kStrip, false);
     for (int64_t task; tasks.take(task);) {
-      const int64_t first = task * kStrip, rows = std::min<int64_t>(kStrip, a.count - first);
+      const int64_t first = task * kStrip, rows = std::min<int64_t>(kStrip, total - first);
       for (int row = 0; row < rows; ++row)
         for (int i = 0; i < inputs; ++i)
           seen[i * kStrip + row] = a.rows[(first + row) * inputs + i];
@@ -77,5 +79,8 @@ void network(const NetworkArgs& a, const Pool& pool) {
           out[(first + row) * outputs + o] = found[o * kStrip + row];
     }
   });
-  if (a.usable) pool_outputs(a, out);
+  if (!a.usable) return;
+  run_workers(pool, a.planes, [&](Tasks& tasks) {
+    for (int64_t plane; tasks.take(plane);) pool_outputs(a, out, plane);
+  });
 }

@@ -15,9 +15,9 @@ struct Layer {
 constexpr int kBlock = 16, kBands = 9, kRings = 4, kRanks = 5, kShapes = 5;
 constexpr int kSpectral = kBands + kRings, kLocal = kRanks + 1;
 
-struct DescribeArgs {
-  const void* blocks;
-  int64_t count, channels;
+struct BlockFeatureArgs {
+  const void* blocks;  // (planes, count, channels, kBlock, kBlock)
+  int64_t planes, count, channels;
   int64_t is_double;  // the type of `blocks`, `values` and `brightness`, or else they are float
   const float *colours, *whole, *cellwise, *bands, *rings;
   float *spectral, *local, *level, *shapes;
@@ -29,11 +29,11 @@ struct DescribeArgs {
 
 // Two hidden layers, and an output layer that also sees the inputs.
 struct NetworkArgs {
-  const float* rows;  // (count, first.inputs)
-  int64_t count;
+  const float* rows;  // (planes, count, first.inputs)
+  int64_t planes, count;
   Layer first, second, last;
   // Unless null, the first `heads` outputs are scores, and `out` gets each head's mean of the other
-  // outputs over the usable rows, weighted by the softmax of its scores.
+  // outputs over each plane's usable rows, weighted by the softmax of its scores.
   const bool* usable;
   int64_t heads;
   float* out;

@@ -1,25 +1,28 @@
-"""From a plane's pixels to its `PlaneNoise`, with one wait for the device that they are on."""
+"""From planes' pixels to their `PlaneNoise`s, with one wait for the device that they are on.
+
+Blocks are (planes, N, C, BLOCK, BLOCK). Planes that need a second look get it as a smaller batch.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.array_types import Array
-from patchpca.noise import steps
+from patchpca.noise import steps, untrusted
 from patchpca.noise.bands import RINGS
-from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.noise.estimator import knots_of, plane_inputs
-from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of
-from patchpca.noise.steps import shipped_estimator
+from patchpca.noise.estimator import knots_of, known_median, plane_inputs
+from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.torch_private import under_torch_func
 
+# How many sampled values are held at once. A GPU takes more, since each part costs it a wait.
+_SAMPLES_ON_CPU, _SAMPLES_ON_GPU = 2**22, 2**25
 # The log energy of chroma, relative to luma's, below which the channels differ by rounding alone.
 _NO_CHROMA = -17
 # Channels are mixed in float32, where one that is far from zero in its own σ would drown the rest.
@@ -33,150 +36,173 @@ _CLEAN_GAIN = 0.1
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
+_NO_NOISE = PlaneNoise(0.0)
 
 
 class _Summary(NamedTuple):
-    """All that leaves the device. None of it is a pixel."""
+    """What the host knows of each plane, along the first axis. None of it is a pixel."""
 
-    pooled: Tensor
-    levels: Tensor
-    values: np.ndarray  # (usable blocks, C + 2), as in `Statistics`
-    is_grey: bool
+    pooled: np.ndarray
+    levels: np.ndarray  # (C,), as in `Features`
+    usable: np.ndarray  # how many blocks are
+    brightness: np.ndarray  # (N,), as in `Features`
+    farthest: np.ndarray  # (C,), the largest magnitude of a block's mean
+    limits: np.ndarray  # (2,), the lowest and the highest value
+    is_grey: np.ndarray  # although it has three channels
+    is_hot: np.ndarray  # whether most blocks have hot pixels
 
 
-@torch.no_grad()
 def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
-    """A `PlaneNoise` for each of `planes` (..., c, H, W), with `alpha` (..., 1, H, W) if any."""
+    """A `PlaneNoise` for each of `planes` (..., c, H, W).
+
+    `alpha` (..., 1, H, W) has the same leading axes, or all but the last of them.
+    """
     if under_torch_func():
         raise ValueError(
             "noise cannot be estimated under a torch.func transform: "
             "call estimate_noise outside it, and pass the result as sigma"
         )
-    noises = np.empty(planes.shape[:-3], object)
-    for index in np.ndindex(noises.shape):
-        own_alpha = None if alpha is None else blocks_of(alpha[index[:-1]])
-        noises[index] = _of_sample(blocks_of(planes[index]), planes.shape[-2:], own_alpha)
+    return _in_parts(planes, planes.shape[-2:], alpha, blocks_of)
+
+
+def estimate_mosaics(
+    mosaics: Array, size: tuple[int, ...], alpha: Array | None = None
+) -> np.ndarray:
+    """The same for planes of this `size`, from the `mosaic_of` them and of their alpha."""
+    return _in_parts(mosaics, size, alpha, as_blocks)
+
+
+def estimate(mosaic: Array, size: tuple[int, ...], alpha: Array | None = None) -> PlaneNoise:
+    return estimate_mosaics(mosaic, size, alpha).item()
+
+
+def _in_parts(
+    planes: Array, size: tuple[int, ...], alpha: Array | None, sample: Callable[[Array], Tensor]
+) -> np.ndarray:
+    batch = tuple(planes.shape[:-3])
+    if math.prod(size) < BLOCK**2 or 0 in batch:  # too few pixels to tell noise from detail
+        return np.full(batch, _NO_NOISE)
+    if alpha is not None and alpha.ndim < planes.ndim:
+        alpha = alpha[..., None, :, :, :]
+    on_gpu = isinstance(planes, Tensor) and not planes.is_cpu
+    samples = math.prod((*planes.shape[:-2], *map(len, sample_lines(*size))))
+    if math.prod(batch) > 1 and samples > (_SAMPLES_ON_GPU if on_gpu else _SAMPLES_ON_CPU):
+        axis, half, halves = batch.index(max(batch)), max(batch) // 2, []
+        for part in (slice(half), slice(half, None)):
+            index = (*[slice(None)] * axis, part)
+            own_alpha = alpha if alpha is None or alpha.shape[axis] == 1 else alpha[index]
+            halves.append(_in_parts(planes[index], size, own_alpha, sample))
+        return np.concatenate(halves, axis)
+    blocks = sample(planes)
+    with no_autocast(blocks):
+        if alpha is not None:
+            blocks.masked_fill_(sample(alpha) == 0, torch.nan)
+        of_blocks = _of_any_range if blocks.dtype == torch.float64 else _of_blocks
+        return of_blocks(blocks.view(-1, *blocks.shape[-4:])).reshape(batch)
+
+
+def _of_any_range(blocks: Tensor) -> np.ndarray:
+    """float64 may have any range, and float32's markers of holes."""
+    typical = -known_median(-blocks[..., 0, 0].flatten(1).abs()).view(-1, 1, 1, 1, 1)
+    if not (blocks.is_cpu and blocks.amin() >= -LARGEST_VALUE and blocks.amax() <= LARGEST_VALUE):
+        blocks.masked_fill_(
+            blocks.abs() > LARGEST_VALUE * typical.nan_to_num().clamp_min(1), torch.nan
+        )
+    units = {}
+    for plane, value in enumerate(typical.flatten().tolist()):
+        if 0 < value < math.inf and abs(math.log(value)) >= _PLAIN_LOGARITHM:
+            units[plane] = 2.0 ** (math.frexp(value)[1] - 1)  # a power of two rounds no pixel
+            blocks[plane] /= units[plane]
+    noises = _of_blocks(blocks)
+    for plane, unit in units.items():
+        noise = noises[plane]
+        curve = noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance)
+        limits = noise.limits and (noise.limits[0] * unit, noise.limits[1] * unit)
+        noises[plane] = replace(noise, sigma=noise.sigma * unit, curve=curve, limits=limits)
     return noises
 
 
-@torch.no_grad()
-def estimate(mosaic: Array, size: tuple[int, ...], alpha: Array | None = None) -> PlaneNoise:
-    """The noise of a plane of this `size`, from the `mosaic_of` it and of its alpha."""
-    return _of_sample(as_blocks(mosaic), size, None if alpha is None else as_blocks(alpha))
+def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
+    """It takes two `repairs` if holes hide hot pixels."""
+    planes, count, channels = blocks.shape[:3]
+    if channels not in (1, 3):
+        each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK))
+        overall = _of_blocks(blocks.mean(2, keepdim=True))
+        return np.array(list(map(_of_separate_channels, each.reshape(planes, -1), overall)))
+    summary, noises = _summarised(blocks), np.full(planes, _NO_NOISE)
+    pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
+    is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
+    if repairs and (doubtful := is_wild | summary.is_hot | (summary.usable < count / 2)).any():
+        repaired, ceilings = blocks[doubtful], np.where(is_wild, ceilings, np.inf)[doubtful]
+        kept = untrusted.repair(repaired, ceilings, summary.is_hot[doubtful])
+        doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
+        if changed.any():  # filled pixels carry hardly any noise of their own
+            found = zip(_of_blocks(repaired[changed], repairs - 1), kept[changed], strict=True)
+            noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in found]
+            pending &= ~doubtful
+    if (grey := pending & summary.is_grey).any():
+        noises[grey] = [
+            replace(it, spectrum=it.spectrum * [[3], [0], [0]]) if it.sigma else it
+            for it in _of_blocks(blocks.mean(2, keepdim=True)[grey])
+        ]
+    if (rest := pending & ~grey).any():
+        noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
+    return noises
 
 
-def _of_sample(blocks: Tensor, size: tuple[int, ...], alpha: Tensor | None) -> PlaneNoise:
-    if math.prod(size) < BLOCK**2:  # too few pixels to tell noise from detail
-        return PlaneNoise(0.0)
-    with no_autocast(blocks):
-        if alpha is not None:
-            blocks.masked_fill_(alpha == 0, torch.nan)
-        return _of_any_range(blocks) if blocks.dtype == torch.float64 else _of_blocks(blocks)
-
-
-def _of_any_range(blocks: Tensor) -> PlaneNoise:
-    """float64 may have any range, and float32's markers of holes."""
-    typical = blocks[..., 0, 0].abs().nanmedian().item()
-    largest = LARGEST_VALUE * max(1, typical)
-    if not (blocks.is_cpu and -largest <= blocks.amin() and blocks.amax() <= largest):
-        blocks.masked_fill_(blocks.abs() > largest, torch.nan)
-    if not 0 < typical < math.inf or abs(math.log(typical)) < _PLAIN_LOGARITHM:
-        return _of_blocks(blocks)
-    unit = 2.0 ** (math.frexp(typical)[1] - 1)  # a power of two, so that no pixel is rounded
-    noise = _of_blocks(blocks.div_(unit))
-    return replace(
-        noise,
-        sigma=noise.sigma * unit,
-        curve=noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance),
-        limits=noise.limits and (noise.limits[0] * unit, noise.limits[1] * unit),
-    )
-
-
-def _of_blocks(blocks: Tensor) -> PlaneNoise:
-    if blocks.shape[1] not in (1, 3):
-        return _of_separate_channels(blocks)
-    channels, summary, kept = blocks.shape[1], _summarised(blocks), 1.0
-    if len(summary.values):
-        reach, level = np.abs(summary.values).max(), summary.levels.max().item() / 2
-        if math.log(reach) - level > _WILDEST:
-            wild = (blocks.abs().log() - level > _WILDEST).any(1, keepdim=True)
-            blocks = blocks.masked_fill(wild, torch.nan)
-            summary = _summarised(blocks)
-    if len(summary.values) < len(blocks) / 2:
-        blocks, kept = _with_scattered_holes_filled(blocks)
-        summary = _summarised(blocks) if kept < 1 else summary
-    if not len(summary.values):
-        return PlaneNoise(0.0)
-    if summary.is_grey:
-        grey = _of_blocks(blocks.mean(1, keepdim=True))
-        if grey.spectrum is None:
-            return grey
-        return replace(grey, spectrum=np.pad(channels * grey.spectrum, ((0, channels - 1), (0, 0))))
-    noise = _described(summary)
-    if noise.sigma < _NEGLIGIBLE * math.exp(summary.levels.max().item() / 2):
-        return PlaneNoise(0.0)
-    # Filled pixels carry hardly any noise of their own.
-    return replace(noise, sigma=noise.sigma / math.sqrt(kept))
-
-
-def _of_separate_channels(blocks: Tensor) -> PlaneNoise:
+def _of_separate_channels(each: np.ndarray, overall: PlaneNoise) -> PlaneNoise:
     """For a caller's model that is neither grey nor RGB. Its channels' noise is independent."""
-    each = [_of_blocks(channel.contiguous()) for channel in blocks.split(1, 1)]
     spectra = [one.spectrum for one in each if one.spectrum is not None]
     if not spectra:
-        return PlaneNoise(0.0)
+        return _NO_NOISE
     sigmas = np.array([one.sigma for one in each])
     sigma = math.hypot(*sigmas) / math.sqrt(len(each))
     gains = np.where(sigmas > 0, sigmas, _CLEAN_GAIN * sigmas[sigmas > 0].min()) / sigma
-    spectrum = np.mean(spectra, 0).repeat(len(each), 0)
-    return PlaneNoise(sigma, spectrum, gains, _of_blocks(blocks.mean(1, keepdim=True)).curve)
+    return PlaneNoise(sigma, np.mean(spectra, 0).repeat(len(each), 0), gains, overall.curve)
 
 
 def _summarised(blocks: Tensor) -> _Summary:
-    channels = blocks.shape[1]
-    found, (rows, brightness, levels) = steps.described(blocks)
-    pooled = steps.pooled(rows, ~brightness.isnan(), shipped_estimator(channels, blocks.device))
-    parts = [pooled, levels, found.values, found.spectral[..., : len(RINGS)].amax(2)]
+    planes, _, channels = blocks.shape[:3]
+    found, (rows, means, levels) = steps.block_features(blocks.flatten(0, 1), planes)
+    pooled = steps.pooled(rows, ~means.isnan(), steps.shipped_estimator(channels, blocks.device))
+    energies = found.spectral[..., : len(RINGS)].amax(3)
+    parts = [pooled, levels, torch.cat([energies, found.values, *untrusted.clues(found)], 2)]
     if not blocks.is_cpu:
-        together = torch.cat([part.flatten().to(blocks.dtype) for part in parts]).cpu()
+        together = torch.cat([part.flatten() for part in parts]).cpu()
         pieces = together.split([part.numel() for part in parts])
         parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
     # NumPy takes far less time than torch for each small step.
-    values, energies = parts[2].numpy(), parts[3].numpy()
-    usable = ~np.isnan(values[:, 0])
-    is_grey = channels > 1 and bool(
-        (energies[:, 1:] - energies[:, :1] < _NO_CHROMA).all(where=usable[:, None])
+    columns = parts[2].numpy().transpose(2, 0, 1).astype(float, "C")
+    axes, colours, (low, high, *clues) = np.split(columns, [channels, 2 * channels])
+    brightness = colours.sum(0) / channels
+    usable = (brightness == brightness).sum(1)
+    return _Summary(
+        parts[0].float().numpy(),
+        parts[1].numpy().astype(float),
+        usable,
+        brightness,
+        np.fmax.reduce(np.abs(colours), 2).T,
+        np.array([np.fmin.reduce(low, 1), np.fmax.reduce(high, 1)]).T,
+        ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
+        untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
     )
-    return _Summary(parts[0].float(), parts[1].double(), values[usable].astype(float), is_grey)
 
 
-def _described(summary: _Summary) -> PlaneNoise:
-    pooled, levels, values, _ = summary
-    channels = len(levels)
-    estimator = shipped_estimator(channels, pooled.device)
-    outputs = steps.plane_outputs(plane_inputs(pooled, pooled.new_tensor([len(values)])), estimator)
+def _predicted(summary: _Summary) -> list[PlaneNoise]:
+    pooled, levels, usable = map(torch.from_numpy, summary[:3])
+    estimator, is_rgb = steps.shipped_estimator(levels.shape[1], levels.device), levels.shape[1] > 1
+    outputs = steps.plane_outputs(plane_inputs(pooled, usable), estimator)
     log_variance, log_spectrum, log_gains, log_curve, clipped = (
-        one.numpy()[0].astype(float) for one in estimator.read(outputs, levels[None])
+        one.numpy().astype(float) for one in estimator.prediction(outputs, levels)
     )
-    sigma, columns = math.exp(log_variance / 2), np.ascontiguousarray(values.T)
-    means, limits = columns[:channels], np.array([columns[-2].min(), columns[-1].max()])
-    knots = knots_of(torch.from_numpy(means.mean(0)), *torch.from_numpy(limits))
-    finest = _FINEST_NOISE * np.abs(means).max(1) / sigma
-    return PlaneNoise(
-        sigma,
-        np.exp(log_spectrum - log_variance),
-        np.maximum(np.exp(log_gains), np.minimum(finest, 1)) if channels > 1 else None,
-        Curve(knots.numpy(), np.exp(log_curve)),
-        tuple(limits.tolist()) if channels > 1 and clipped > _SURELY_CLIPPED else None,
-    )
-
-
-def _with_scattered_holes_filled(blocks: Tensor) -> tuple[Tensor, float]:
-    """Holes get the mean of their neighbours, if any. Also the share of pixels that were known."""
-    known = blocks.abs() < largest_value(blocks)
-    if known.all():
-        return blocks, 1.0
-    total, count = (F.avg_pool2d(x, 3, 1, 1) for x in (blocks.where(known, 0), known.to(blocks)))
-    filled = blocks.where(known, total / count)
-    whole = filled.isfinite().flatten(1).all(1)
-    return filled, known[whole].float().mean().nan_to_num(1).item()
+    sigmas, spectra = np.exp(log_variance / 2), np.exp(log_spectrum - log_variance[:, None, None])
+    finest = _FINEST_NOISE * summary.farthest / sigmas[:, None]
+    gains = np.maximum(np.exp(log_gains), np.minimum(finest, 1))
+    curves = list(map(Curve, knots_of(summary.brightness, summary.limits), np.exp(log_curve)))
+    negligible = _NEGLIGIBLE * np.exp(summary.levels.max(1) / 2)
+    noises = []
+    for i, (sigma, pair) in enumerate(zip(sigmas.tolist(), summary.limits.tolist(), strict=True)):
+        limits = tuple(pair) if is_rgb and clipped[i] > _SURELY_CLIPPED else None
+        noise = PlaneNoise(sigma, spectra[i], gains[i] if is_rgb else None, curves[i], limits)
+        noises.append(_NO_NOISE if sigma < negligible[i] else noise)
+    return noises

@@ -7,6 +7,7 @@ the plane's own level of detail, so it needs no range of values.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class Features(NamedTuple):
     levels: Tensor  # (C,), the log energy of each channel's fine detail
 
 
-class Reading(NamedTuple):
+class Prediction(NamedTuple):
     """The noise of B planes. Variances are in the units of the pixels."""
 
     log_variance: Tensor  # (B,), as measured
@@ -48,33 +49,36 @@ def feature_count(channels: int) -> int:
 
 def features(found: Statistics) -> Features:
     spectral, local, level, shapes, values = found
-    channels = level.shape[1]
-    levels = _lower_median(level)
-    levels = torch.where(levels.isnan(), levels.nan_to_num(-torch.inf).amax(), levels)
-    top = levels.amax()
-    brightness, low, high = values[:, :channels].mean(1), values[:, -2], values[:, -1]
+    levels = known_median(level.mT)
+    top = levels.nan_to_num(-torch.inf).amax(-1, keepdim=True)[..., None, :]
+    levels = levels[..., None, :].where(~levels[..., None, :].isnan(), top)
+    brightness, low, high = values[..., :-2].mean(-1, True), values[..., -2:-1], values[..., -1:]
     usable = ~brightness.isnan()
-    lowest, highest = low.nan_to_num(torch.inf).amin(), high.nan_to_num(-torch.inf).amax()
-    gaps = torch.stack([low - lowest, highest - high, brightness - lowest, highest - brightness], 1)
+    lowest = low.nan_to_num(torch.inf).amin(-2, keepdim=True)
+    highest = high.nan_to_num(-torch.inf).amax(-2, keepdim=True)
+    gaps = torch.cat([low - lowest, highest - high, brightness - lowest, highest - brightness], -1)
     energies = [
-        spectral.flatten(1) - top,
-        (local - levels[:, None]).flatten(1),
+        spectral.flatten(-2) - top,
+        (local - levels[..., None]).flatten(-2),
         2 * gaps.log().float() - top - 2,
-        (levels - top).expand(len(values), -1),
+        (levels - top).expand_as(level),
     ]
-    rank = 2 * (brightness[:, None] > brightness).sum(1, keepdim=True) / usable.sum() - 1
-    rows = torch.cat([torch.cat(energies, 1).clamp(*ENERGY_RANGE) / 3, shapes, rank, rank**2], 1)
-    return Features(torch.where(usable[:, None], rows, 0), brightness, levels)
+    rank = 2 * (brightness > brightness.mT).sum(-1, True) / usable.sum(-2, True) - 1
+    rows = torch.cat([torch.cat(energies, -1).clamp(*ENERGY_RANGE) / 3, shapes, rank, rank**2], -1)
+    return Features(rows.where(usable, 0), brightness[..., 0], levels[..., 0, :])
 
 
-def _lower_median(x: Tensor) -> Tensor:
-    """Down the columns, without NaN. torch's own refuses a GPU when asked to be deterministic."""
-    return x.sort(0)[0].gather(0, (~x.isnan()).sum(0, keepdim=True) // 2)[0]
+def known_median(x: Tensor) -> Tensor:
+    """Of each row, without NaN. torch's own refuses a GPU when asked to be deterministic."""
+    return x.sort()[0].gather(-1, (~x.isnan()).sum(-1, keepdim=True) // 2)[..., 0]
 
 
-def knots_of(brightness: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-    inner = brightness.nanquantile(brightness.new_tensor(KNOT_QUANTILES))
-    return torch.cat([lowest[None], inner, highest[None]])
+def knots_of(brightness: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """(B, KNOTS) from (B, N) and (B, 2). NumPy's `nanquantile` would loop over the planes."""
+    places = ((brightness == brightness).sum(1, keepdims=True) - 1) * np.array(KNOT_QUANTILES)
+    ranked, plane = np.sort(brightness), np.arange(len(places))[:, None]
+    below, above = (ranked[plane, one.astype(int)] for one in (places, np.ceil(places)))
+    return np.hstack([limits[:, :1], below + places % 1 * (above - below), limits[:, 1:]])
 
 
 class Estimator(nn.Module):
@@ -99,7 +103,7 @@ class Estimator(nn.Module):
     def plane_outputs(self, inputs: Tensor) -> Tensor:
         return _with_shortcut(inputs, self.plane_layers, self.plane_output)
 
-    def read(self, out: Tensor, levels: Tensor) -> Reading:
+    def prediction(self, out: Tensor, levels: Tensor) -> Prediction:
         """What the `plane_outputs` mean."""
         variance, spectrum, gains, curve, clipped = out.split(self.sizes, 1)
         top = levels.amax(1, keepdim=True)
@@ -109,7 +113,7 @@ class Estimator(nn.Module):
         spectrum = torch.cat([spectrum[..., : len(RINGS)], spectrum[..., len(RINGS) :] - 3], 2)
         gains = _bounded(gains - gains.mean(1, keepdim=True), 2) / 2
         curve = _bounded(curve, 5)
-        return Reading(
+        return Prediction(
             (top + _bounded(2 * variance, 16))[:, 0],
             top[..., None] + _bounded(2 * spectrum, 16),
             F.softshrink(levels - top, _LIKE_LEVELS) / 2 + gains,
@@ -117,10 +121,10 @@ class Estimator(nn.Module):
             3 * clipped[:, 0],
         )
 
-    def forward(self, batch: Features) -> Reading:
+    def forward(self, batch: Features) -> Prediction:
         usable = ~batch.brightness.isnan()
         inputs = plane_inputs(self.pooled(batch.blocks, usable), usable.sum(1))
-        return self.read(self.plane_outputs(inputs), batch.levels)
+        return self.prediction(self.plane_outputs(inputs), batch.levels)
 
 
 def plane_inputs(pooled: Tensor, count: Tensor) -> Tensor:

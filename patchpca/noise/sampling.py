@@ -54,25 +54,31 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
 
 
 def as_blocks(mosaic: Array) -> Tensor:
-    """A mosaic (c, H, W) as (count, c, BLOCK, BLOCK), in a float type that holds its values."""
-    pixels = as_tensor(mosaic).detach()
-    cut = pixels.unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK))
-    return _as_floats(cut.permute(1, 3, 0, 2, 4))
+    """Mosaics (..., c, H, W) as (..., count, c, BLOCK, BLOCK), in floats that hold their values."""
+    cut = as_tensor(mosaic).unfold(-2, BLOCK, BLOCK).unfold(-2, BLOCK, BLOCK)
+    return _as_floats(cut.movedim(-5, -3), copy=True)
 
 
-def blocks_of(plane: Array) -> Tensor:
-    """`as_blocks` of the `mosaic_of` one plane. NumPy can copy them straight from the plane."""
-    if isinstance(plane, Tensor) and plane.is_cpu and plane.dtype in _IN_NUMPY and untraced(plane):
-        plane = np.from_dlpack(plane.detach())  # `numpy()` would bar the caller from resizing it
-    if isinstance(plane, Tensor) or min(plane.shape[1:]) < BLOCK:
-        return as_blocks(mosaic_of(plane))
-    tops, lefts = (lines[::BLOCK] for lines in sample_lines(*plane.shape[1:]))
-    windows = sliding_window_view(plane, (len(plane), BLOCK, BLOCK))[0]
-    return _as_floats(as_tensor(windows[tops[:, None], lefts]))
+def blocks_of(planes: Array) -> Tensor:
+    """`as_blocks` of the `mosaic_of` planes. NumPy can copy them straight from the planes."""
+    if (
+        isinstance(planes, Tensor)
+        and planes.is_cpu
+        and planes.dtype in _IN_NUMPY
+        and untraced(planes)
+    ):
+        planes = np.from_dlpack(planes.detach())  # `numpy()` would bar the caller from resizing it
+    if isinstance(planes, Tensor) or min(planes.shape[-2:]) < BLOCK:
+        return as_blocks(mosaic_of(planes))
+    tops, lefts = (lines[::BLOCK] for lines in sample_lines(*planes.shape[-2:]))
+    *batch, channels = planes.shape[:-2]
+    windows = sliding_window_view(planes, (channels, BLOCK, BLOCK), (-3, -2, -1))
+    places = np.ix_(*map(range, batch), [0], tops, lefts)
+    return _as_floats(as_tensor(windows[places]).squeeze(-6), copy=False)
 
 
-def _as_floats(pixels: Tensor) -> Tensor:
+def _as_floats(pixels: Tensor, copy: bool) -> Tensor:
     exact = torch.float32 if pixels.itemsize < 4 or pixels.dtype == torch.float32 else torch.float64
     device = float64_device(pixels.device) if exact == torch.float64 else pixels.device
-    blocks = pixels.to(device).to(exact, memory_format=torch.contiguous_format, copy=True)
-    return blocks.flatten(0, 1)
+    blocks = pixels.to(device).to(exact, memory_format=torch.contiguous_format, copy=copy)
+    return blocks.contiguous().flatten(-5, -4)

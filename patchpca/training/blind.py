@@ -6,7 +6,7 @@ from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, total_variance
 from patchpca.noise.description import CELL
-from patchpca.noise.estimator import Reading
+from patchpca.noise.estimator import Prediction
 from patchpca.training.examples import Examples
 from patchpca.training.loop import squared_errors
 from patchpca.training.trainable import TrainableCascade
@@ -29,18 +29,18 @@ def _floors(batch: Examples) -> Tensor:
     return units * torch.where(clean, _INVISIBLE / 2, _NO_NOISE)
 
 
-def measurement_loss(reading: Reading, batch: Examples) -> Tensor:
+def measurement_loss(prediction: Prediction, batch: Examples) -> Tensor:
     """For what the estimator reports as fact: the overall level, and whether it was clipped."""
     floor = _floors(batch).mean(1)
-    level = _log_error(reading.log_variance.exp(), batch.channel_variance.mean(1), floor)
-    return level + 0.5 * F.binary_cross_entropy_with_logits(reading.clipped, batch.clipped)
+    level = _log_error(prediction.log_variance.exp(), batch.channel_variance.mean(1), floor)
+    return level + 0.5 * F.binary_cross_entropy_with_logits(prediction.clipped, batch.clipped)
 
 
-def description_loss(reading: Reading, batch: Examples) -> Tensor:
+def description_loss(prediction: Prediction, batch: Examples) -> Tensor:
     """For the distance between the noise to remove and the true noise."""
     floors, overall = _floors(batch), batch.channel_variance.mean(1)
     floor = (floors.mean(1) + 0.01 * overall)[:, None]
-    spectrum, gains = reading.log_spectrum.exp(), (2 * reading.log_gains).exp()
+    spectrum, gains = prediction.log_spectrum.exp(), (2 * prediction.log_gains).exp()
     scaled = spectrum * gains.mean(1)[:, None, None]
     rings, stripes = (
         _log_error(scaled[..., bands], batch.spectrum[..., bands], floor[..., None] / less)
@@ -48,17 +48,21 @@ def description_loss(reading: Reading, batch: Examples) -> Tensor:
     )
     channels = _log_error(gains * total_variance(spectrum)[:, None], batch.channel_variance, floors)
     usable = ~batch.brightness.isnan()
-    curve = _interpolated(batch.brightness.nan_to_num().T, batch.knots.T, reading.log_curve.exp().T)
+    curve = _interpolated(
+        batch.brightness.nan_to_num().T, batch.knots.T, prediction.log_curve.exp().T
+    )
     found, floor = curve.T * overall[:, None], floor.expand_as(usable)
     blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
     return rings + 0.5 * (stripes + channels + blocks)
 
 
-def denoised(model: TrainableCascade, reading: Reading, batch: Examples, turn: bool) -> Tensor:
+def denoised(
+    model: TrainableCascade, prediction: Prediction, batch: Examples, turn: bool
+) -> Tensor:
     noisy = batch.clean + batch.noise
     brightness = F.avg_pool2d(noisy.mean(0).permute(2, 0, 1), CELL).permute(1, 2, 0)
-    variance = _interpolated(brightness, batch.knots.T, reading.log_curve.exp().T)
-    shape = NoiseShape(reading.log_spectrum.exp() + _FAINTEST, reading.log_gains.exp())
+    variance = _interpolated(brightness, batch.knots.T, prediction.log_curve.exp().T)
+    shape = NoiseShape(prediction.log_spectrum.exp() + _FAINTEST, prediction.log_gains.exp())
     return model(noisy, variance, shape, turn)
 
 

@@ -86,6 +86,7 @@ def _example(simulator: Simulator) -> Examples | None:
         return None
     values = found.values[~brightness.isnan()]
     lowest, highest = values[:, -2].min(), values[:, -1].max()
+    knots = knots_of(brightness[None].numpy(), torch.tensor([[lowest, highest]]).numpy())
     squares = as_blocks(mosaic_of(noise, _BLOCKS)).square().mean((2, 3))
     variance = squares[~brightness.isnan()].mean(0)
     cut_off = ((noisy == lowest) | (noisy == highest)) & (noise.abs() > 0.004)
@@ -95,7 +96,7 @@ def _example(simulator: Simulator) -> Examples | None:
         torch.nn.functional.pad(blocks, (0, 0, 0, spare)).half(),
         torch.nn.functional.pad(brightness, (0, spare), value=torch.nan),
         levels,
-        knots_of(brightness, lowest, highest),
+        torch.from_numpy(knots).float()[0],
         clean.half(),
         crop_noise.half(),
         scales,

@@ -84,8 +84,10 @@ class Recipe:
 
         def loss(_: bool) -> Tensor:
             batch = self._examples.draw(64, self.generator, crops=False)
-            reading = estimator(batch.features)
-            return blind.measurement_loss(reading, batch) + blind.description_loss(reading, batch)
+            prediction = estimator(batch.features)
+            return blind.measurement_loss(prediction, batch) + blind.description_loss(
+                prediction, batch
+            )
 
         descend({estimator: 0.003}, loss, self._scaled(_ESTIMATOR_STEPS))
         return self._fitted("balanced", estimator), estimator
@@ -102,12 +104,12 @@ class Recipe:
             if next(steps) % _REFRESH_EVERY == 0:
                 model.measure_bands()
             batch = self._examples.draw(plan.simulated, self.generator)
-            reading = estimator(batch.features)
-            loss = blind.error_loss(blind.denoised(model, reading, batch, turn), batch)
-            loss += 0.3 * blind.measurement_loss(reading, batch)
+            prediction = estimator(batch.features)
+            loss = blind.error_loss(blind.denoised(model, prediction, batch, turn), batch)
+            loss += 0.3 * blind.measurement_loss(prediction, batch)
             return (
                 loss
-                + 0.05 * blind.description_loss(reading, batch)
+                + 0.05 * blind.description_loss(prediction, batch)
                 + plan.white_weight * white(turn)
             )
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 from patchpca import denoise, estimate_noise
-from patchpca.noise import estimation
+from patchpca.noise import steps
 
 SIDE = 256
 
@@ -96,6 +96,39 @@ def _hot_pixels(image):
 def test_the_estimate_is_not_fooled(mislead, channels):
     image = mislead(100 + 10 * white((SIDE, SIDE, channels)))
     assert estimate_noise(image).sigma == pytest.approx(10, rel=0.07)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("share", [0.02, 0.05])
+@pytest.mark.parametrize("kind", ["saturated", "offset", "far", "wild", "marked", "among holes"])
+def test_many_hot_pixels_do_not_mislead(kind, share, channels):
+    rng, image = np.random.default_rng(0), noisy_photo(channels, 128, 3)
+    hot = {
+        "saturated": 255,
+        "offset": image + rng.uniform(60, 250, image.shape),
+        "far": image + rng.exponential(3000, image.shape),
+        "wild": 1e25,
+        "marked": -9999,
+        "among holes": 6e4,
+    }[kind]
+    spoilt = np.where(rng.random(image.shape) < share, hot, image).astype(np.float32)
+    if kind == "among holes":
+        spoilt[rng.random(image.shape) < 0.05] = np.nan
+    assert estimate_noise(spoilt).sigma == pytest.approx(estimate_noise(image).sigma, rel=0.2)
+
+
+def test_single_photons_above_faint_read_noise_are_not_hot_pixels():
+    y, x = np.indices((SIDE, SIDE)) % 128 - 64
+    clean = 0.1 + 10 * np.exp(-(((x**2 + y**2) / 500) ** 2))
+    counts = np.random.default_rng(0).poisson(clean) + 0.02 * white(clean.shape)
+    assert np.std(denoise(counts) - clean) < 0.2 * np.std(counts - clean)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_region_of_wild_values_is_a_hole(channels):
+    marked, missing = (noisy_photo(channels).copy() for _ in range(2))
+    marked[:37, :53], missing[:37, :53] = 1e20, np.nan
+    assert estimate_noise(marked).sigma == pytest.approx(estimate_noise(missing).sigma, rel=0.02)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -214,7 +247,7 @@ def test_what_lies_under_alpha_0_does_not_count():
 
 
 def test_estimating_leaves_the_callers_random_numbers_alone():
-    estimation.shipped_estimator.cache_clear()
+    steps.shipped_estimator.cache_clear()
     state = torch.get_rng_state()
     estimate_noise(noisy_photo())
     assert torch.equal(torch.get_rng_state(), state)

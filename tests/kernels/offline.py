@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from patchpca.noise.steps import described
+from patchpca.noise.steps import block_features
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
 from patchpca.retouch.regions import restore_regions
@@ -101,7 +101,7 @@ def usual_launches(capability):
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
         for channels in (1, 3):
-            described.on("triton")(torch.zeros(512, channels, 16, 16))
+            block_features.on("triton")(torch.zeros(512, channels, 16, 16), 1)
         with_tone_restored.on("triton")(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
         restore_regions.on("triton")(*torch.zeros(3, 1, 3, 250, 250))
         for dtype in (torch.uint8, torch.uint16, torch.bfloat16, torch.float32):
@@ -163,7 +163,7 @@ def count_compilations(capability):
             separable(x, torch.ones(x.shape))
             run_sides(x)
             restore_regions.on("triton")(x, x, x)
-            described.on("triton")(torch.zeros(len(x), 1, 16, 16))
+            block_features.on("triton")(torch.zeros(len(x), 1, 16, 16), 1)
             with_tone_restored.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())

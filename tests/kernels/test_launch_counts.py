@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from patchpca import AdaptivePatchPCA, denoise, geometry
 from patchpca.models.adaptive import shipped_model
-from patchpca.noise import blocks, estimation
+from patchpca.noise import blocks, estimation, steps
 from patchpca.noise.sampling import as_blocks, mosaic_of
 from patchpca.ops import dispatch
 from patchpca.ops.backends import triton_launch
@@ -33,7 +33,7 @@ CACHES = (
     geometry._shared_indices,
     blocks.matrices_for,
     tone.shipped_network,
-    estimation.shipped_estimator,
+    steps.shipped_estimator,
 )
 
 
@@ -128,9 +128,18 @@ def test_without_sigma(counted, monkeypatch, channels, clipped):
     assert len(work.launches) <= 40 and work.waits <= 1
     assert any("tone_shift" in name for name in work.launches) == clipped
     assert any("restore_regions" in name for name in work.launches) == clipped
-    # Besides the findings come 256 pooled numbers, the levels, and 2C + 2 numbers of each block.
+    # Besides the findings come 256 pooled numbers, the levels, and 3C + 5 numbers of each block.
     sampled = len(as_blocks(mosaic_of(x)))
-    assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (2 * channels + 2))
+    assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (3 * channels + 5))
+
+
+def test_estimating_a_batch_takes_the_launches_of_one_image(counted):
+    batch, works = torch.stack([photo(1, gain=gain) for gain in (0.3, 0.5, 0.7)]), []
+    for x in (batch[:1], batch[:1], batch):  # the first loads the network and checks the kernels
+        with counted() as work:
+            assert estimation.estimate_planes(x).shape == (len(x),)
+        works.append((len(work.launches), work.waits))
+    assert works[2] == (works[1][0], 1)
 
 
 def test_a_graph_of_the_module_holds_only_sigma_and_the_fused_kernels(counted):

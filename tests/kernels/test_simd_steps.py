@@ -58,7 +58,7 @@ def test_a_photo_takes_the_kernels_and_comes_out_as_from_torch():
     with mock.patch.object(simd, "run", wraps=simd.run) as run:
         found = denoise(image)
     kernels = {call.args[0] for call in run.call_args_list}
-    assert kernels == {"describe", "network", "restore_tone", "copy_regions"}
+    assert kernels == {"block_features", "network", "restore_tone", "copy_regions"}
     with mock.patch.object(simd, "unavailable", return_value="switched off"):
         np.testing.assert_allclose(found, denoise(image), rtol=0, atol=0.01)
 

@@ -7,8 +7,6 @@ import torch
 from skimage import data
 
 from patchpca.noise import steps
-from patchpca.noise.blocks import statistics
-from patchpca.noise.estimator import features
 from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.ops.backends import triton_launch as backend
 from patchpca.ops.backends import triton_runner
@@ -33,7 +31,7 @@ def awkward_blocks(channels):
     blocks[3, -1, :12] = 255  # most of its cells are constant
     blocks[4, 1:] = 0
     blocks[5, :, :4, :4] = -9999
-    return blocks
+    return blocks[[0, 1, 6, 2, 3, 7, 4, 5, 8]]  # each three have a usable one
 
 
 def assert_alike(found, expected, atol):
@@ -44,19 +42,20 @@ def assert_alike(found, expected, atol):
 @pytest.mark.parametrize(("channels", "scale"), [(3, 1), (1, 1e-12), (1, 1e20)])
 def test_statistics_and_features(channels, scale):
     blocks = awkward_blocks(channels) * scale
-    expected = statistics(blocks)
+    expected, expected_rows = steps.block_features.definition(blocks, 3)
     for part in (expected.local, expected.shapes):  # nothing reads those of an unusable block
-        part[expected.values[:, 0].isnan()] = math.nan
-    found, rows = steps.described.on("triton")(blocks.to(DEVICE))
+        part[expected.values[..., 0].isnan()] = math.nan
+    found, rows = steps.block_features.on("triton")(blocks.to(DEVICE), 3)
     assert_alike(found, expected, 2e-4)
-    assert_alike(rows, features(expected), 2e-4)
+    assert_alike(rows, expected_rows, 2e-4)
 
 
 @pytest.mark.parametrize("count", [1, 33, MOST_BLOCKS])
 def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, count):
     blocks = as_blocks(mosaic_of(photo(3) / 20))[-count:]
     blocks[:, 1], blocks[5::7] = 3, math.nan
-    expected, start = statistics(blocks), triton_runner.start
+    blocks, start = torch.cat([blocks, 5 * blocks.flip(0)]), triton_runner.start
+    expected, expected_rows = steps.block_features.definition(blocks, 2)
 
     def with_plain_statistics(launch):  # the interpreter would take minutes over them
         if launch.kernel.__name__ != "block_statistics_kernel":
@@ -66,8 +65,8 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
         return None
 
     monkeypatch.setattr(triton_runner, "start", with_plain_statistics)
-    _, rows = steps.described.on("triton")(blocks.to(DEVICE))
-    assert_alike(rows, features(expected), 2e-4 if count > 1 else 1e-3)
+    _, rows = steps.block_features.on("triton")(blocks.to(DEVICE), 2)
+    assert_alike(rows, expected_rows, 2e-4 if count > 1 else 1e-3)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 22, 107), (1, 3, 1, 1), (1, 3, 70, 3)])
@@ -113,7 +112,9 @@ def test_constant_regions(tall):
 
 
 @pytest.mark.parametrize(
-    "step", [steps.described, tone.with_tone_restored, restore_regions], ids=lambda step: step.name
+    "step",
+    [steps.block_features, tone.with_tone_restored, restore_regions],
+    ids=lambda step: step.name,
 )
 def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, step):
     assert step.failure("triton", DEVICE, 3, torch.float32) is None

@@ -13,38 +13,33 @@ from patchpca.ops.steps import EPS, Check, Kernel, Move, Shape, random
 Tensors = Sequence[Tensor]
 
 
-def _describe_simd(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
-    sizes = *blocks.shape[:2], blocks.dtype == torch.float64
-    simd.run("describe", blocks.contiguous(), *sizes, *matrices, *found, *features)
+def _features_simd(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
+    sizes = *found[0].shape[:3], blocks.dtype == torch.float64
+    simd.run("block_features", blocks, *sizes, *matrices, *found, *features)
     return found, features
 
 
-def _describe_triton(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
-    from patchpca.kernels.block_features import ROWS, block_features_kernel
+def _features_triton(blocks: Tensor, matrices: Tensors, found: Tensors, features: Tensors) -> Any:
+    from patchpca.kernels.block_features import MOST_BLOCKS, ROWS, block_features_kernel
     from patchpca.kernels.block_statistics import block_statistics_kernel
 
-    (count, width), constants = features[0].shape, {"CHANNELS": blocks.shape[1]}
-    launches = (
-        Launch(block_statistics_kernel, count, (*found, blocks.contiguous(), *matrices), constants),
-        Launch(
-            block_features_kernel,
-            -(-count // ROWS.value),
-            (*features, *found, count),
-            constants | {"WIDTH": width},
-        ),
-    )
-    start_on(blocks, launches)
+    (planes, count, width), sizes = features[0].shape, {"CHANNELS": blocks.shape[1]}
+    assert count <= MOST_BLOCKS.value
+    first = Launch(block_statistics_kernel, len(blocks), (*found, blocks, *matrices), sizes)
+    programs, sizes = planes * -(-count // ROWS.value), sizes | {"WIDTH": width}
+    second = Launch(block_features_kernel, programs, (*features, *found, count), sizes)
+    start_on(blocks, (first, second))
     return found, features
 
 
 def _network_simd(
     rows: Tensor, layers: Sequence[Any], usable: Tensor | None = None, heads: int = 0
 ) -> Tensor:
-    """With `heads`, that many of the first outputs weight the others over the `usable` rows."""
-    width = layers[-1].out_features
-    out = rows.new_empty((1, heads * (width - heads)) if heads else (len(rows), width))
-    mask = 0 if usable is None else usable.contiguous()
-    simd.run("network", rows.contiguous(), len(rows), *layer_fields(layers), mask, heads, out)
+    """With `heads`, that many of the first outputs weight the others over each plane's rows."""
+    out = rows.new_empty(len(rows), max(heads, 1) * (layers[-1].out_features - heads))
+    count, mask = (1, 0) if usable is None else (usable.shape[1], usable.contiguous())
+    fields = len(rows), count, *layer_fields(layers), mask, heads
+    simd.run("network", rows.contiguous(), *fields, out)
     return out
 
 
@@ -53,17 +48,14 @@ def layer_fields(modules: Sequence[nn.Module] | nn.Sequential) -> list[Tensor | 
     return [field for one in linear for field in (one.weight, one.bias, *one.weight.shape)]
 
 
-def describe_kernels(most_blocks: int) -> dict[str, Kernel]:
-    return {
-        "simd": Kernel(_describe_simd, dtypes=(torch.float32, torch.float64)),
-        "triton": Kernel(_describe_triton, lambda blocks: len(blocks) <= most_blocks),
-    }
-
-
+FEATURE_KERNELS = {
+    "simd": Kernel(_features_simd, dtypes=(torch.float32, torch.float64)),
+    "triton": Kernel(_features_triton),
+}
 NETWORK_KERNELS = {"simd": Kernel(_network_simd)}
 
 
-def _blocks(move: Move, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
+def _blocks(move: Move, shape: Shape, dtype: torch.dtype, planes: int) -> list[Any]:
     """Of all contrasts. The first are constant, have holes, are clipped or hold a wild value."""
     each = (shape[0], 1, 1, 1)
     blocks = (random(shape, 0) * 10 ** (3 * random(each, 1)) + 300 * random(each, 2)).to(dtype)
@@ -71,7 +63,7 @@ def _blocks(move: Move, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
         blocks[0], blocks[1, 0, 3, 4], blocks[2, -1, 15, 15] = 7, torch.nan, -torch.inf
         blocks[3, -1], blocks[4, :, :12], blocks[5] = 9, 0, blocks[5].round().clamp_max(200)
         blocks[6, :, 0, 0] = -9999
-    return [move(blocks)]
+    return [move(blocks), planes]
 
 
 def _of_usable_blocks(results: Any) -> list[Tensor]:
@@ -83,5 +75,5 @@ def _of_usable_blocks(results: Any) -> list[Tensor]:
 
 
 # Most results are logarithms of energies, and a faint one has lost digits beside a strong one.
-_EXAMPLES = (3, 3, 16, 16), (1, 1, 16, 16), (21, 1, 16, 16), (75, 3, 16, 16)
+_EXAMPLES = (4, 3, 16, 16, 2), (1, 1, 16, 16, 1), (21, 1, 16, 16, 3), (75, 3, 16, 16, 3)
 BLOCKS = Check("noise estimate", _blocks, _EXAMPLES, 1024 * EPS, 1e-2, _of_usable_blocks)

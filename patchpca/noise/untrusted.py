@@ -1,0 +1,64 @@
+"""Keeping holes and hot pixels out of the estimate. Blocks are (planes, N, C, BLOCK, BLOCK)."""
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.noise.blocks import Statistics, largest_value
+from patchpca.noise.estimator import known_median
+
+# The log of a block's finest energy over that of its flattest cells, above which it has spikes, and
+# above which they are too tall to be read as single photons.
+_SPIKY, _TALL = 1.5, 5.0
+_FALLING = 0.8  # in log energy over the last octave: the spectrum of an edge falls, a spike's not
+_OUTLYING = 8  # times the median distance of a block's pixels from their neighbours
+
+
+def clues(found: Statistics) -> tuple[Tensor, ...]:
+    """Luma's energy an octave apart, the share of equal neighbours, and the flattest cells."""
+    return found.spectral[:, :, 0, 4:7:2], found.shapes[..., 2:3], found.local[..., 0]
+
+
+def are_hot(means: np.ndarray, low: np.ndarray, high: np.ndarray, columns: list) -> np.ndarray:
+    """Whether each block has hot pixels, rather than edges, exact counts or photons.
+
+    All are (planes, N), and the `columns` are those of its `clues`.
+    """
+    middle, finest, equal, *flattest = columns
+    spikes = finest - np.maximum.reduce(flattest)
+    is_spiky = (spikes > _SPIKY) & (middle - finest < _FALLING) & (equal < 0.5)
+    if not is_spiky.any():
+        return is_spiky
+    height, contrast = high - low, (np.fmax.reduce(means, 1) - np.fmin.reduce(means, 1))[:, None]
+    # Photons of this height would give the brightest block a variance of height × contrast.
+    roughest = np.exp(np.fmax.reduce(finest, 1) / 2)[:, None]
+    is_too_smooth, saturates = 2 * roughest < height**0.5 * contrast**0.5, high == high[:, ::-1]
+    return is_spiky & (is_too_smooth | saturates | (height > contrast) & (spikes > _TALL))
+
+
+def _outliers(blocks: Tensor) -> Tensor:
+    """The pixels that are far from the median of their four neighbours."""
+    a, b, c, d = (blocks.roll(step, axis) for step in (1, -1) for axis in (3, 4))
+    middle = a.maximum(b).minimum(c.maximum(d)) + a.minimum(b).maximum(c.minimum(d))
+    distance = (blocks - middle / 2).abs()
+    typical = known_median(distance.flatten(3)[..., ::7])[..., None, None]  # a few are enough
+    return (distance > _OUTLYING * typical) & (typical > 0)
+
+
+def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.ndarray:
+    """Give each untrusted pixel the mean of its trusted neighbours, or else blank its block.
+
+    A pixel is untrusted if it is missing, above its plane's ceiling, or an outlier in a plane that
+    `is_hot`. Returns the share of trusted pixels in the blocks that each plane has left.
+    """
+    ceilings = blocks.new_tensor(log_ceilings).exp().clamp_max(largest_value(blocks))
+    trusted = blocks.abs() < ceilings.view(-1, 1, 1, 1, 1)
+    if is_hot.any():
+        trusted[is_hot] &= ~_outliers(blocks[is_hot])
+    counts, size = trusted.flatten(2).count_nonzero(2), blocks[0, 0].numel()
+    mixed, whole = (counts > 0) & (counts < size), counts == size
+    pixels, known = blocks[mixed], trusted[mixed]
+    total, count = (F.avg_pool2d(x, 3, 1, 1) for x in (pixels.where(known, 0), known.to(pixels)))
+    blocks[mixed], whole[mixed] = pixels.where(known, total / count), count.amin((1, 2, 3)) > 0
+    blocks[~whole] = 0
+    return ((counts * whole).sum(1) / (size * whole.sum(1))).nan_to_num(1).cpu().numpy()
