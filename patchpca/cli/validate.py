@@ -3,24 +3,48 @@
 import json
 import math
 import os
-import pkgutil
 import sys
+from collections import Counter, defaultdict
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from patchpca.atomic import atomic_path
+from patchpca.cli.console import say
 
-_COLUMNS = "{:<14} {:<11} {:<16} {:<8} {:>5} {:>8} {:>8}  {} {}"
+if TYPE_CHECKING:
+    from patchpca.validation.report import Row
+
+_COLUMNS = "{:<14} {:<11} {:<16} {:<8} {:>5} {:>7} {:>8} {:>8}  {} {}"
+_HEADINGS = "backend", "ran on", "operator", "dtype", "cases", "skipped", "error", "bound", "", ""
 
 
-def _save(path: Path, environment: dict[str, str], rows: list[dict[str, Any]]) -> None:
+def _save(path: Path, environment: dict[str, str], rows: list["Row"]) -> None:
     # JSON has no NaN or infinity.
-    rows = [row if math.isfinite(row["error"] or 0) else row | {"error": None} for row in rows]
+    saved = [
+        asdict(row) | ({} if math.isfinite(row.error or 0) else {"error": None}) for row in rows
+    ]
     with atomic_path(path) as partial:
-        partial.write_text(json.dumps({"environment": environment, "rows": rows}, indent=1) + "\n")
+        partial.write_text(json.dumps({"environment": environment, "rows": saved}, indent=1) + "\n")
+
+
+def _print(row: "Row") -> None:
+    labels = row.backend, row.ran_on, row.operator, row.dtype, row.cases, sum(row.skipped.values())
+    figures = ("" if value is None else f"{value:.1e}" for value in (row.error, row.bound))
+    say(_COLUMNS.format(*labels, *figures, row.status, " ".join(row.detail.split())).rstrip())
+
+
+def _print_skipped(rows: list["Row"]) -> None:
+    """Each reason once, with how many cases it stopped and on which backends."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        for reason, count in row.skipped.items():
+            counts[reason][row.backend] += count
+    for reason, each in counts.items():
+        say(f"{each.total():>4} skipped by {', '.join(each)}: {reason}")
 
 
 def validate(
@@ -38,9 +62,7 @@ def validate(
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda: where --kernel runs. A GPU if there is one.")
     ] = None,
-    seconds: Annotated[
-        float | None, typer.Option(min=0, help="Start no case after this long.")
-    ] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Also write the rows here.")
     ] = None,
@@ -52,7 +74,8 @@ def validate(
     if not has_gpu:
         os.environ.setdefault("TRITON_INTERPRET", "1")
     from patchpca.ops import checks, dispatch
-    from patchpca.validation import report
+    from patchpca.validation import report, subjects
+    from patchpca.validation.worker import Worker
 
     for name in backend or ():
         checks.choice("--backend", name, dispatch.BACKENDS)
@@ -62,37 +85,31 @@ def validate(
         device = device or ("cuda" if has_gpu else "cpu")
         checks.choice("--device", device, ("cpu", "cuda") if has_gpu else ("cpu",))
         sys.path.insert(0, str(Path.cwd()))
-        try:
-            function = pkgutil.resolve_name(kernel)
-        except AttributeError as error:
-            raise ValueError(f"--kernel {kernel}: {error}") from error
-        subjects = [report.Subject(kernel, function, device, tensor_cores=device == "cuda")]
-    else:
-        subjects = [
-            s for s in report.backend_subjects() if not backend or s.name.split()[0] in backend
-        ]
 
-    environment = report.environment()
-    for name, value in environment.items():
-        print(f"{name:<9} {value}")
-    print(
-        "\n"
-        + _COLUMNS.format(
-            "backend", "ran on", "operator", "dtype", "cases", "error", "bound", "", ""
-        )
-    )
-    rows = []
-    for row in report.rows(
-        subjects, operator or report.ALL_OPERATORS, math.inf if seconds is None else seconds
-    ):
-        rows.append(row)
-        figures = ("" if value is None else f"{value:.1e}" for value in (row.error, row.bound))
-        labels = row.backend, row.ran_on, row.operator, row.dtype, row.cases
-        print(_COLUMNS.format(*labels, *figures, row.status, row.detail).rstrip(), flush=True)
-        if json_path:  # after every row, so that a run that is cut off keeps what it has
-            _save(json_path, environment, [asdict(row) for row in rows])
+    rows, statuses = [], Counter[str]()
+    # This process claims nothing on the GPU, which may allow only one process to do so.
+    with closing(Worker()) as worker:
+        if kernel:
+            chosen = [worker.call(subjects.users_subject, kernel, device)]
+        else:
+            chosen = worker.call(subjects.backend_subjects)
+            chosen = [subject for subject in chosen if not backend or subject.backend in backend]
+        environment = worker.call(report.environment)
+        for name, value in environment.items():
+            say(f"{name:<9} {value}")
+        say("")
+        say(_COLUMNS.format(*_HEADINGS).rstrip())
+        limit = math.inf if seconds is None else seconds
+        for row in report.rows(worker, chosen, operator or report.ALL_OPERATORS, limit):
+            rows.append(row)
+            if row.cases or row.detail:  # the others had every case skipped
+                _print(row)
+                statuses[row.status] += 1
+            if json_path:  # after every row, so that a run that is cut off keeps what it has
+                _save(json_path, environment, rows)
 
-    statuses = [row.status for row in rows]
-    print("\n" + ", ".join(f"{statuses.count(s)} {s.lower()}" for s in ("pass", "FAIL", "not run")))
-    if "FAIL" in statuses or "pass" not in statuses:
+    say("")
+    _print_skipped(rows)
+    say(", ".join(f"{statuses[one]} {one.lower()}" for one in ("pass", "FAIL", "not run")))
+    if statuses["FAIL"] or not statuses["pass"]:
         raise typer.Exit(1)

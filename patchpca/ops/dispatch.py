@@ -95,7 +95,7 @@ class Step:
         (channels, dtype, *options), first = sizes, self.check.examples[0]
         example = first[0], channels, *first[2:4], *(options or first[4:])
         measure = partial(self.compared, backend, example, dtype, device, True)
-        return self_check.failure(self.name, device, measure)
+        return self_check.failure(backend, self.name, device, measure)
 
 
 def _launch(backend: str, operator: str, *operands: Any) -> None:

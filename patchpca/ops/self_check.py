@@ -10,6 +10,12 @@ from torch import Tensor
 from patchpca.ops.backends import Failure
 from patchpca.ops.steps import Check, Example
 
+_CRASHED = (
+    "the {!r} backend's {} crashed in a small test on {}. Nothing can use that GPU again in this "
+    "process, so patchpca cannot fall back: restart the program, and use the CPU or a backend "
+    "that passes `patchpca validate`"
+)
+
 
 class Result(NamedTuple):
     what: str  # "values", "gradient in x", "gradient in sigma", "repeatability", ...
@@ -51,21 +57,39 @@ def compared(check: Check, found: list[Tensor], expected: list[Tensor], on_gpu: 
     for at, (a, b) in enumerate(zip(found, expected, strict=True)):
         error = (a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0).abs().max().item()
         size = max(b.nan_to_num(0, 0, 0).abs().max().item(), 1)
-        results.append(Result(f"tensor {at}", error, check.rounding * size + check.on_gpu * on_gpu))
+        results.append(
+            Result(f"tensor {at}", error, max(check.rounding * size, check.on_gpu * on_gpu))
+        )
     return max(results, key=lambda result: result.share)
 
 
-def failure(name: str, device: torch.device, measure: Callable[[], Result]) -> Failure | None:
+def _context_error(device: torch.device) -> Exception | None:
+    """After an illegal access, CUDA fails every call that the process makes."""
+    try:
+        torch.zeros((), device=device).item()
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def failure(
+    backend: str, name: str, device: torch.device, measure: Callable[[], Result]
+) -> Failure | None:
     """What goes wrong when `measure` runs a kernel on `device`, if anything."""
-    # This one wait for the GPU is meant, even where the caller has forbidden them.
+    # These waits for the GPU are meant, even where the caller has forbidden them.
     if strict := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
         torch.cuda.set_sync_debug_mode(0)
     try:
-        result = measure()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # drivers and compilers raise many kinds
-        return Failure(f"its {name} does not run: {type(error).__name__}: {error}")
+        if earlier := _context_error(device):  # the caller's own, and no fault of this kernel
+            raise earlier
+        try:
+            result = measure()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # drivers and compilers raise many kinds
+            if _context_error(device):
+                raise RuntimeError(_CRASHED.format(backend, name, device)) from error
+            return Failure(f"its {name} does not run: {type(error).__name__}: {error}")
     finally:
         if strict:
             torch.cuda.set_sync_debug_mode(strict)

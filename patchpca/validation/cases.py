@@ -35,6 +35,10 @@ class Case:
     def is_adaptive(self) -> bool:
         return self.operator in ("shrink separable")
 
+    @property
+    def is_first(self) -> bool:
+        return self == _chosen(self.operator)[0]
+
     def __str__(self) -> str:
         parts = [self.operator, "x".join(map(str, self.shape)), f"p={self.patch_size}"]
         parts += [f"stride={self.stride}", self.border, f"sigma={self.sigma}", self.layout]

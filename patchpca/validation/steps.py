@@ -22,6 +22,10 @@ class StepCase(NamedTuple):
         """Whether it is too large for an interpreter or an emulator."""
         return math.prod(self.example[:4]) > 10_000
 
+    @property
+    def is_first(self) -> bool:
+        return self.example == self.step.check.examples[0]
+
     def __str__(self) -> str:
         return f"{self.step.name}, {self.example}"
 

@@ -35,9 +35,11 @@ def test_a_cuda_tensor_stays_on_its_device(dtype, sigma):
     assert (result.cpu().double() - wanted).abs().max() <= TENSOR_CORE_ERROR + rounding
 
 
-def test_the_estimate_is_the_same_on_both_devices():
-    x = torch.from_numpy(camera_photo()).permute(2, 0, 1)
-    assert estimate_noise(x.cuda()).sigma == estimate_noise(x).sigma
+@pytest.mark.parametrize("dtype", ["f4", "f8"])  # by Triton's kernels, and by plain torch
+def test_the_estimate_is_alike_on_both_devices(dtype):
+    x = torch.from_numpy(camera_photo().astype(dtype)).permute(2, 0, 1)
+    # σ is the exponential of a network's output, whose sums each device rounds in its own way.
+    assert estimate_noise(x.cuda()).sigma == pytest.approx(estimate_noise(x).sigma, rel=1e-3)
 
 
 @pytest.mark.parametrize("side", [120, 400])

@@ -9,8 +9,8 @@ import patchpca
 from patchpca.ops.backends import triton_launch
 from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import backend_kernel, measure
-from patchpca.validation.report import ALL_DTYPES, backend_subjects
 from patchpca.validation.steps import STEP_ROWS
+from patchpca.validation.subjects import ALL_DTYPES, backend_subjects
 
 SUBJECTS = backend_subjects()
 
@@ -18,10 +18,7 @@ SUBJECTS = backend_subjects()
 def check(subject, case, dtype=torch.float32):
     if subject.unavailable:
         pytest.skip(f"{subject.name}: {subject.unavailable}")
-    device = torch.device(subject.device)
-    results = measure(
-        subject.kernel, case, dtype, device, subject.tensor_cores, not subject.interpreted
-    )
+    results = subject.measure(case, dtype, not subject.interpreted)
     assert not [result for result in results if result.share > 1]
     assert not case.gradients or "gradient in sigma" in {result.what for result in results}
 
@@ -59,6 +56,7 @@ def test_half_precision(subject, case, dtype):
         for row in STEP_ROWS
         for dtype in ALL_DTYPES
         for pair in pairs(subject.cases(row, dtype), [subject])
+        if not subject.is_too_slow(pair.values[1], dtype)
     ],
 )
 def test_the_steps_around_the_operators(subject, case, dtype):

@@ -159,6 +159,31 @@ def test_the_check_waits_until_a_graph_is_captured(backends, monkeypatch):
     assert "wrong answer" in the_one_warning(call)
 
 
+def lose_the_context(monkeypatch):
+    """Every wait then fails, as on a GPU after an illegal access."""
+
+    def wait(tensor):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    for name in ("cpu", "item"):
+        monkeypatch.setattr(torch.Tensor, name, wait)
+
+
+def test_a_kernel_that_ruins_the_context_ends_the_call_with_advice(backends, monkeypatch):
+    backends.cuda.stencil = lambda *operands: lose_the_context(monkeypatch)
+    advice = "'cuda' backend's stencil crashed .* cannot fall back: restart"
+    with pytest.raises(RuntimeError, match=advice) as caught:
+        call_of("stencil")()
+    assert "illegal memory access" in str(caught.value.__cause__) and not backends.triton.calls
+
+
+def test_a_context_that_the_caller_ruined_is_not_blamed_on_a_kernel(backends, monkeypatch):
+    lose_the_context(monkeypatch)
+    with pytest.raises(RuntimeError, match=r"^CUDA error"):
+        call_of("stencil")()
+    assert not backends.cuda.calls
+
+
 def test_running_out_of_memory_bars_no_backend(backends):
     def full(*operands):
         raise torch.OutOfMemoryError

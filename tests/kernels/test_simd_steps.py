@@ -11,7 +11,7 @@ from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
 from patchpca.ops.backends import simd
 from patchpca.retouch import tone
 from patchpca.retouch.regions import constant_regions, restore_regions
-from patchpca.validation.report import backend_subjects
+from patchpca.validation.subjects import backend_subjects
 
 pytestmark = pytest.mark.skipif(bool(simd.unavailable()), reason="needs the native module")
 SUBJECTS = [subject for subject in backend_subjects() if subject.name.startswith("simd")]

@@ -30,7 +30,7 @@ class Check(NamedTuple):
     inputs: Callable[..., Sequence[Any]]  # (move, shape, dtype, *options) gives the operands
     examples: Sequence[Example]  # the first is small, and checks a GPU's kernel on first use
     rounding: float = 0  # the error allowed, as a share of a result's largest value
-    on_gpu: float = 0  # a GPU's coarser arithmetic may add this much to the error
+    on_gpu: float = 0  # the error allowed to a GPU's coarser arithmetic, where that is more
     # The tensors to compare, of what a step returns. If that is None, its operands are compared.
     results: Callable[[Any], Sequence[Tensor]] = lambda tensor: [tensor]
     in_float64: bool = False  # the definition runs in it, whatever the kernel's dtype

@@ -74,7 +74,7 @@ def _write_out(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: in
 
 
 CHECKS = {
-    "survey": Check("read and write", _survey, _EXAMPLES, 8 * EPS, 5e-4),
-    "read_in": Check("read and write", _read_in, _EXAMPLES, 8 * EPS, 5e-4),
+    "survey": Check("read and write", _survey, _EXAMPLES, 8 * EPS, 2.5e-4),
+    "read_in": Check("read and write", _read_in, _EXAMPLES, 8 * EPS, 2.5e-4),
     "write_out": Check("read and write", _write_out, _EXAMPLES),
 }

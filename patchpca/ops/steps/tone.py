@@ -16,9 +16,9 @@ Limits = tuple[float, float]
 
 def _simd(noisy: Tensor, denoised: Tensor, limits: Limits, network: nn.Sequential) -> Tensor:
     """It overwrites `denoised`: new memory would cost half as much as the whole correction."""
-    denoised = denoised.contiguous()
-    image = noisy.contiguous(), len(noisy), *noisy.shape[2:], noisy.new_tensor(limits)
-    simd.run("restore_tone", denoised, *image, *layer_fields(network))
+    denoised, sizes = denoised.contiguous(), (len(noisy), *noisy.shape[2:])
+    ends, layers = noisy.new_tensor(limits), layer_fields(network)
+    simd.run("restore_tone", denoised, noisy.contiguous(), *sizes, ends, *layers)
     return denoised
 
 
