@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 # A step is interrupted as by Ctrl-C, and then has a short while to write its results.
 SECONDS, GRACE_SECONDS = 570, 15
 BUILD = ["setup.py", "--quiet", "build_ext", "--inplace"]
+FIND_GPU = ["-c", "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"]
 
 
 def steps(half: str, folder: Path) -> list[list[str]]:
@@ -43,7 +44,7 @@ if __name__ == "__main__":
     parser.add_argument("half", choices=("measure", "test"))
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    if not passes(["-c", "import torch; assert torch.cuda.is_available(), 'no GPU'"], deadline):
+    if not passes(FIND_GPU, deadline):
         sys.exit(1)
     args.folder.mkdir(parents=True, exist_ok=True)
     # A failed step stops no other: after a failed build, Triton can still be checked.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -115,10 +116,20 @@ def test_the_profile_counts_each_kernel_for_one_call():
     found = timing.kernel_times(lambda: x.sin().cos().sin(), "cpu")
     assert {one["name"]: one["launches"] for one in found} == {"aten::sin": 2, "aten::cos": 1}
     assert found[0]["seconds"] >= found[1]["seconds"] > 0
-    row = {"case": "waves", "name": "call", "host_seconds": 0.002, "kernels": found}
-    cells = [cell.strip() for cell in tables.kernels([row]).splitlines()[2].split("|")[1:-1]]
-    total = tables.figure((found[0]["seconds"] + found[1]["seconds"]) * 1e3)
-    assert cells == ["call", "2", total, "3"]
+
+
+def test_the_profile_of_a_case_leaves_out_peers_and_sums_the_kernels():
+    x = torch.rand(64, 64)
+    ours = workloads.Entry("waves", "ours", lambda: lambda: x.sin().cos().sin(), (1, 64, 64))
+    rows = [
+        {"case": "waves", "name": name, "peer": name == "theirs", "host_seconds": 0.002}
+        for name in ("ours", "theirs")
+    ]
+    table = cli.bench._profile_case([ours], {"device": "cpu", "rows": rows}).splitlines()[3:]
+    whole, *parts = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
+    total = tables.figure(sum(one["seconds"] for one in rows[0]["kernels"]) * 1e3)
+    assert whole == ["ours", "2", total, "3"]
+    assert {part[0] for part in parts} == {"aten::sin", "aten::cos"}
 
 
 @pytest.mark.gpu
@@ -183,6 +194,14 @@ def test_a_comparison_runs_these_workloads_on_the_other_checkout(tmp_path):
 def test_a_checkout_that_is_not_built_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not built"):
         Checkout(tmp_path)
+
+
+def test_the_gpu_report_builds_first_and_ends_with_the_sanitizers(tmp_path):
+    measure, test = (gpu_report.steps(half, tmp_path) for half in ("measure", "test"))
+    assert measure[0] == test[0] == gpu_report.BUILD
+    chosen = test[-1][test[-1].index("-k") + 1]
+    sources = [Path(word).read_text("utf-8") for word in test[-1] if word.endswith(".py")]
+    assert any(re.search(rf"def test_\w*{chosen}", source) for source in sources)
 
 
 @pytest.mark.skipif(not shutil.which("timeout"), reason="needs coreutils")
