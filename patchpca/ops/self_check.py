@@ -12,8 +12,8 @@ from patchpca.ops.steps import Check, Example
 
 _CRASHED = (
     "the {!r} backend's {} crashed in a small test on {}. Nothing can use that GPU again in this "
-    "process, so patchpca cannot fall back: restart the program, and use the CPU or a backend "
-    "that passes `patchpca validate`"
+    "process, so patchpca cannot fall back: restart the program and compute on the CPU or, if it "
+    "was stencil or shrink, name another backend. `patchpca validate` lists the kernels that fail"
 )
 
 
