@@ -1,6 +1,7 @@
 """`patchpca bench`: the speed of the operators and of whole calls, beside the installed peers."""
 
 import math
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -48,6 +49,7 @@ def bench(
 
     from patchpca.bench import machine, tables, workloads
     from patchpca.ops import checks
+    from patchpca.validation.subjects import users_function
 
     devices = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     device = device or ("cpu" if "simd" in (backend or ()) else devices[-1])
@@ -56,7 +58,9 @@ def bench(
     for name in backend or ():
         checks.choice(f"--backend on {device}", name, usable)
     backends = list(dict.fromkeys(backend or usable))
-    chosen = workloads.Workloads(device, backends, parsing.kernel(kernel) if kernel else None)
+    if kernel:
+        sys.path.insert(0, str(Path.cwd()))
+    chosen = workloads.Workloads(device, backends, users_function(kernel) if kernel else None)
     sizes = dict.fromkeys(map(parsing.height_and_width, size or [DEFAULT_SIZE[device]]))
     cases = workloads.by_case(entry for sides in sizes for entry in chosen.overview((1, *sides)))
 

@@ -1,11 +1,7 @@
-"""Seeds, sizes, kernels and output names, as the commands take them."""
+"""Seeds, sizes and output names, as the commands take them."""
 
-import pkgutil
 import re
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -30,18 +26,6 @@ def height_and_width(text: str) -> tuple[int, int]:
     if not match:
         raise ValueError(f"--size must be a side or WIDTHxHEIGHT, such as 768x512, not '{text}'")
     return int(match[2] or match[1]), int(match[1])
-
-
-def kernel(text: str) -> Callable[..., Any]:
-    """The function that MODULE:NAME names. The module may be in the current folder."""
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        function = pkgutil.resolve_name(text)
-    except AttributeError as error:
-        raise ValueError(f"--kernel {text}: {error}") from error
-    if not callable(function):
-        raise ValueError(f"--kernel must name a function, as MODULE:NAME, not '{text}'")
-    return function
 
 
 def check_output(

@@ -1,7 +1,7 @@
 """What is validated: each backend on each of its devices, or a function of the user's."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -80,11 +80,17 @@ def _run_by_name(name: str, x: Tensor, sigma: Sigma, model: Model) -> Tensor:
     return pkgutil.resolve_name(name)(x, sigma, model.to(working_dtype(x.dtype)))
 
 
-def users_subject(name: str, device: str) -> Subject:
+def users_function(name: str) -> Callable[..., Tensor]:
+    """The function that `--kernel MODULE:NAME` names."""
     try:
-        if not callable(pkgutil.resolve_name(name)):
+        if not callable(function := pkgutil.resolve_name(name)):
             raise TypeError("it is not a function")
     except Exception as error:  # importing runs the user's code
         raise ValueError(f"--kernel {name}: {error}") from None
+    return function
+
+
+def users_subject(name: str, device: str) -> Subject:
+    users_function(name)  # a bad name is refused before any row
     kernel = partial(_run_by_name, name)
     return Subject(name, device, tensor_cores=device == "cuda", users_kernel=kernel)
