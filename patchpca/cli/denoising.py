@@ -1,22 +1,24 @@
 """`patchpca denoise`."""
 
 import math
+import re
 import sys
 import warnings
 from contextlib import ExitStack
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from patchpca.cli.console import Traceback, complain, say
+from patchpca.cli.console import Traceback, complain, reason, say
 from patchpca.cli.parsing import PICTURES, check_output
 from patchpca.files.document import MAX_MEGAPIXELS
 
 if TYPE_CHECKING:
-    from patchpca.files.planning import Plan
+    from patchpca.files.planning import Job, Plan
 
 
 class Quality(StrEnum):
@@ -59,6 +61,37 @@ def denoise(
             "standard output.",
         ),
     ],
+    format: Annotated[
+        str | None,
+        Option(
+            metavar="EXT",
+            help="The format for the pictures in an output folder, such as jpg or tif, or for the "
+            "videos, such as mp4. [default: each input's own]",
+        ),
+    ] = None,
+    output_quality: Annotated[
+        int | None,
+        Option(
+            metavar="Q",
+            help="The quality of JPEG, WebP, HEIC and AVIF outputs, from 1 to 100. [default: like "
+            "the input's, unless that would show]",
+        ),
+    ] = None,
+    crf: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The quality of H.264, H.265 and VP9 outputs: lower is better and larger. "
+            "[default: from 14 to 18, by the input's bit rate]",
+        ),
+    ] = None,
+    frames: Annotated[
+        str | None,
+        Option(
+            metavar="A:B",
+            help="Try a part of a video: from frame A up to but not including B, counted from 0.",
+        ),
+    ] = None,
     sigma: Annotated[
         float | None,
         Option(
@@ -90,7 +123,13 @@ def denoise(
     grain: Annotated[
         float, Option(help="The share of what was removed that is mixed back in, from 0 to 1.")
     ] = 0.0,
-    quality: Annotated[Quality, Option(help="Trades time for quality.")] = Quality.balanced,
+    quality: Annotated[
+        Quality,
+        Option(
+            help="How long the denoiser works for a better result. It is not JPEG quality: for "
+            "that, see --output-quality."
+        ),
+    ] = Quality.balanced,
     model: Annotated[
         str | None, Option(help="A saved model, or the paper's fixed prior 'rgb' or 'gray'.")
     ] = None,
@@ -119,6 +158,9 @@ def denoise(
         ),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,
+    skip_existing: Annotated[
+        bool, Option("--skip-existing", help="Resume: pass over inputs whose outputs exist.")
+    ] = False,
     device: Annotated[
         str | None, Option(help="Such as cpu or cuda:1. [default: a GPU if there is one]")
     ] = None,
@@ -139,7 +181,7 @@ def denoise(
     from patchpca.files.denoised import DenoiseOptions
     from patchpca.files.document import ReadOptions
     from patchpca.files.formats import content_format
-    from patchpca.files.planning import plan
+    from patchpca.files.planning import plan, sidecars
 
     for name, value in (("--sigma", sigma or 0), ("--strength", strength), ("--chroma", chroma)):
         if not 0 <= value < math.inf:
@@ -150,17 +192,31 @@ def denoise(
         raise ValueError(f"give --sigma or {'--noise' if noise else '--save-noise'}, not both")
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
+    if output_quality is not None and not 1 <= output_quality <= 100:
+        raise ValueError(f"--output-quality must be from 1 to 100, not {output_quality}")
+    if crf is not None and crf < 0:
+        raise ValueError(f"--crf must be zero or more, not {crf}")
+    if overwrite and skip_existing:
+        raise ValueError("give --overwrite or --skip-existing, not both")
     letters = None if axes is None else axis_letters.checked(axes)
-    read_options = ReadOptions(letters, max_megapixels, along.value if along else None)
+    read_options = ReadOptions(
+        letters, max_megapixels, along.value if along else None, _part(frames)
+    )
     # These warn of damaged EXIF and of irregular headers, which are copied as they are.
     warnings.filterwarnings("ignore", module="PIL|astropy|mrcfile")
-    work = plan(inputs, output)
+    work = plan(inputs, output, format)
     videos = [job for job in work.jobs if video.is_video(job.source)]
     is_piped = work.jobs[0].target == video.PIPE
     if is_piped and sys.stdout.isatty():
         raise ValueError("-o - writes raw video, so send it to a pipe or a file")
     if videos and (noise or save_noise or model):
         raise ValueError("--noise, --save-noise and --model are for pictures, not for videos")
+    if not videos and (frames or crf is not None):
+        raise ValueError("--frames and --crf are for videos; pictures have --output-quality")
+    if output_quality and not any(map(_can_be_lossy, work.jobs)):
+        raise ValueError("--output-quality is for JPEG, WebP, HEIC and AVIF; videos have --crf")
+    if skip_existing:
+        compare, save_noise = (p if p and not p.exists() else None for p in (compare, save_noise))
     if compare:
         _check_extra_output(compare, PICTURES, overwrite, work, noise)
     if save_noise:
@@ -186,6 +242,7 @@ def denoise(
     )
     if not cluster and (device or backend != Backend.auto):
         options.check()
+    work = work.without_existing() if skip_existing else work
     # The sheet shows the first image that can be read.
     readable = (job for job in work.jobs if content_format(job.source) or job in videos)
     compared = next(readable, None) if compare else None
@@ -197,11 +254,13 @@ def denoise(
         origin = f"from {noise}" if noise else "estimated" if sigma is None else "given"
         printing = outcomes.printing(done, len(work.jobs), origin, is_piped)
         report, advance = stack.enter_context(printing)
-        batch = Batch(read_options, options, overwrite, check_shared, compared, advance)
+        batch = Batch(
+            read_options, options, overwrite, check_shared, compared, advance, output_quality, crf
+        )
         batch.run(work.jobs, report)
-    for source, target, _ in work.companions:
-        saving.copy(source, target, overwrite)
-    if save_noise and profile and not all(outcome.error for outcome in done):
+    written = [*work.skipped, *(outcome.job for outcome in done if not outcome.error)]
+    is_whole = _copy([*work.companions, *chain(*map(sidecars, written))], overwrite, skip_existing)
+    if save_noise and profile and written:
         noise_profile.save(save_noise, profile, overwrite)
         say(f"Wrote {save_noise}, with the noise of {reference}.")
     for outcome in done:
@@ -210,8 +269,42 @@ def denoise(
             like = None if source == video.PIPE else source
             saving.save_pixels(compare, sheet, overwrite, like, outcome.comparison.icc)
             (complain if is_piped else say)(f"Wrote {compare}, with crops of {source}.")
-    if any(outcome.error for outcome in done):
+    if any(outcome.error for outcome in done) or not is_whole:
         raise typer.Exit(1)
+
+
+def _part(text: str | None) -> slice | None:
+    if text is None:
+        return None
+    found = re.fullmatch("([0-9]{0,12}):([0-9]{0,12})", text)
+    if not found or (found[2] and int(found[2]) <= int(found[1] or 0)):
+        raise ValueError(f"--frames takes a range such as 100:150, :50 or 100:, not '{text}'")
+    return slice(int(found[1] or 0), int(found[2]) if found[2] else None)
+
+
+def _can_be_lossy(job: "Job") -> bool:
+    """A TIFF is only if its input is JPEG-compressed."""
+    from patchpca.files.formats import content_format
+
+    own = content_format(job.source)
+    return (job.format or own) in ("JPEG", "WebP", "HEIC", "AVIF") or own == (
+        job.format or own
+    ) == "TIFF"
+
+
+def _copy(jobs: list["Job"], overwrite: bool, skip_existing: bool) -> bool:
+    """Copy the files that go with the images. Gives whether all of them could be."""
+    from patchpca.files import saving
+
+    is_whole = True
+    for source, target, _ in dict.fromkeys(jobs):
+        try:
+            if not (skip_existing and target.exists()):
+                saving.copy(source, target, overwrite)
+        except OSError as error:
+            complain(f"error: cannot copy '{source}': {reason(error)}")
+            is_whole = False
+    return is_whole
 
 
 def _load(model: str | None) -> Any:

@@ -60,6 +60,8 @@ def conclude(work: Plan, outcomes: list[Outcome], traceback: bool) -> None:
     failures = sorted((one for one in outcomes if one.error), key=lambda one: one.job.source)
     if len(work.jobs) > 1:
         say(f"Denoised {len(outcomes) - len(failures)} of {len(work.jobs)} images.")
+    if work.skipped:
+        say(f"Skipped {len(work.skipped)} whose output exists.")
     if work.passed_over:
         kinds = sorted({path.suffix.lower() or "no extension" for path in work.passed_over})
         say(f"Files of other kinds, passed over: {len(work.passed_over)} ({', '.join(kinds[:10])})")

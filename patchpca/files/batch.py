@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Batch:
     check_scratch: Callable[[Path], None] | None = None  # sees a job's scratch folder first
     compared: Job | None = None  # the job whose outcome gets a comparison
     advance: Callable[[float | None], None] = lambda share: None  # told how far a video has got
+    output_quality: int | None = None
+    crf: int | None = None
 
     def run(self, jobs: Sequence[Job], report: Callable[[Outcome], None]) -> None:
         """Call `report` as each job ends, one call at a time.
@@ -73,6 +75,8 @@ class Batch:
         # The input is closed before an output of the same name replaces it.
         with ExitStack() as output, formats.opened(job.source, self.read_options) as noisy:
             format = job.format or noisy.format
+            noisy = noisy.for_format(format)
+            noisy = replace(noisy, metadata=replace(noisy.metadata, quality=self.output_quality))
             _check_nothing_lost(job, noisy.left_out(format))
             destination = saving.destination(job.target, format, self.overwrite, job.source)
             partial = output.enter_context(destination)
@@ -86,20 +90,28 @@ class Batch:
     def _denoise_video(self, job: Job, until_reported: ExitStack) -> Outcome:
         from patchpca.files.video.transcoding import DenoisedVideo
 
-        denoised = DenoisedVideo(job.source, job.format, self.read_options, self.denoise_options)
+        denoised = DenoisedVideo(
+            job.source, job.format, self.read_options, self.denoise_options, self.crf
+        )
         with ExitStack() as output, closing(denoised):
             partial, source = job.target, None if job.source == video.PIPE else job.source
             if job.target != video.PIPE:
-                _check_nothing_lost(job, denoised.left_out if source else "")
+                if _replaces_input(job):  # so that a refusal need not wait for all the work
+                    _check_nothing_lost(job, denoised.rehearse())
                 destination = saving.destination(job.target, "video", self.overwrite, source)
                 partial = output.enter_context(destination)
             denoised.write(partial, self.advance, compare=job == self.compared)
+            _check_nothing_lost(job, denoised.left_out)
             until_reported.enter_context(_interrupts_delayed())
         return Outcome(job, denoised.sigma, denoised.summary, denoised.comparison)
 
 
+def _replaces_input(job: Job) -> bool:
+    return video.PIPE not in job[:2] and job.target.exists() and job.target.samefile(job.source)
+
+
 def _check_nothing_lost(job: Job, left_out: str) -> None:
-    if left_out and job.target.exists() and job.target.samefile(job.source):
+    if left_out and _replaces_input(job):
         raise ValueError(f"replacing it would lose its {left_out}; write a new file")
 
 

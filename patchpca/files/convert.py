@@ -1,6 +1,8 @@
 """A document in the shape that another format needs, or the reason that it cannot have it."""
 
-from collections.abc import Iterator
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sized
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from patchpca.files.document import COLOR_SAMPLES, Document, Metadata, Raster
 _BT709, _UNSPECIFIED, _SRGB_CURVE = 1, 2, 13
 _LIKE_SRGB = (_BT709, _UNSPECIFIED, 5, 6)
 _LINEAR_OR_HDR = (8, 16, 18)
+_TRIAL_PIXELS, _TRIAL_ROWS = 2**19, 64  # a quality is tried on so many, in stripes so high
 
 
 def cannot_hold(format: str, what: str) -> ValueError:
@@ -70,6 +73,23 @@ def still_frame(document: Document, format: str, longest_side: int) -> tuple[np.
     (frame,) = frames(document, format, (8, 10, 12), longest_side, animates=False, any_colors=True)
     bits = (document.full_size[0].largest or 255).bit_length()
     return (frame >> 8 * frame.itemsize - bits).ravel().reshape(frame.shape), bits
+
+
+def quality(
+    document: Document, frame: np.ndarray, encode: Callable[[np.ndarray, int], Sized], steps: range
+) -> int | None:
+    """The user's, or None for a lossless input. Otherwise the input's, within these `steps`.
+
+    Most formats do not record it, so it is the highest at which `frame` takes no more room.
+    """
+    metadata = document.metadata
+    if metadata.quality or not metadata.lossy_bytes:
+        return metadata.quality
+    stripes = np.arange(len(frame)) // _TRIAL_ROWS
+    period = min(math.ceil(frame[..., 0].size / _TRIAL_PIXELS), stripes[-1] + 1)
+    trial = frame[stripes % period == period // 2]
+    room = metadata.lossy_bytes / document.planes * len(trial) / len(frame)
+    return steps[bisect_right(steps[1:], room, key=lambda step: len(encode(trial, step)))]
 
 
 def planes(raster: Raster) -> Iterator[np.ndarray]:

@@ -1,6 +1,6 @@
 """What every format is read into and written from. Pixels are decoded only when asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,11 +10,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 MAX_MEGAPIXELS = 1000.0
+ARRAY_FORMATS = ("NumPy", "Zarr", "NIfTI", "MRC", "FITS")  # which hold no photo's metadata
+TRAILER = "data after its end"
 _DECODER_COPIES = 4
+_MOST_CODES = 12  # that are printed for one file
 
 Color = Literal["gray", "rgb", "cmyk", "separate"]
 COLOR_SAMPLES: dict[Color, int] = {"gray": 1, "rgb": 3, "cmyk": 4, "separate": 0}
-_COLOR_NAMES = {"gray": "grey", "rgb": "RGB", "cmyk": "CMYK"}
+_COLOR_NAMES = {"gray": "grey", "rgb": "colour", "cmyk": "CMYK"}
+_PLANE_NAMES = {"Z": "slices", "T": "frames", "C": "bands"}
 
 
 class Along(NamedTuple):
@@ -58,7 +62,9 @@ class Raster:
         others = max(self.shape[-1] - COLOR_SAMPLES[self.color] - len(self.alpha), 0)
         parts = [_COLOR_NAMES[self.color]] if self.color != "separate" else []
         parts += [f"{others} separate channel" + "s" * (others > 1)] * bool(others)
-        return f"{self.sample_type} {' with '.join(parts)}"
+        bits = self.largest.bit_length() if self.largest else 8 * self.dtype.itemsize
+        kind = {"i": " signed", "f": " float"}.get(self.dtype.kind, "")
+        return f"{bits}-bit{kind}{',' * (self.color == 'separate')} {' with '.join(parts)}"
 
     def groups(self) -> Iterator[tuple[str, slice]]:
         """Runs of samples that are "color", "alpha" or "separate". CMY is RGB's negative."""
@@ -95,7 +101,9 @@ class Metadata:
     orientation: int = 1  # as `exif` has it
     durations: tuple[int, ...] = ()  # of an animation's frames, in milliseconds
     plays: int = 0  # 0 is for ever
-    lossy: bool = False
+    lossy_bytes: int = 0  # the size of the coded pixels, if their coding was lossy
+    subsampling: str = "444"  # of the chroma in that coding
+    quality: int | None = None  # that the user asks of a lossy output
     cicp: tuple[int, int] | None = None  # colour primaries and transfer curve, as H.273 numbers
 
 
@@ -107,9 +115,12 @@ class Document:
     axes_and_shape: Callable[[], tuple[str, tuple[int, ...]]]
     metadata: Metadata = field(default_factory=Metadata)
     original: Any = None  # what the format's own writer needs to keep everything else
-    # Parts of the file, by name, that only its own format holds, and that no output holds.
+    # Parts of the file, by name. Only its own format holds the first two kinds, of which the user
+    # is told that the first was copied. No output holds the third.
     copied: tuple[str, ...] = ()
+    own_metadata: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
+    cropped: "Document | None" = None  # as it is shown, if the file hides its margins
     hint: str = ""  # for the user, where the file may have been meant otherwise
 
     @property
@@ -120,14 +131,28 @@ class Document:
     def planes(self) -> int:
         return sum(prod(raster.shape[:-3]) for raster in self.full_size)
 
+    def for_format(self, format: str | None) -> "Document":
+        return self.cropped if self.cropped and format != self.format else self
+
     def left_out(self, format: str) -> str:
-        return " and ".join(self.dropped + (() if format == self.format else self.copied))
+        names = self.dropped + (self.own_metadata + self.copied) * (format != self.format)
+        if format in ARRAY_FORMATS:
+            metadata = self.metadata
+            carried = {"ICC profile": metadata.icc, "EXIF": metadata.exif, "XMP": metadata.xmp}
+            names += tuple(name for name, body in carried.items() if body)
+        return listed(names)
 
     def summary(self, format: str) -> str:
         """How the file was read, and what an output in `format` does not have denoised."""
+        first = self.full_size[0]
+        sides = first.shape[-3:-1] if self.metadata.orientation > 4 else first.shape[-2:-4:-1]
         kinds = dict.fromkeys(raster.summary for raster in self.full_size)
-        parts = [self.format, " and ".join(kinds), f"{self.planes} plane" + "s" * (self.planes > 1)]
-        parts += {f"jointly along {one.along.letter}" for one in self.full_size if one.along}
+        parts = [self.format, "×".join(map(str, sides)), " and ".join(kinds)]
+        if first.along:
+            count = first.shape[first.along.axis]
+            parts.append(f"{count} {_PLANE_NAMES[first.along.letter]} denoised together")
+        elif self.planes > 1:
+            parts.append(f"{self.planes} {'frames' if self.metadata.durations else 'images'}")
         parts += ["alpha copied"] * any(raster.alpha for raster in self.full_size)
         parts += [f"{name} copied" for name in self.copied if format == self.format]
         parts += [f"{self.left_out(format)} left out"] * bool(self.left_out(format))
@@ -139,6 +164,7 @@ class ReadOptions:
     axes: str | None = None  # for arrays and stacks; a photo names its own
     max_megapixels: float = MAX_MEGAPIXELS
     along: str | None = None  # the letter of the axis whose planes are denoised together
+    frames: slice | None = None  # the part of a video that is wanted
 
     def check_size(self, shape: tuple[int, ...]) -> None:
         """Refuse (..., H, W, S) before memory is set aside. Every four samples count as a pixel."""
@@ -148,6 +174,18 @@ class ReadOptions:
                 f"it has {megapixels:,.6g} megapixels, over the limit of {self.max_megapixels:,g}; "
                 "--max-megapixels raises the limit"
             )
+
+
+def quoted(kind: str | bytes) -> str:
+    """The name, for `listed`, of a tag or a part of which only its own code is known."""
+    return f"'{kind.decode('latin-1') if isinstance(kind, bytes) else kind}'"
+
+
+def listed(names: Iterable[str]) -> str:
+    unique = dict.fromkeys(names)
+    codes = [name for name in unique if name.startswith("'")]
+    shown = " ".join(codes[:_MOST_CODES]) + " and more" * (len(codes) > _MOST_CODES)
+    return " and ".join([n for n in unique if n not in codes] + [f"metadata {shown}"] * bool(codes))
 
 
 def squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:

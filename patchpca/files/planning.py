@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from patchpca.files import video
 from patchpca.files.finding import is_folder, walk
-from patchpca.files.formats import EXTENSIONS, format_of, is_picture, is_zarr, output_format
+from patchpca.files.formats import (
+    EXTENSIONS,
+    content_format,
+    format_of,
+    gzipped,
+    is_picture,
+    is_zarr,
+    output_format,
+)
 
 
 class Job(NamedTuple):
@@ -22,14 +30,49 @@ class Plan(NamedTuple):
     jobs: list[Job]
     passed_over: list[Path]
     companions: tuple[Job, ...] = ()  # the metadata of OME-TIFF sets, which is copied
+    skipped: tuple[Job, ...] = ()  # since their outputs exist
+
+    def without_existing(self) -> "Plan":
+        skipped = {
+            job: None for job in self.jobs if job.target != video.PIPE and job.target.exists()
+        }
+        return self._replace(jobs=[j for j in self.jobs if j not in skipped], skipped=(*skipped,))
 
 
-def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
-    """One image goes to a file that `destination` names. Otherwise that is a folder."""
+def sidecars(job: Job) -> list[Job]:
+    """The XMP files in which editors keep a photo's ratings and edits, and their new places."""
+    found: dict[Path, Job] = {}
+    for suffix in (".xmp", ".XMP") if video.PIPE not in job[:2] else ():
+        for name in (
+            lambda path: path.name,
+            lambda path: path.stem,
+        ):  # darktable's way, and Adobe's
+            source, target = (path.with_name(name(path) + suffix) for path in job[:2])
+            if source.is_file() and not any(map(source.samefile, found)):
+                found[source] = Job(source, target)
+    return list(found.values())
+
+
+def plan(inputs: Sequence[Path], destination: str | Path, extension: str | None = None) -> Plan:
+    """One image goes to a file that `destination` names. Otherwise that is a folder.
+
+    There the pictures, or the videos, get the format of `extension` if it is given.
+    """
     output = Path(destination)
+    example = None if extension is None else Path(f"example.{extension.removeprefix('.')}")
+    if example and not _kind_named(example):
+        raise ValueError(
+            f"--format takes one of {EXTENSIONS}, {video.EXTENSIONS}, not '{extension}'"
+        )
     for path in inputs:
         if not (path == video.PIPE or path.exists()):
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
+    if (
+        example
+        and _kind_named(output) not in (None, _kind_named(example))
+        and not is_folder(output)
+    ):
+        raise ValueError(f"'{output}' names another format than --format {extension}")
     single = len(inputs) == 1 and not is_folder(inputs[0])
     if video.PIPE in (*inputs, output):
         if not (single and video.is_video(inputs[0]) and video.container_for(output)):
@@ -37,8 +80,8 @@ def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
         return Plan([Job(inputs[0], output, video.container_for(output))], [])
     # A slash at the end says that it is a folder, which a Zarr store is as well.
     slash = str(destination).endswith(("/", os.sep)) and format_of(output) != "Zarr"
-    names_image = bool(format_of(output) or video.container_for(output)) and not slash
-    if single and (names_image or (output.suffix and not slash and not output.is_dir())):
+    names_image = bool(_kind_named(output)) and not slash
+    if single and (names_image or (output.suffix and not (slash or example or output.is_dir()))):
         # An extension such as .rec or .3gp names no format, so the input's own is kept.
         is_alike = output.name == inputs[0].name or (
             not names_image and output.suffix.lower() == inputs[0].suffix.lower() != ".gz"
@@ -49,8 +92,28 @@ def plan(inputs: Sequence[Path], destination: str | Path) -> Plan:
         raise ValueError(f"'{output}' names one file, where a folder is needed")
     else:
         result = _into_folder(inputs, output)
+        result = result._replace(jobs=_converted(result.jobs, example)) if example else result
     _check_apart([*result.jobs, *result.companions], output)
     return result
+
+
+def _kind_named(path: Path) -> str | None:
+    return format_of(path) or video.container_for(path)
+
+
+def _converted(jobs: list[Job], example: Path) -> list[Job]:
+    """`jobs` with the format and the extension of `example`, if they are of its kind."""
+    for_videos, converted = bool(video.container_for(example)), []
+    for job in jobs:
+        if video.is_video(job.source) if for_videos else content_format(job.source):
+            bare = job.target.with_suffix("") if gzipped.is_named(job.target) else job.target
+            target = bare.with_name(bare.stem + "".join(example.suffixes))
+            job = Job(job.source, target, _kind_named(example))
+        converted.append(job)
+    if not any(job.format for job in converted):
+        kind = "video" if for_videos else "picture"
+        raise ValueError(f"--format names a {kind} format, and no input is a {kind}")
+    return converted
 
 
 def _format_for(source: Path, output: Path) -> str:
@@ -87,7 +150,8 @@ def _into_folder(inputs: Sequence[Path], output: Path) -> Plan:
         places = ", ".join(f"'{path}'" for path in inputs)
         hint = "; videos have to be named one by one" * any(map(video.is_video, passed_over))
         raise FileNotFoundError(f"there are no images ({EXTENSIONS}) in {places}{hint}")
-    return Plan(jobs, passed_over, tuple(companions))
+    following = {sidecar.source for job in jobs for sidecar in sidecars(job)}
+    return Plan(jobs, [path for path in passed_over if path not in following], tuple(companions))
 
 
 def _check_apart(jobs: list[Job], output: Path) -> None:

@@ -40,7 +40,7 @@ def read_pictures(
         raise FileNotFoundError(f"there is no file named '{path}'")
     try:
         with formats.opened(path, ReadOptions()) as document:
-            for raster in document.full_size:
+            for raster in document.for_format(None).full_size:
                 for plane in convert.planes(raster):
                     shown = _shown(convert.displayed(plane, raster), raster, channels)
                     shown = convert.upright(shown, document.metadata.orientation)

@@ -52,3 +52,8 @@ def refuse(run, tmp_path):
         return result.err
 
     return call
+
+
+@pytest.fixture
+def no_denoising(monkeypatch):
+    monkeypatch.setattr("patchpca.stacks.denoise_frames", lambda frames, **options: frames)

@@ -126,6 +126,16 @@ def test_zarr_keeps_its_layout_and_has_no_seams(denoise, options):
 
 
 @pytest.mark.parametrize("version", [2, 3])
+def test_a_label_image_is_refused_by_any_of_its_names(refuse, version):
+    attributes = {"multiscales": [{"axes": "yx", "datasets": [{"path": "0"}]}], "image-label": {}}
+    attributes = {"ome": attributes} if version == 3 else attributes
+    root = zarr.create_group("cells.zarr", zarr_format=version, attributes=attributes)
+    root.create_array("0", data=noisy(32, 32))
+    assert "holds labels" in refuse("cells.zarr", "b.zarr")
+    assert "holds labels" in refuse("cells.zarr/0", "b.zarr")
+
+
+@pytest.mark.parametrize("version", [2, 3])
 def test_ome_zarr_pyramid_and_labels(denoise, refuse, version):
     def pyramid(*paths):
         axes, datasets = [{"name": name} for name in "cyx"], [{"path": path} for path in paths]

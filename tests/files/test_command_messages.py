@@ -28,9 +28,9 @@ def test_version(run):
 @pytest.mark.parametrize(
     ("shape", "options", "summary"),
     [
-        ((16, 16), [], "NumPy, uint8 grey, 1 plane"),
-        ((16, 16, 2), [], "NumPy, uint8 2 separate channels, 1 plane"),
-        ((5, 16, 16, 4), ["--axes", "TYXS"], "NumPy, uint8 RGB, 5 planes, alpha copied"),
+        ((16, 16), [], "NumPy, 16×16, 8-bit grey"),
+        ((16, 16, 2), [], "NumPy, 16×16, 8-bit, 2 separate channels"),
+        ((5, 16, 16, 4), ["--axes", "TYXS"], "NumPy, 16×16, 8-bit colour, 5 images, alpha copied"),
     ],
 )
 def test_line_says_how_the_file_was_read(denoise, shape, options, summary):
@@ -79,7 +79,7 @@ def test_unreadable_pictures_of_a_folder_are_listed(run):
     IMAGE.save("in/a.jpg")
     IMAGE.save("in/raw/a.NEF", "TIFF")
     IMAGE.save("in/b.gif")
-    for name in ("c.cr3", "d.jxl", "e.dcm", "a.xmp"):
+    for name in ("c.cr3", "d.jxl", "e.dcm", "other.xmp"):
         Path("in", name).write_text("something")
     result = run("denoise", "in", "-o", "out")
     assert result.code == 1 and "1 of 6" in result.out and "(.xmp)" in result.out

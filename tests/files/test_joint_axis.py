@@ -24,7 +24,8 @@ def test_along_gives_what_the_library_gives(denoise, suffix, letter):
     save(f"in.{suffix}", STACK)
     axes = ["--axes", "CYX"] if letter == "C" and suffix != "tif" else []
     line = denoise(f"in.{suffix}", f"out.{suffix}", "--along", letter.lower(), *axes).out
-    assert f"6 planes, jointly along {letter}" in line
+    name = {"Z": "slices", "T": "frames", "C": "bands"}[letter]
+    assert f"6 {name} denoised together" in line
     wanted = patchpca.denoise(STACK, **JOINT[letter])
     np.testing.assert_allclose(load(f"out.{suffix}"), wanted, atol=int(suffix == "zarr"))
     assert (wanted != patchpca.denoise(STACK, channel_axis=None)).mean() > 0.3
@@ -44,7 +45,7 @@ def test_the_samples_of_a_tiff_can_be_bands(denoise, planar):
     axis = 0 if planar == "separate" else -1
     bands = np.moveaxis(STACK, 0, axis)
     tifffile.imwrite("in.tif", bands, photometric="minisblack", planarconfig=planar)
-    assert "jointly along C" in denoise("in.tif", "out.tif", "--along", "C").out
+    assert "bands denoised together" in denoise("in.tif", "out.tif", "--along", "C").out
     wanted = patchpca.denoise(bands, channel_axis=axis, color="spectral")
     np.testing.assert_array_equal(tifffile.imread("out.tif"), wanted)
 
@@ -70,4 +71,4 @@ def test_an_axis_that_is_not_there_is_refused(denoise, refuse):
     tifffile.imwrite("in.tif", STACK, imagej=True, metadata={"axes": "CYX"})
     assert "its axes are CYX" in refuse("in.tif", "out.tif", "--along", "Z")
     tifffile.imwrite("one.tif", STACK[0])
-    assert "jointly" not in denoise("one.tif", "out.tif", "--along", "Z").out
+    assert "together" not in denoise("one.tif", "out.tif", "--along", "Z").out

@@ -64,7 +64,16 @@ def test_depth_is_kept(denoise, extension, bits, samples):
     )
     assert after.dtype == before.dtype
     assert is_smoothed(after[..., :3], before[..., :3], clean[..., :3])
-    np.testing.assert_allclose(after[..., 3:], before[..., 3:], atol=2**bits / 50)
+    np.testing.assert_array_equal(after[..., 3:], before[..., 3:])
+
+
+@pytest.mark.parametrize("samples", [2, 4])
+def test_a_lossy_heic_has_exact_alpha_when_turned_and_padded(denoise, samples):
+    pixels = noisy(35, 51, samples)
+    Image.fromarray(pixels).save("a.png", exif=camera_exif(6))
+    denoise("a.png", "b.heic", "--output-quality", 30)
+    np.testing.assert_array_equal(load("b.heic")[..., -1], np.rot90(pixels[..., -1], -1))
+    assert exif_fields(opened("b.heic"))[0] == "Maker"
 
 
 @pytest.mark.parametrize("extension", ["heic", "avif"])
@@ -99,7 +108,7 @@ def test_deep_avif_keeps_metadata_and_alpha(denoise):
     image = pillow_heif.from_bytes("RGBA;10", (72, 64), pixels.tobytes())
     image.save("a.heic", bit_depth=10, exif=camera_exif(1), icc_profile=ICC)
     denoise("a.heic", "b.avif")
-    assert "10-bit RGB" in denoise("b.avif", "c.avif").out
+    assert "10-bit colour" in denoise("b.avif", "c.avif").out
     with Image.open("c.avif") as result:
         assert (result.mode, result.info["icc_profile"]) == ("RGBA", ICC)
         assert result.info["exif"] == camera_exif(1)[6:]

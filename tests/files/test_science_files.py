@@ -1,5 +1,6 @@
 import gzip
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def test_nifti_keeps_its_header_and_is_denoised_as_a_volume(denoise, name, kind,
     header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"kept"))
     image = getattr(nibabel, f"{kind}Image")(series.T, np.diag([1, 2, 3, 1]), header, dtype="i2")
     nibabel.save(image, name)
-    assert "12 planes, jointly along Z, header copied" in denoise(name, f"o{name}").out
+    assert "6 slices denoised together, header copied" in denoise(name, f"o{name}").out
     assert content(f"o{name}")[: -series.nbytes] == content(name)[: -series.nbytes]
     wanted = patchpca.denoise(series, channel_axis=None, z_axis=1)
     np.testing.assert_array_equal(np.asarray(nibabel.load(f"o{name}").dataobj).T, wanted)
@@ -73,7 +74,7 @@ def test_mrc_keeps_its_headers_and_renews_its_statistics(denoise):
         file.voxel_size = (1.5, 2, 3)
         file.set_extended_header(np.frombuffer(b"tilt angles!", "V12"))
         file.header.exttyp = b"SERI"
-    assert "jointly along Z" in denoise("in.mrc", "out.mrc", "--along", "Z").out
+    assert "6 slices denoised together" in denoise("in.mrc", "out.mrc", "--along", "Z").out
     assert mrcfile.validate("out.mrc")
     assert is_smoothed(mrcfile.read("out.mrc"), VOLUME, CLEAN)
     for part in (slice(0, 76), slice(88, 216), slice(220, 1036)):
@@ -88,6 +89,51 @@ def test_old_mrc_bytes_are_unsigned(denoise):
     np.testing.assert_array_equal(mrcfile.read("out.mrc").view(np.uint8), plane_by_plane(noisy))
 
 
+@pytest.mark.parametrize(("flags", "dtype", "shift"), [(0, np.uint8, 0), (1, np.int8, -128)])
+def test_imods_flag_decides_the_sign_of_bytes(denoise, flags, dtype, shift):
+    noisy = with_noise(CLEAN / 4 + shift, 6, dtype)
+    with mrcfile.new("in.mrc", noisy.view(np.int8)) as file:
+        file.header.dmax = 255 if flags else 0  # each speaks for the other sign
+    data = content("in.mrc")
+    Path("in.mrc").write_bytes(data[:152] + b"IMOD" + bytes([flags]) + data[157:])
+    denoise("in.mrc", "out.mrc")
+    np.testing.assert_array_equal(mrcfile.read("out.mrc").view(dtype), plane_by_plane(noisy))
+
+
+def test_a_claimed_mrc_header_is_not_allocated(refuse):
+    data = content(save("in.mrc"))
+    Path("in.mrc").write_bytes(data[:92] + (2**31 - 1).to_bytes(4, "little") + data[96:])
+    tracemalloc.start()
+    try:
+        assert "truncated" in refuse("in.mrc", "out.mrc")
+        assert tracemalloc.get_traced_memory()[1] < 2**30
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", [fits.ImageHDU, fits.CompImageHDU])
+def test_an_unnamed_error_map_is_copied(denoise, kind):
+    fits.HDUList([fits.PrimaryHDU(), kind(VOLUME[0]), kind(VOLUME[1])]).writeto("in.fits")
+    assert "extension copied" in denoise("in.fits", "out.fits").out
+    np.testing.assert_array_equal(fits.getdata("out.fits", 1), plane_by_plane(VOLUME[0]))
+    np.testing.assert_array_equal(fits.getdata("out.fits", 2), VOLUME[1])
+
+
+@pytest.mark.parametrize("name", ["a.fits", "a.fits.gz"])
+@pytest.mark.parametrize("start", [b"XTENSION= 'FOREIGN '", b"XTENSION= 'IMAGE    ", bytes(2880)])
+def test_non_standard_fits_units_are_copied(denoise, refuse, name, start):
+    fits.HDUList([fits.PrimaryHDU(VOLUME[0]), fits.ImageHDU(VOLUME[1])]).writeto("whole.fits")
+    first, second = content("whole.fits")[: 3 * 2880], content("whole.fits")[3 * 2880 :]
+    second = start + second[len(start) :]
+    Path(name).write_bytes(gzip.compress(first + second) if "gz" in name else first + second)
+    denoise(name, name, "--overwrite")
+    assert content(name)[len(first) :] == second
+    result = np.frombuffer(content(name), ">i2", VOLUME[0].size, 2880).reshape(40, 48)
+    np.testing.assert_array_equal(result, plane_by_plane(VOLUME[0]))
+    Path("b.fits").write_bytes(first.replace(b"   T", b"   F", 1))
+    assert "does not follow the FITS standard" in refuse("b.fits", "c.fits")
+
+
 @pytest.mark.parametrize("name", ["a.fits", "a.fits.gz"])
 def test_fits_denoises_only_its_science_images(denoise, name):
     unsigned = VOLUME.astype(np.uint16) + 32300
@@ -96,7 +142,7 @@ def test_fits_denoises_only_its_science_images(denoise, name):
     units.append(fits.BinTableHDU.from_columns([fits.Column("x", "J", array=[1, 2])], name="STARS"))
     fits.HDUList(units).writeto(name, checksum=True)
     line = denoise(name, f"o{name}").out
-    assert "uint16 grey, 2 planes" in line and "DQ extension copied" in line
+    assert "16-bit grey, 2 images" in line and "DQ extension copied" in line
     with fits.open(name) as before, fits.open(f"o{name}") as after:
         for old, new in zip(before, after, strict=True):
             assert new.verify_checksum() == new.verify_datasum() == 1

@@ -9,30 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from video_samples import STEADY, TIMES, av, filtered, frames_of, make, packets_of
+from video_samples import (
+    STEADY,
+    TIMES,
+    av,
+    filtered,
+    frames_of,
+    make,
+    packets_of,
+    remux,
+    sound_of,
+    times_of,
+)
 
-
-@pytest.fixture(autouse=True)
-def no_denoising(monkeypatch):
-    monkeypatch.setattr("patchpca.stacks.denoise_frames", lambda frames, **options: frames)
-
-
-def times_of(name):
-    return [frame.time for frame in frames_of(name)]
-
-
-def sound_of(name):
-    return b"".join(data for _, data in packets_of(name, audio=0))
-
-
-def remux(source, target, change):
-    with av.open(source) as old, av.open(target, "w") as new:
-        streams = [new.add_stream_from_template(one, True) for one in old.streams]
-        for packet in old.demux():
-            if packet.size and (packet := change(packet)) is not None:
-                packet.stream = streams[packet.stream.index]
-                new.mux(packet)
-    return target
+pytestmark = pytest.mark.usefixtures("no_denoising")
 
 
 def test_a_camcorders_sound_stays_playable(denoise):

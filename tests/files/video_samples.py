@@ -43,6 +43,7 @@ def make(
     muxing=None,
     layout="mono",
     fields=None,
+    seconds=0.3,
 ):
     """A still ramp with noise of 3% of the range."""
     random = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def make(
             file.mux(stream.encode(filtered(frame, "setfield", fields) if fields else frame))
         file.mux(stream.encode())
         if sound:
-            tone = np.sin(np.arange(14400, dtype=np.float32) / 9)[None]
+            tone = np.sin(np.arange(48000 * seconds, dtype=np.float32) ** 1.1 / 9)[None]
             samples = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
             samples.rate, samples.pts = 48000, 0
             file.mux(sound.encode(samples) + sound.encode())
@@ -98,3 +99,21 @@ def assert_denoised(source, target, planar=None):
             assert is_smoothed(
                 result, noisy, clean_plane(noisy.shape, old.format.components[0].bits)
             )
+
+
+def times_of(name):
+    return [frame.time for frame in frames_of(name)]
+
+
+def sound_of(name):
+    return b"".join(data for _, data in packets_of(name, audio=0))
+
+
+def remux(source, target, change):
+    with av.open(source) as old, av.open(target, "w") as new:
+        streams = [new.add_stream_from_template(one, True) for one in old.streams]
+        for packet in old.demux():
+            if packet.size and (packet := change(packet)) is not None:
+                packet.stream = streams[packet.stream.index]
+                new.mux(packet)
+    return target

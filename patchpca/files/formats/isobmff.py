@@ -4,14 +4,24 @@ The `meta` box lists items, such as the picture, its alpha and its EXIF. `iloc` 
 lies, `ipco` holds properties, and `ipma` says which item has which of them.
 """
 
+import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
+from patchpca.files import nesting
+from patchpca.files.document import TRAILER, quoted
+
+HDR_PROPERTIES = (b"clli", b"mdcv", b"amve")
+
 _VERSION = bytes(4)  # version 0 and no flags, which many boxes begin with
-_LOCATION = struct.Struct(">3H2I")  # an item, its file, its one extent, and that extent's place
 _ALPHA = (b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha", b"urn:mpeg:hevc:2015:auxid:1")
-_ESSENTIAL = (b"clap", b"irot", b"imir")  # a reader must apply these or refuse the picture
+# A reader must apply these or refuse the picture.
+_ESSENTIAL = (b"av1C", b"hvcC", b"clap", b"irot", b"imir")
+# The boxes, properties and types of item that every output has anew.
+_STORAGE = b"ftyp meta mdat free skip hdlr dinf pitm iinf iref iprp iloc idat ispe pixi colr"
+_STORAGE += b" av1C hvcC av01 hvc1 grid Exif"
+_NAMES = {b"mpvd": "film", b"moov": "film", b"tmap": "gain or depth map", b"": TRAILER}
 
 
 class Box(NamedTuple):
@@ -20,19 +30,11 @@ class Box(NamedTuple):
 
 
 def boxes(data: bytes) -> Iterator[Box]:
-    position = 0
-    while position + 8 <= len(data):
-        size, kind = struct.unpack_from(">I4s", data, position)
-        start = position + 8
-        if size == 1:
-            size, start = int.from_bytes(data[start : start + 8]), start + 8
-        end = position + size if size else len(data)
-        if not start <= end <= len(data):
-            if kind in (b"meta", b"mdat"):
-                raise ValueError("it is truncated")
-            return  # phones append data of their own
-        yield Box(kind, data[start:end])
-        position = end
+    for kind, start, body, end, _ in nesting.children(io.BytesIO(data), "box"):
+        if end > len(data) and kind in (b"meta", b"mdat"):
+            raise ValueError("it is truncated")
+        # Phones append data of their own.
+        yield Box(kind, data[body:end]) if end <= len(data) else Box(b"", data[start:])
 
 
 def _packed(*parts: tuple[bytes, bytes]) -> bytes:
@@ -50,85 +52,106 @@ def _associations(body: bytes) -> Iterator[tuple[int, list[int]]]:
         yield int.from_bytes(item), [number % 2 ** (8 * size - 1) for number in numbers]
 
 
-def properties(data: bytes) -> tuple[list[Box], list[Box]]:
-    """The properties of the main picture, and those of all items."""
-    meta = dict(boxes(dict(boxes(data))[b"meta"][4:]))
-    container = dict(boxes(meta[b"iprp"]))
-    every = list(boxes(container[b"ipco"]))
-    numbers = dict(_associations(container[b"ipma"]))[int.from_bytes(meta[b"pitm"][4:])]
-    return [every[number - 1] for number in numbers if number], every
+class Items:
+    """The items of a file, and by their numbers the `properties` of each."""
+
+    def __init__(self, data: bytes) -> None:
+        self.top = dict(boxes(data))
+        self._meta = dict(boxes(self.top[b"meta"][4:]))
+        container = dict(boxes(self._meta[b"iprp"]))
+        self.all_properties = list(boxes(container[b"ipco"]))
+        self.properties = {
+            item: [self.all_properties[number - 1] for number in numbers if number]
+            for item, numbers in _associations(container[b"ipma"])
+        }
+        self.main = self.properties[int.from_bytes(self._meta[b"pitm"][4:])]
+
+    def crop(self) -> tuple[slice, ...]:
+        """The rows and columns of the main picture that are shown, if that is not all of them."""
+        own = dict(self.main)
+        if b"clap" not in own:
+            return ()
+        sides = struct.unpack(">4x2I", own[b"ispe"])
+        values = [top / bottom for top, bottom in struct.iter_unpack(">2i", own[b"clap"])]
+        window = []
+        for side, shown, shift in zip(sides, values[:2], values[2:], strict=True):
+            start = round((side - shown) / 2 + shift)
+            if not 0 <= start < start + round(shown) <= side:
+                return ()  # viewers pass over such a crop
+            window.append(slice(start, start + round(shown)))
+        return tuple(window[::-1])
+
+    def unwritable(self, kept: Container[bytes]) -> tuple[str, ...]:
+        """What it holds beside the main picture, its alpha, EXIF, XMP and the `kept` properties."""
+        infos = self._meta[b"iinf"]
+        entries = [body for _, body in boxes(infos[8 if infos[0] else 6 :])]
+        maps = (body[4:] for kind, body in self.all_properties if kind == b"auxC")
+        kinds = [b"tmap" for name in maps if not name.startswith(_ALPHA)]
+        kinds += [kind for kind, body in self.top.items() if any(body)]
+        kinds += [*self._meta, *(kind for kind, _ in self.main)]
+        kinds += [one[4 + 2 * one[0] :][:4] for one in entries if b"/rdf+xml" not in one]
+        lost = (kind for kind in kinds if kind not in _STORAGE.split() and kind not in kept)
+        names = tuple(_NAMES.get(kind) or quoted(kind) for kind in lost)
+        return names + ("further pictures",) * (len(self._pictures()) > 1)
+
+    def _pictures(self) -> set[int]:
+        """The items that are pictures of their own, and not a tile, an alpha or a thumbnail."""
+        pictures = {item for item, own in self.properties.items() if b"ispe" in dict(own)}
+        references = self._meta.get(b"iref", _VERSION)
+        size = 4 if references[0] else 2
+        for kind, body in boxes(references[4:]):
+            if kind in (b"auxl", b"thmb"):
+                pictures.discard(int.from_bytes(body[:size]))
+            elif kind == b"dimg":
+                starts = range(size + 2, len(body), size)
+                pictures -= {int.from_bytes(body[at : at + size]) for at in starts}
+        return pictures
 
 
-def extras(data: bytes) -> tuple[str, ...]:
-    """What the file holds beside its pictures and their alpha."""
-    top, (_, every) = dict(boxes(data)), properties(data)
-    auxiliary = [body[4:] for kind, body in every if kind == b"auxC"]
-    has_maps = b"tmap" in top[b"ftyp"] or not all(name.startswith(_ALPHA) for name in auxiliary)
-    return ("gain or depth map",) * has_maps + ("film",) * (b"mpvd" in top or b"moov" in top)
+class Encoded(Items):
+    """A picture as libavif or libheif has just written it, to add to. Item 2 is its alpha."""
 
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        locations = self._meta[b"iloc"]  # an item, its file, perhaps a base, and its one extent
+        entries = struct.iter_unpack(f">H2x{locations[5] >> 4}s2x2I", locations[8:])
+        self.contents = {
+            item: data[int.from_bytes(base) + offset :][:length]
+            for item, base, offset, length in entries
+        }
 
-def picture_count(data: bytes) -> int:
-    """How many items are pictures of their own, and not a tile, an alpha or a thumbnail."""
-    meta = dict(boxes(dict(boxes(data))[b"meta"][4:]))
-    container = dict(boxes(meta[b"iprp"]))
-    sizes = {at for at, box in enumerate(boxes(container[b"ipco"]), 1) if box.kind == b"ispe"}
-    pictures = {item for item, numbers in _associations(container[b"ipma"]) if sizes & {*numbers}}
-    references = meta.get(b"iref", _VERSION)
-    size = 4 if references[0] else 2
-    for kind, body in boxes(references[4:]):
-        if kind in (b"auxl", b"thmb"):
-            pictures.discard(int.from_bytes(body[:size]))
-        elif kind == b"dimg":
-            starts = range(size + 2, len(body), size)
-            pictures -= {int.from_bytes(body[at : at + size]) for at in starts}
-    return len(pictures)
+    def add_properties(self, added: list[Box]) -> None:
+        """The picture gets all of them. Its alpha is cropped and turned with it."""
+        for own in self.properties.values():
+            own += [box for box in added if own is self.main or box.kind in _ESSENTIAL]
 
+    def add_metadata(self, exif: bytes | None, xmp: bytes | None) -> None:
+        for description, body in (
+            (b"ExifExif\0", exif and bytes(4) + exif),  # the offset of its header comes first
+            (b"mimeXMP\0application/rdf+xml\0", xmp),
+        ):
+            if body:
+                self.contents[item := len(self.contents) + 1] = body
+                info = _packed((b"infe", b"\2\0\0\0" + struct.pack(">2H", item, 0) + description))
+                self._meta[b"iinf"] = _VERSION + item.to_bytes(2) + self._meta[b"iinf"][6:] + info
+                describes = _packed((b"cdsc", struct.pack(">3H", item, 1, 1)))
+                self._meta[b"iref"] = self._meta.get(b"iref", _VERSION) + describes
 
-def with_metadata(encoded: bytes, added: list[Box], exif: bytes | None, xmp: bytes | None) -> bytes:
-    """A still picture as libavif writes it, with more properties and with EXIF and XMP."""
-    top = dict(boxes(encoded))
-    meta, payload = dict(boxes(top[b"meta"][4:])), top[b"mdat"]
-    payload_start = len(encoded) - len(payload)
-    extents = [
-        (item, offset - payload_start, length)
-        for item, _, _, offset, length in _LOCATION.iter_unpack(meta[b"iloc"][8:])
-    ]
-    infos, references = meta[b"iinf"][6:], meta.pop(b"iref", _VERSION)
-    for description, body in (
-        (b"ExifExif\0", exif and bytes(4) + exif),  # the offset of its header comes first
-        (b"mimeXMP\0application/rdf+xml\0", xmp),
-    ):
-        if body:
-            item = len(extents) + 1
-            extents.append((item, len(payload), len(body)))
-            payload += body
-            infos += _packed((b"infe", b"\2\0\0\0" + struct.pack(">2H", item, 0) + description))
-            references += _packed((b"cdsc", struct.pack(">3H", item, 1, 1)))  # it describes item 1
-    meta[b"iinf"] = _VERSION + len(extents).to_bytes(2) + infos
-    if references != _VERSION:
-        meta[b"iref"] = references
-    meta[b"iprp"] = _with_properties(meta.pop(b"iprp"), added)
+    def packed(self) -> bytes:
+        every = list(dict.fromkeys(box for own in self.properties.values() for box in own))
+        associations = _VERSION + len(self.properties).to_bytes(4)
+        for item, own in self.properties.items():
+            numbers = (every.index(box) + 1 | 0x80 * (box.kind in _ESSENTIAL) for box in own)
+            associations += struct.pack(">HB", item, len(own)) + bytes(numbers)
+        meta = self._meta | {b"iprp": _packed((b"ipco", _packed(*every)), (b"ipma", associations))}
 
-    def head(start: int) -> bytes:
-        entries = [_LOCATION.pack(item, 0, 1, start + at, length) for item, at, length in extents]
-        meta[b"iloc"] = meta[b"iloc"][:6] + len(extents).to_bytes(2) + b"".join(entries)
-        return _packed((b"ftyp", top[b"ftyp"]), (b"meta", _VERSION + _packed(*meta.items())))
+        def head(start: int) -> bytes:
+            meta[b"iloc"] = _VERSION + b"\x44\0" + len(self.contents).to_bytes(2)
+            for item, content in self.contents.items():
+                meta[b"iloc"] += struct.pack(">3H2I", item, 0, 1, start, len(content))
+                start += len(content)
+            return _packed(
+                (b"ftyp", self.top[b"ftyp"]), (b"meta", _VERSION + _packed(*meta.items()))
+            )
 
-    return head(len(head(0)) + 8) + _packed((b"mdat", payload))
-
-
-def _with_properties(body: bytes, added: list[Box]) -> bytes:
-    """Item 1, the picture, gets all of `added`. Its alpha is cropped and turned with it."""
-    container = dict(boxes(body))
-    old, first = container[b"ipma"], len(list(boxes(container[b"ipco"]))) + 1
-    new, position = old[:8], 8
-    for item, numbers in _associations(old):
-        more = bytes(
-            number | 0x80 * (box.kind in _ESSENTIAL)
-            for number, box in enumerate(added, first)
-            if item == 1 or box.kind in _ESSENTIAL
-        )
-        end = position + 3 + len(numbers)
-        new += struct.pack(">HB", item, len(numbers) + len(more)) + old[position + 3 : end] + more
-        position = end
-    return _packed((b"ipco", container[b"ipco"] + _packed(*added)), (b"ipma", new))
+        return head(len(head(0)) + 8) + _packed((b"mdat", b"".join(self.contents.values())))

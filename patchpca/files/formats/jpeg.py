@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
-from PIL.JpegImagePlugin import JpegImageFile
+from PIL import Image, ImageFile, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
 from patchpca.files import convert
-from patchpca.files.document import Document, ReadOptions, photo
+from patchpca.files.document import TRAILER, Document, ReadOptions, photo, quoted
 from patchpca.files.formats import ifd, thumbnails
 
-QUALITY = 95
-
+_USUAL_QUALITY, _LOWEST_QUALITY = 95, 85  # for another format's picture, and following a JPEG's
+_STANDARD_STEPS = 3688  # the sum of the standard's table for luma, which is that of quality 50
+_SUBSAMPLINGS = ("444", "422", "420")  # as Pillow numbers them
 _END, _SCAN, _COMMENT, _APP2, _ADOBE = 0xD9, 0xDA, 0xFE, 0xE2, 0xEE
 _DESCRIPTIVE = {*range(0xE0, 0xF0), _COMMENT} - {_ADOBE}  # Adobe's says how pixels are stored
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # restart markers are part of a scan
@@ -28,12 +29,15 @@ _PREVIEWS = range(0x010001, 0x010006)  # among the kinds of picture in that inde
 _FRAME_HEADERS = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _READABLE_FRAMES = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA)
 _JPEG_LS = b"\xff\xd8\xff\xf7"
+_XMP, _PHOTOSHOP = b"http://ns.adobe.com/xap/1.0/\0", b"Photoshop 3.0\0"
 _METADATA_CLEANERS = {
     ifd.EXIF_PREFIX: thumbnails.drop_from_exif,
-    b"http://ns.adobe.com/xap/1.0/\0": thumbnails.drop_from_xmp,
-    b"Photoshop 3.0\0": thumbnails.drop_from_photoshop,
+    _XMP: thumbnails.drop_from_xmp,
+    _PHOTOSHOP: thumbnails.drop_from_photoshop,
     b"JFIF\0": lambda rest: rest[:7] + bytes(2),  # the last two give a thumbnail's size
 }
+# Segments that another format's output gets too, or that only say how the file is laid out.
+_CONVERTED = (ifd.EXIF_PREFIX, b"JFIF", b"ICC_PROFILE", b"MPF", _XMP)
 _FILLER = bytes(range(255)) * 4  # holds no marker
 
 
@@ -47,6 +51,7 @@ class Original(NamedTuple):
     segments: list[Segment]
     picture_length: int
     trailer: bytes  # a phone's HDR gain map, depth map or film clip, or a camera's preview
+    coding: dict[str, Any]  # Pillow's options for the input's own quality
 
 
 def _segments(data: bytes) -> Iterator[Segment]:
@@ -77,14 +82,51 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     header = JpegImageFile(io.BytesIO(data))
     info, scans = header.info, sum(segment.marker == _SCAN for segment in segments)
     dpi = info["dpi"] if info.get("jfif_unit") in (1, 2) else None
-    icc = info.get("icc_profile")
-    metadata = ifd.metadata(info.get("exif"), info.get("xmp"), dpi, icc=icc, lossy=True)
-    original = Original(list(_without_thumbnails(segments)), end.start + 2, trailer)
+    metadata = ifd.metadata(
+        info.get("exif"),
+        info.get("xmp"),
+        dpi,
+        icc=info.get("icc_profile"),
+        lossy_bytes=end.start - (frame.start if frame else 0),
+        subsampling=_SUBSAMPLINGS[max(get_sampling(header), 0)],
+    )
+    kept = list(_without_thumbnails(segments))
+    original = Original(kept, end.start + 2, trailer, _coding(header))
     options.check_size(shape := (1, header.height, header.width, len(header.mode)))
     decode = partial(_decode, data[: end.start], scans)
     document = photo("JPEG", shape, decode, metadata, original, cmyk=header.mode == "CMYK")
     has_more = b"\xff\xd8\xff" in trailer or b"ftyp" in trailer
-    return replace(document, copied=("attached pictures or film",) * has_more)
+    own = [_name(segment) for segment in kept if not segment.body.startswith(_CONVERTED)]
+    own += [TRAILER] * (any(trailer) and not has_more)
+    copied = ("attached pictures or film",) * has_more
+    return replace(document, copied=copied, own_metadata=tuple(own))
+
+
+def _name(segment: Segment) -> str:
+    if segment.marker == _COMMENT:
+        return "comment"
+    return "IPTC" if segment.body.startswith(_PHOTOSHOP) else quoted(f"APP{segment.marker % 16}")
+
+
+def _quality(luma_table: Any) -> int:
+    """The setting, from 50 up, whose steps are as fine as these."""
+    return round(100 - 50 * sum(luma_table) / _STANDARD_STEPS)
+
+
+def quality_following(start: bytes) -> int:
+    """The quality for a new coding of the JPEG data that has this `start`."""
+    found = re.search(rb"\xff\xdb..\0(.{64})", start, re.DOTALL)
+    return max(_quality(found[1]), _LOWEST_QUALITY) if found else _USUAL_QUALITY
+
+
+def _coding(header: JpegImageFile) -> dict[str, Any]:
+    tables = [header.quantization.get(layer[3]) for layer in header.layer]
+    coding = {"progressive": "progressive" in header.info, "optimize": True}
+    if not all(tables):  # a lossless JPEG has none
+        return coding | {"quality": 100}
+    if _quality(tables[0]) < _LOWEST_QUALITY:
+        return coding | {"quality": _LOWEST_QUALITY}
+    return coding | {"qtables": tables[: 2 if tables[1:2] == tables[2:] else None]}
 
 
 def _unreadable(kind: str) -> ValueError:
@@ -122,9 +164,17 @@ def write(path: Path, document: Document) -> None:
     )
     mode = {1: "L", 3: "RGB", 4: "CMYK"}[frame.shape[2]]
     image = Image.frombytes(mode, frame.shape[1::-1], frame.tobytes())
-    described = {} if document.format == "JPEG" else _metadata_options(document)
+    metadata = document.metadata
+    if document.format == "JPEG":
+        options = dict(document.original.coding)
+        # Pillow's guess at the room for an optimised picture is too small for a very noisy one.
+        ImageFile.MAXBLOCK = max(ImageFile.MAXBLOCK, 2 * frame.size + 2**16)
+    else:
+        options = _metadata_options(document) | {"quality": _USUAL_QUALITY}
+    if metadata.quality:
+        options |= {"quality": metadata.quality, "qtables": None}
     # Pillow lets other threads run while it encodes into a file, but not into memory.
-    image.save(path, "JPEG", quality=QUALITY, subsampling=0, **described)
+    image.save(path, "JPEG", subsampling=_SUBSAMPLINGS.index(metadata.subsampling), **options)
     # Pillow does not notice when the disk takes only a part of its last block.
     if not path.read_bytes().endswith(b"\xff\xd9"):
         raise OSError("only a part of the JPEG could be written: the disk may be full")

@@ -1,5 +1,6 @@
 """MRC files: the maps, tomograms and image stacks of electron microscopy."""
 
+import io
 from math import sqrt
 from pathlib import Path
 from typing import IO
@@ -14,22 +15,34 @@ from patchpca.files.formats.sample_block import Block, Scaling
 try:
     import mrcfile
     from mrcfile import utils
+    from mrcfile.mrcinterpreter import MrcInterpreter
 except ImportError as error:
     raise ImportError("MRC needs the science extra: pip install 'patchpca[science]'") from error
 
 _HEADER_BYTES = 1024
+_EXTENDED_SIZE = slice(92, 96)
+# IMOD puts a stamp at this place, and flags after it.
+_IMOD_PLACE, _IMOD_STAMP, _SIGNED, _FOUR_BITS = 152, 1146047817, 1, 16
 # Programs mark tilt series and movies as volumes too, so the sections' axis is left unnamed.
 _AXES = {2: "YX", 3: "QYX", 4: "QZYX"}
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
-    if len(file.read(_HEADER_BYTES)) < _HEADER_BYTES:
+    if len(start := bytearray(file.read(_HEADER_BYTES))) < _HEADER_BYTES:
         raise ValueError("it is truncated")
-    with mrcfile.open(file.name, permissive=True, header_only=True) as opened:
-        header = opened.header.copy()
+    # mrcfile would set aside whatever size is claimed for the extended header.
+    claimed, start[_EXTENDED_SIZE] = start[_EXTENDED_SIZE], bytes(4)
+    header = MrcInterpreter(io.BytesIO(start), permissive=True, header_only=True).header.copy()
+    number = header.dtype["nsymbt"]
+    header.nsymbt = np.frombuffer(claimed, number)[0]
     dtype, shape = utils.data_dtype_from_header(header), utils.data_shape_from_header(header)
-    if dtype == np.int8 and header.dmax > 127:  # bytes were unsigned before the 2014 standard
-        dtype = np.dtype(np.uint8)
+    if dtype == np.int8:
+        stamp, flags = np.frombuffer(start, number, 2, _IMOD_PLACE)
+        if stamp == _IMOD_STAMP and flags & _FOUR_BITS:
+            raise ValueError("it has 4-bit samples, which cannot be read")
+        # Bytes were unsigned before the 2014 standard. Without the flag, only the maximum tells.
+        is_signed = flags & _SIGNED if stamp == _IMOD_STAMP else not header.dmax > 127
+        dtype = np.dtype(np.int8 if is_signed else np.uint8)
     block = Block(file, _HEADER_BYTES + int(header.nsymbt), shape, Scaling(dtype))
     axes = axis_letters.resolve(options.axes or _AXES[len(shape)], shape)
     raster = axis_letters.to_raster(axes, shape, block.scaling.dtype, block.load, options.along)

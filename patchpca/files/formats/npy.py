@@ -1,12 +1,13 @@
 """NumPy's .npy files."""
 
+import os
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from patchpca.files import axis_letters, convert
-from patchpca.files.document import Document, ReadOptions
+from patchpca.files.document import TRAILER, Document, ReadOptions
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
@@ -19,7 +20,8 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         axes, array.shape, array.dtype, lambda: np.asarray(array), options.along
     )
     options.check_size(raster.shape[-3:])
-    return Document("NumPy", [raster], lambda: (axes, array.shape))
+    has_more = file.seek(0, os.SEEK_END) > array.offset + array.nbytes  # such as a second array
+    return Document("NumPy", [raster], lambda: (axes, array.shape), dropped=(TRAILER,) * has_more)
 
 
 def write(path: Path, document: Document) -> None:

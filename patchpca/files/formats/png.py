@@ -5,13 +5,14 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 import imagecodecs
 
 from patchpca.files import convert
-from patchpca.files.document import Document, Metadata, ReadOptions, photo
+from patchpca.files.document import TRAILER, Document, Metadata, ReadOptions, photo, quoted
 from patchpca.files.formats import ifd, thumbnails
 
 # libpng warns of descriptive chunks, which are copied as they are.
@@ -30,6 +31,10 @@ _EXIF_KEYWORDS = (b"Raw profile type exif", b"Raw profile type APP1")
 _FRAME_CONTROL = struct.Struct(">5I2H2B")
 # Chunks that the standard calls unsafe to copy, but that say nothing of how pixels are stored.
 _STILL_TRUE = b"gAMA cHRM sRGB iCCP cICP mDCV cLLI tIME sPLT sCAL pCAL sTER".split()
+# Chunks that say how they are stored, and that are made anew or no longer needed.
+_STORAGE = b"IHDR PLTE IDAT IEND tRNS sBIT hIST iDOT acTL fcTL fdAT".split()
+_CONVERTED = (b"iCCP", b"cICP", b"sRGB", b"eXIf", b"pHYs")
+_NAMES = {b"caBX": "Content Credentials", b"tEXt": "text", b"zTXt": "text", b"iTXt": "text"}
 
 
 def _checksum(kind: bytes, body: bytes) -> bytes:
@@ -51,7 +56,9 @@ def _chunks(data: bytes) -> Iterator[Chunk]:
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
     data = file.read()
-    chunks = [(kind, b"" if kind in (b"IDAT", b"fdAT") else body) for kind, body in _chunks(data)]
+    chunks = list(_chunks(data))
+    length = len(_SIGNATURE) + sum(12 + len(body) for _, body in chunks)
+    chunks = [(kind, b"" if kind in (b"IDAT", b"fdAT") else body) for kind, body in chunks]
     named = dict(chunks)
     width, height, depth, kind_of_pixel = struct.unpack_from(">2I2B", named[b"IHDR"])
     samples = _SAMPLES[kind_of_pixel]
@@ -61,7 +68,21 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     count = len(_delays(chunks)) + (order[0] == b"IDAT") if b"acTL" in named else 1
     options.check_size(shape := (count, height, width, samples))
     decode = imagecodecs.apng_decode if count > 1 else imagecodecs.png_decode
-    return photo("PNG", shape, lambda: decode(data), _metadata(chunks), chunks, depth)
+    document = photo("PNG", shape, lambda: decode(data), _metadata(chunks), chunks, depth)
+    others = [
+        c[0]
+        for c in chunks
+        if not (c[0] in (*_STORAGE, *_CONVERTED) or _xmp(c) or _exif_in_text(c))
+    ]
+    names = {kind: _NAMES.get(kind) or quoted(kind) for kind in others}
+    dropped = [name for kind, name in names.items() if not (_is_copied(kind) or kind == b"bKGD")]
+    dropped += [TRAILER] * any(data[length:])
+    return replace(document, own_metadata=tuple(names.values()), dropped=tuple(dropped))
+
+
+def _is_copied(kind: bytes) -> bool:
+    """The case of its first and last letters says whether it stays true when the pixels change."""
+    return (kind[:1].islower() and kind[3:].islower()) or kind in _STILL_TRUE
 
 
 def _delays(chunks: list[Chunk]) -> list[tuple[int, int]]:
@@ -152,14 +173,13 @@ def _kept(chunks: list[Chunk], new_header: bytes) -> Iterator[Chunk]:
     depth, kind_of_pixel = named[b"IHDR"][8:10]
     stored_alike = new_header[8:10] == named[b"IHDR"][8:10]
     for kind, body in chunks:
-        safe_to_copy = kind[:1].islower() and kind[3:].islower()
         if kind == b"eXIf":
             yield kind, thumbnails.drop_from_exif(body.removeprefix(ifd.EXIF_PREFIX))
         elif (exif := _exif_in_text((kind, body))) and exif != thumbnails.drop_from_exif(exif):
             yield _exif_as_text(thumbnails.drop_from_exif(exif))
         elif (xmp := _xmp((kind, body))) and xmp != thumbnails.drop_from_xmp(xmp):
             yield kind, _XMP + bytes(4) + thumbnails.drop_from_xmp(xmp)
-        elif safe_to_copy or kind in _STILL_TRUE or (kind == b"sBIT" and stored_alike):
+        elif _is_copied(kind) or (kind == b"sBIT" and stored_alike):
             yield kind, body
         elif kind == b"bKGD" and kind_of_pixel == _PALETTE:
             entry = named[b"PLTE"][3 * body[0] : 3 * body[0] + 3].ljust(3, b"\0")

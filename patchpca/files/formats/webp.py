@@ -1,6 +1,7 @@
 """WebP, still or animated."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,16 +9,18 @@ import numpy as np
 from PIL import Image, ImageSequence
 from PIL.WebPImagePlugin import WebPImageFile
 
-from patchpca.files import convert
-from patchpca.files.document import Document, ReadOptions, decoding, photo
+from patchpca.files import convert, nesting
+from patchpca.files.document import TRAILER, Document, ReadOptions, decoding, photo, quoted
 from patchpca.files.formats import ifd
 
-QUALITY = 95
+_QUALITIES = range(87, 96, 4)
+_CARRIED = (b"VP8 ", b"VP8L", b"VP8X", b"ALPH", b"ANIM", b"ANMF", b"ICCP", b"EXIF", b"XMP ")
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Document:
     data = file.read()
-    if 8 + int.from_bytes(data[4:8], "little") > len(data):
+    whole = next(nesting.children(file, "chunk"))
+    if whole.end > len(data):
         raise ValueError("it is truncated")
     options.check_size((_canvas_pixels(data), 1))
     with decoding(4 * _canvas_pixels(data)):
@@ -35,9 +38,13 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         icc=info.get("icc_profile"),
         durations=tuple(durations) if len(durations) > 1 else (),
         plays=info["loop"],
-        lossy=b"VP8L" not in data,  # finding this chunk's name by chance costs only a larger output
+        lossy_bytes=len(data) * (b"VP8L" not in data),  # finding it by chance only costs room
+        subsampling="444" if b"VP8L" in data else "420",
     )
-    return photo("WebP", shape, lambda: pixels, metadata)
+    kinds = (part.kind for part in nesting.children(file, "chunk", whole))
+    dropped = tuple(quoted(kind) for kind in kinds if kind not in _CARRIED)
+    dropped += (TRAILER,) * any(data[whole.end :])
+    return replace(photo("WebP", shape, lambda: pixels, metadata), dropped=dropped)
 
 
 def _canvas_pixels(data: bytes) -> int:
@@ -50,8 +57,17 @@ def _canvas_pixels(data: bytes) -> int:
     return (header >> 48 & 0x3FFF) * (header >> 64 & 0x3FFF)
 
 
+def _image(frame: np.ndarray) -> Image.Image:
+    return Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
+
+
+def _encode(frame: np.ndarray, quality: int) -> bytes:
+    _image(frame).save(file := io.BytesIO(), "WEBP", quality=quality, exact=True)
+    return file.getvalue()
+
+
 def write(path: Path, document: Document) -> None:
-    frames, metadata = convert.frames(document, "WebP", (8,), 16_383), document.metadata
+    frames, metadata = list(convert.frames(document, "WebP", (8,), 16_383)), document.metadata
     if metadata.icc and document.full_size[0].color == "gray":
         raise convert.cannot_hold("WebP", "a grey ICC profile")
     options: dict[str, Any] = {
@@ -59,9 +75,10 @@ def write(path: Path, document: Document) -> None:
         "exif": ifd.exif_with_dpi(metadata) or b"",
         "xmp": metadata.xmp or b"",
     }
+    quality = convert.quality(document, frames[0], _encode, _QUALITIES)
     # In a lossless file "quality" is the effort spent on making it small.
-    options |= {"quality": QUALITY} if metadata.lossy else {"lossless": True, "quality": 25}
-    images = [Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame) for frame in frames]
+    options |= {"quality": quality} if quality else {"lossless": True, "quality": 25}
+    images = list(map(_image, frames))
     if len(images) > 1:
         if len(images) != len(metadata.durations):
             raise convert.cannot_hold("WebP", "a cover image that is not part of the animation")

@@ -47,7 +47,10 @@ def read(path: Path, options: ReadOptions) -> Document:
     path = path.resolve()  # a cluster's workers have another working folder
     members, shapes = [], []
     rasters: list[Raster] = []
-    images, others = _arrays(zarr.open(path, mode="r"))
+    # A level that is named directly has its description in the group around it.
+    if any(_holds_labels(zarr.open(one, mode="r")) for one in filter(is_zarr, (path, path.parent))):
+        raise ValueError("it holds labels, which number objects and have no noise")
+    images, others = _arrays(root := zarr.open(path, mode="r"))
     for name, array, names, level in images:
         named = options.axes or axis_letters.from_names(names)
         axes = axis_letters.resolve(named, array.shape, options.along)
@@ -68,9 +71,17 @@ def read(path: Path, options: ReadOptions) -> Document:
             raise ValueError("it holds several images, which only another .zarr can hold")
         return members[0].axes, shapes[0]
 
+    original, own = Original(path, members), ("attributes",) * bool(root.attrs)
     return Document(
-        "Zarr", rasters, axes_and_shape, original=Original(path, members), copied=others
+        "Zarr", rasters, axes_and_shape, original=original, copied=others, own_metadata=own
     )
+
+
+def _holds_labels(node: Any) -> bool:
+    """Whether it is one of OME-Zarr's label images, or the group that lists them."""
+    attributes = node.attrs.get("ome", node.attrs)
+    is_list = isinstance(node, zarr.Group) and "labels" in attributes
+    return "image-label" in attributes or (is_list and "multiscales" not in attributes)
 
 
 def _nodata(array: Any) -> float | None:
@@ -96,7 +107,7 @@ def _arrays(root: Any) -> tuple[list[tuple[str, Any, Any, int]], tuple[str, ...]
     groups = {"": root} | {name: n for name, n in nodes.items() if isinstance(n, zarr.Group)}
     found = {}
     for name, group in groups.items():
-        if "labels" not in PurePosixPath(name).parts:  # these number objects, and have no noise
+        if not ("labels" in PurePosixPath(name).parts or _holds_labels(group)):
             for path, names, level in _pyramid(name, group.attrs.get("ome", group.attrs)):
                 if not isinstance(nodes.get(path), zarr.Array):
                     raise ValueError(f"its metadata names an array '{path}' that is not in it")

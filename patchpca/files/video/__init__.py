@@ -30,7 +30,10 @@ CONTAINERS = {
     "AVI": Container("avi", (".avi",), rb"RIFF....AVI ", "libx264 ffv1"),
     "y4m": Container("yuv4mpegpipe", (".y4m",), rb"YUV4MPEG2 ", "rawvideo"),
     "MPEG-TS": Container(
-        "mpegts", (".mts", ".m2ts", ".ts"), rb"G.{187}G.{187}G|(....G.{187}){2}", "libx264 libx265"
+        "mpegts",
+        (".mts", ".m2ts", ".ts"),
+        rb"(G.{187}){2}G|(G.{203}){2}G|(....G.{187}){2}",
+        "libx264 libx265",
     ),
 }
 _BY_EXTENSION = {suffix: name for name, one in CONTAINERS.items() for suffix in one.extensions}

@@ -1,4 +1,4 @@
-"""Choosing an encoder, and settings with which its loss cannot be seen."""
+"""Choosing an encoder, and settings that follow the input's as far as their loss cannot be seen."""
 
 import struct
 from typing import Any, NamedTuple
@@ -6,22 +6,31 @@ from typing import Any, NamedTuple
 import av
 
 from patchpca.files.video import CONTAINERS, hidden_tags, planes, y4m
+from patchpca.files.video.reading import Reader, side_data_kinds
 
 
 class Encoder(NamedTuple):
     title: str
     options: dict[str, str]
+    highest_crf: int = 0  # 0 if it has no such setting
 
 
 ENCODERS = {
-    "libx264": Encoder("H.264", {"crf": "14", "preset": "fast"}),
-    "libx265": Encoder("H.265", {"crf": "14", "preset": "fast"}),
-    "libvpx-vp9": Encoder("VP9", {"crf": "14", "b": "0", "cpu-used": "3", "row-mt": "1"}),
+    "libx264": Encoder("H.264", {"preset": "fast"}, 51),
+    "libx265": Encoder("H.265", {"preset": "fast"}, 51),
+    "libvpx-vp9": Encoder("VP9", {"b": "0", "cpu-used": "3", "row-mt": "1"}, 63),
     "prores_ks": Encoder("ProRes", {}),  # which is HQ, or 4444 with full chroma
     "ffv1": Encoder("FFV1", {"level": "3"}),
     "rawvideo": Encoder("y4m", {}),
 }
 X26 = ("libx264", "libx265")
+_BEST_CRF, _WORST_CRF = 14, 18  # between them, the input's bit rate decides
+_AMPLE_BITS = 1  # for a pixel: the best CRF needs fewer
+# By an encoder and the name that FFmpeg gives to the input's profile, the option that keeps it.
+_PROFILES = {
+    "libx264": {"Constrained Baseline": "baseline", "Baseline": "baseline", "Main": "main"},
+    "prores_ks": {"Proxy": "0", "LT": "1", "Standard": "2"},
+}
 _PACKED_FOR_FFV1 = {"gbrp": "bgr0", "gbrap": "bgra"}
 _LOOKAHEAD = 8  # frames; more would take much memory, and save few bits at this quality
 _SHORTEST_SIDE = 16  # for x265
@@ -43,7 +52,7 @@ def pixel_format(encoder: str, frame: Any) -> str | None:
     return next((one for one in alike if one in taken), None)
 
 
-def choose(container: str, stream: Any, frame: Any) -> str:
+def choose(container: str, stream: Any, frame: Any, crf: int | None) -> str:
     """The input's own codec if possible, and otherwise a lossless one for a lossless input."""
     codec = stream.codec_context.codec
     wanted = "ffv1" if codec.lossless and not codec.lossy else None
@@ -53,11 +62,39 @@ def choose(container: str, stream: Any, frame: Any) -> str:
     if not able:
         what = f"{frame.width}×{frame.height} {frame.format.name} frames"
         raise ValueError(f"{container} cannot hold {what}; write a .mkv file instead")
-    return min(able, key=lambda name: (av.Codec(name, "w").id != codec.id, name != wanted))
+    if crf is not None:
+        able = [name for name in able if 0 < ENCODERS[name].highest_crf >= crf]
+        if not able:
+            raise ValueError(f"{container} has no codec for its frames that takes --crf {crf}")
+    return min(able, key=lambda name: (not is_same_codec(name, stream), name != wanted))
 
 
-def options(encoder: str, container: str, frame: Any, threads: int) -> dict[str, str]:
+def is_same_codec(encoder: str, stream: Any) -> bool:
+    return av.Codec(encoder, "w").id == stream.codec_context.codec.id
+
+
+def title_of(stream: Any) -> str:
+    if stream.codec_context.name == "rawvideo":
+        return "uncompressed"
+    titles = (encoder.title for name, encoder in ENCODERS.items() if is_same_codec(name, stream))
+    return next(titles, stream.codec_context.codec.canonical_name.removesuffix("video").upper())
+
+
+def passes_camera_data(encoder: str, frame: Any) -> bool:
+    """An old encoder's note would pass along with it, and decoders act on that note."""
+    return encoder in X26 and "encoder's note" not in side_data_kinds(frame)
+
+
+def options(
+    encoder: str, container: str, reader: Reader, crf: int | None, threads: int
+) -> dict[str, str]:
+    frame, stream = reader.first, reader.stream
     chosen = ENCODERS[encoder].options | {"threads": str(threads)}
+    if ENCODERS[encoder].highest_crf:
+        chosen["crf"] = str(_BEST_CRF if crf is None else crf)
+    profile = _PROFILES.get(encoder, {}).get(stream.profile)
+    if profile and is_same_codec(encoder, stream) and crf != 0:  # lossless has a profile of its own
+        chosen["profile"] = profile
     if frame.interlaced_frame and encoder == "prores_ks":
         chosen["flags"] = "+ildct"
     if container == "AVI":  # it has no times of display, so frames must stay in order
@@ -66,7 +103,14 @@ def options(encoder: str, container: str, frame: Any, threads: int) -> dict[str,
         is_265, chosen["a53cc"] = encoder == "libx265", "1"  # closed captions
         extras = [f"rc-lookahead={_LOOKAHEAD}", *_light_levels(frame, is_265)]
         extras += ["log-level=none", f"pools={threads}"] * is_265
-        if frame.interlaced_frame and not is_265:
+        chosen["udu_sei"] = str(int(passes_camera_data(encoder, frame)))
+        bit_rate = stream.bit_rate or reader.file.bit_rate or 0
+        if crf is None and 1000 < bit_rate < _AMPLE_BITS * frame.width * frame.height * reader.rate:
+            extras += [f"vbv-maxrate={bit_rate // 1000}", f"vbv-bufsize={bit_rate // 500}"]
+            extras.append(f"crf-max={_WORST_CRF}")
+        # In H.264 each field has a whole number of rows of chroma.
+        has_whole_fields = frame.height % 2 == frame.format.chroma_height(frame.height) % 2 == 0
+        if frame.interlaced_frame and has_whole_fields and not is_265:
             extras.append("bff=1" if hidden_tags.is_bottom_first(frame) else "tff=1")
         chosen[f"{encoder[3:]}-params"] = ":".join(extras)
     return chosen

@@ -4,24 +4,38 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fractions import Fraction
 from typing import Any
 
 import av
 
+from patchpca.files.video import structure
+
 # Matroska's ChromaSitingHorz and ChromaSitingVert: 1 is on the first luma sample, and 2 is halfway.
 _SITING = re.compile(rb"\x55\xb7\x81(.)\x55\xb8\x81(.)")
 _LOCATIONS = {b"\1\2": "left", b"\2\2": "center", b"\1\1": "topleft", b"\2\1": "top"}
+_CROPS = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")
 
 
-def chroma_location(stream: Any) -> str:
-    """Where the chroma samples lie, as a Matroska header made for `stream` tells."""
+def _matroska_header(stream: Any) -> bytes:
     header, options = io.BytesIO(), {"allow_raw_vfw": "1"}
     with suppress(ValueError, av.FFmpegError), av.open(header, "w", "matroska", options) as trial:
         trial.add_stream_from_template(stream, opaque=True)
         trial.start_encoding()
-    found = _SITING.search(header.getvalue())
+    return header.getvalue()
+
+
+def chroma_location(stream: Any) -> str:
+    """Where the chroma samples lie, as a Matroska header made for `stream` tells."""
+    found = _SITING.search(_matroska_header(stream))
     return _LOCATIONS.get(b"".join(found.groups()) if found else b"", "unspecified")
+
+
+def crop(stream: Any) -> tuple[int, ...]:
+    """The pixels that the container hides at the left, top, right and bottom, if it hides any."""
+    header = io.BytesIO(_matroska_header(stream))
+    values = {part.kind: part.read(header) for part in structure.leaves(header, "element")}
+    margins = tuple(int.from_bytes(values.get(kind, b"")) for kind in _CROPS)
+    return margins if any(margins) else ()
 
 
 def is_bottom_first(frame: Any) -> bool:
@@ -33,11 +47,11 @@ def is_bottom_first(frame: Any) -> bool:
     return False
 
 
-def with_aspect(frames: Iterator[Any], aspect: Fraction) -> Iterator[Any]:
-    """`frames`, each marked with this shape of its pixels."""
+def filtered(frames: Iterator[Any], name: str, arguments: str) -> Iterator[Any]:
+    """`frames` through one of FFmpeg's filters, which must give a frame for each."""
     graph = None
     for frame in frames:
-        graph = graph or _graph(frame, "setsar", f"{aspect}:max={2**31 - 1}")
+        graph = graph or _graph(frame, name, arguments)
         graph.push(frame)
         yield graph.pull()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import av
 
-from patchpca.files.video import CONTAINERS
+from patchpca.files.video import CONTAINERS, structure
 from patchpca.files.video.reading import Reader, is_cover
 
 # These keep rotation, chapters and timecodes.
@@ -18,6 +18,8 @@ _BROADCAST = {"aac", "aac_latm", "mp2", "mp3", "opus", "s302m", "dvb_subtitle", 
 _BLU_RAY_ONLY = {"pcm_bluray", "hdmv_pgs_subtitle"}
 _BLU_RAY = _BLU_RAY_ONLY | {"ac3", "eac3", "dts", "truehd", "mpeg2video", "h264", "hevc"}
 _COVER_TYPES = {"mjpeg": "jpeg", "png": "png"}
+_PRE_ROLL = 0.03  # seconds of hidden sound that a decoder needs in order to start
+_CODEC_ID = b"\x86"  # Matroska's element
 
 
 def name_of(stream: Any) -> str:
@@ -36,17 +38,31 @@ def _is_telemetry(stream: Any) -> bool:
     return "GoPro MET" in stream.metadata.get("handler_name", "")
 
 
+def _unrecognised_web_vtt(reader: Reader) -> set[int]:
+    """The streams that are WebVTT as MKVToolNix stores it. FFmpeg knows only WebM's way."""
+    if reader.container != "Matroska" or all(map(_codec, reader.file.streams.subtitles)):
+        return set()
+    with reader.path.open("rb") as file:
+        names = [p.read(file) for p in structure.leaves(file, "element") if p.kind == _CODEC_ID]
+    return {index for index, name in enumerate(names) if name.startswith(b"S_TEXT/WEBVTT")}
+
+
 class OtherStreams:
     """Sorts them into `copied` and `left_out`. Sound or subtitles with no place are an error."""
 
     def __init__(self, reader: Reader, container: str) -> None:
         self._reader, self._container = reader, container
-        # Tags such as com.apple.quicktime.model have no box of their own.
         is_mp4 = container in ("MP4", "QuickTime")
-        self._has_free_tags = is_mp4 and any("." in name for name in reader.file.metadata)
+        self.copies_tag_boxes = is_mp4 and container == reader.container and not reader.part
+        # Tags such as com.apple.quicktime.model have no box of their own.
+        has_dots = any("." in name for name in reader.file.metadata)
+        self._has_free_tags = is_mp4 and has_dots and not self.copies_tag_boxes
+        self._web_vtt = _unrecognised_web_vtt(reader)
+        self.delays: dict[int, int] = {}  # that an AVI's header has to record
         self.copied: list[Any] = []
         self.left_out: list[str] = []
         self._copies: dict[int, Any] = {}
+        self._begun: set[int] = set()
         self._last_times: dict[int, int] = {}
         for stream in reader.file.streams:
             if stream.index == reader.stream.index or self._is_made_anew(stream):
@@ -86,6 +102,8 @@ class OtherStreams:
             return has_place and codec in _COVER_TYPES
         if stream.type == "data":  # FFmpeg would write other kinds without their descriptions
             return _is_telemetry(stream) and container in ("MP4", "QuickTime")
+        if stream.index in self._web_vtt:
+            return container in ("Matroska", "WebM")
         if stream.type == "attachment":
             return container == "Matroska"
         if container == "y4m" or (container == "MPEG-TS" and codec not in _BROADCAST | _BLU_RAY):
@@ -104,7 +122,11 @@ class OtherStreams:
             name = old.metadata.get("filename", f"cover.{kind.replace('jpeg', 'jpg')}")
             file.add_attachment(name, f"image/{kind}", bytes(picture)).metadata.update(old.metadata)
             return
-        new = self._copies[old.index] = file.add_stream_from_template(old, opaque=True)
+        if old.index in self._web_vtt:
+            new = file.add_mux_stream("webvtt")
+        else:
+            new = file.add_stream_from_template(old, opaque=True)
+        self._copies[old.index] = new
         new.metadata.update(old.metadata)
         new.disposition = old.disposition.value
         if self._container == "MP4" and old.type == "audio" and "channels" in old.layout.name:
@@ -114,18 +136,41 @@ class OtherStreams:
             new.options = {"block_align": "0"}
             new.codec_context.open()
 
-    def copy_waiting(self, file: Any, origin: Fraction) -> None:
-        """Write the packets that have been read so far, earlier by `origin` seconds."""
-        while self._reader.waiting:
-            packet = self._reader.waiting.popleft()
-            if (new := self._copies.get(packet.stream.index)) is None:
-                continue
-            if packet.dts is not None and packet.pts is not None:
-                time = packet.dts - round(origin / packet.time_base)
-                if new.type == "audio":  # recordings stumble, and most muxers need rising times
-                    tick = math.ceil(new.time_base / packet.time_base)
-                    time = max(time, self._last_times.get(new.index, time - tick) + tick)
-                packet.pts, packet.dts = packet.pts + time - packet.dts, time
-                self._last_times[new.index] = time
-            packet.stream = new
-            file.mux(packet)
+    def copy_waiting(self, file: Any, origin: Fraction, until: float) -> None:
+        """Write the packets read so far that begin before `until`, earlier by `origin` seconds."""
+        waiting = self._reader.waiting
+        for packet in [waiting.popleft() for _ in range(len(waiting))]:
+            if (packet.pts or 0) * packet.time_base >= until:
+                waiting.append(packet)
+            elif (new := self._copies.get(packet.stream.index)) and not self._is_cut(packet):
+                if not packet.is_discard:
+                    self._begun.add(packet.stream.index)
+                if packet.stream.index in self._web_vtt and any(packet.iter_sidedata()):
+                    self.left_out.append("placing of its subtitles")
+                if packet.dts is not None and packet.pts is not None:
+                    self._retime(packet, new, origin)
+                packet.stream = new
+                file.mux(packet)
+
+    def _is_cut(self, packet: Any) -> bool:
+        """Whether an edit list hides it. Further video cannot be decoded without such packets."""
+        old = packet.stream
+        if not packet.is_discard or old.type == "video":
+            return False
+        lead = ((old.start_time or 0) - packet.pts - packet.duration) * packet.time_base
+        return old.index in self._begun or lead > _PRE_ROLL
+
+    def _retime(self, packet: Any, new: Any, origin: Fraction) -> None:
+        time = packet.dts - round(origin / packet.time_base)
+        if self._container == "AVI":  # it counts a stream's packets, and has no times for them
+            delay = max(round(time * packet.time_base / new.time_base), 0)
+            time -= round(
+                self.delays.setdefault(new.index, delay) * new.time_base / packet.time_base
+            )
+        if new.type == "audio":  # recordings stumble, and most muxers need rising times
+            tick = math.ceil(new.time_base / packet.time_base)
+            time = max(time, self._last_times.get(new.index, time - tick) + tick)
+        elif new.type == "subtitle" and self._reader.part and time < 0:  # it began before the part
+            packet.duration, time = max(packet.duration + time, 0), 0
+        packet.pts, packet.dts = packet.pts + time - packet.dts, time
+        self._last_times[new.index] = time

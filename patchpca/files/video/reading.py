@@ -1,5 +1,6 @@
 """Decoding a video's frames, and setting the packets of its other streams aside."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -10,16 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import av
+from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 
 from patchpca.files import formats
 from patchpca.files.document import ReadOptions
-from patchpca.files.video import CONTAINERS, PIPE, container_of, planes
-from patchpca.files.video.truncation import is_truncated
+from patchpca.files.video import CONTAINERS, PIPE, container_of, hidden_tags, planes
+from patchpca.files.video.structure import is_truncated
 
 _DAMAGED = "it is truncated or damaged"
 _LONGEST_STEP_BACK = 1  # second
 _LONGEST_HEADER = 512  # bytes, of y4m
+_LONGEST_SIDE = 32_766  # that OpenCV can warp
+_WIDEST_INTERLEAVE = 2  # seconds by which sound may be stored after its picture
+_ENCODER_NOTES = (b"x264 - core", b"x265 (build")  # after the 16 bytes that identify a message
+_TIMECODES = ("GOP_TIMECODE", "S12M_TIMECODE")  # which FFmpeg also gives as a tag
 
 
 class _StandardInput:
@@ -56,14 +62,9 @@ class Reader:
             raise ValueError("it is truncated, damaged or not a video")
         if path != PIPE and is_truncated(path, container):
             raise ValueError("it is truncated")
-        self.container, self._path = container, path
+        self.container, self.path, self.part = container, path, options.frames
         self._pipe = _StandardInput() if path == PIPE else None
-        # With the format named, a file cannot pose as a playlist that leads to other files.
-        source = self._pipe or str(path.absolute())
-        with _naming_damage():
-            self.file: Any = av.open(
-                source, "r", CONTAINERS[container].muxer, metadata_errors="surrogateescape"
-            )
+        self.file = self.opened()
         pictures = [one for one in self.file.streams.video if not is_cover(one)]
         if not (pictures and pictures[0].codec_context):
             raise ValueError("it has no video stream that can be decoded")
@@ -71,18 +72,41 @@ class Reader:
         self.rate = Fraction(self.stream.guessed_rate or self.stream.average_rate or 25)
         self.aspect = Fraction(self.stream.sample_aspect_ratio or 1)  # of a pixel
         options.check_size((self.stream.height, self.stream.width, 1))
+        if max(self.stream.height, self.stream.width) > _LONGEST_SIDE:
+            raise ValueError(f"its frames have a side of over {_LONGEST_SIDE:,} pixels, the limit")
         self.wanted = {stream.index for stream in self.file.streams}
         self.waiting: deque[av.Packet] = deque()
+        self.side_data: set[str] = set()  # the kinds that the frames so far have carried
         frames = self._in_order(self._decoded())
+        self._begin(self._only(self.part, frames) if self.part else frames)
+        self.tags = dict(self.stream.metadata)
+        timecode = self.first.metadata.get("timecode", "")
+        if timecode.strip("0:;") and "timecode" not in map(str.lower, self.tags):
+            self.tags["timecode"] = timecode
+
+    def _begin(self, frames: Iterator[Any]) -> None:
         if (first := next(frames, None)) is None:
+            if self.part and self.part.start:
+                raise ValueError(f"it ends before frame {self.part.start}")
             raise ValueError("it is truncated or has no frames")
-        self.first, self.frames, self._start = first, chain([first], frames), first.time
+        self.first, self.frames = first, chain([first], frames)
+        self.start: Fraction = first.pts * first.time_base
+
+    def opened(self, options: dict[str, str] | None = None) -> Any:
+        # With the format named, a file cannot pose as a playlist that leads to other files.
+        source, muxer = self._pipe or str(self.path.absolute()), CONTAINERS[self.container].muxer
+        with _naming_damage():
+            return av.open(source, "r", muxer, options, metadata_errors="surrogateescape")
+
+    def cut_margins(self, left: int, top: int, right: int, bottom: int) -> None:
+        window = f"iw-{left + right}:ih-{top + bottom}:{left}:{top}"
+        self._begin(hidden_tags.filtered(self.frames, "crop", window))
 
     @property
     def y4m_header(self) -> bytes | None:
         if self.container != "y4m":
             return None
-        start = self._pipe.start if self._pipe else formats.first_bytes(self._path)
+        start = self._pipe.start if self._pipe else formats.first_bytes(self.path)
         return start.partition(b"\n")[0]
 
     def close(self) -> None:
@@ -90,7 +114,22 @@ class Reader:
 
     def share_done(self, frame: Any) -> float | None:
         length = (self.file.duration or 0) / av.time_base
-        return (frame.time - self._start) / length if length else None
+        if self.part:
+            rest = length - self.part.start / self.rate if length else math.inf
+            length = min(rest, ((self.part.stop or math.inf) - self.part.start) / self.rate)
+        return float(frame.time - self.start) / length if 0 < length < math.inf else None
+
+    def _only(self, part: slice, frames: Iterator[Any]) -> Iterator[Any]:
+        """Frames can be counted exactly only by decoding them, so it does not seek."""
+        end = 0.0
+        for index, frame in enumerate(frames):
+            if index <= part.start:
+                self.waiting = deque(one for one in self.waiting if not _is_over(one, frame.time))
+            if part.start <= index < (part.stop or math.inf):
+                end = frame.time
+                yield frame
+            elif index > part.start and frame.time > end + _WIDEST_INTERLEAVE * bool(self.wanted):
+                return
 
     def _decoded(self) -> Iterator[Any]:
         end = 0
@@ -127,10 +166,29 @@ class Reader:
                 if (last - time) * base > _LONGEST_STEP_BACK:
                     raise ValueError("its timestamps jump back: split it there first")
                 time = max(time, last + 1)
+            self.side_data |= side_data_kinds(frame) - {"encoder's note", *_TIMECODES}
             frame = planes.planar(frame)
             frame.pts, frame.time_base = time or 0, base
             last, length = frame.pts, frame.duration
             yield frame
+
+
+def side_data_kinds(frame: Any) -> set[str]:
+    """As FFmpeg names them. Those that hold only zeros say nothing."""
+    # `frame.side_data` would tie the frame into a cycle, which keeps its pixels in memory.
+    found = SideDataContainer(frame)[:]  # type: ignore[call-arg]
+    entries = ((entry.type.name, bytes(entry)) for entry in found)
+    return {
+        "encoder's note" if data.startswith(_ENCODER_NOTES, 16) else kind
+        for kind, data in entries
+        if any(data)
+    }
+
+
+def _is_over(packet: Any, time: float) -> bool:
+    if packet.pts is None or is_cover(packet.stream):
+        return False
+    return (packet.pts + (packet.duration or 0)) * packet.time_base <= time
 
 
 def is_cover(stream: Any) -> bool:

@@ -20,24 +20,31 @@ except ModuleNotFoundError as error:
     raise ImportError("video needs the video extra: pip install 'patchpca[video]'") from error
 
 _MEASURED_EVERY = 50  # frames, for the figure that is printed
+_RARE_MATRICES = {3, 8, *range(10, 256)}  # H.273's numbers for YCgCo, ICtCp and others
 _ORIENTATIONS = {-90: 6, 90: 8, 180: 3, -180: 3}  # EXIF's, by degrees counter-clockwise
 
 
 class DenoisedVideo:
     def __init__(
-        self, source: Path, container: str | None, read: ReadOptions, options: DenoiseOptions
+        self,
+        source: Path,
+        container: str | None,
+        read: ReadOptions,
+        options: DenoiseOptions,
+        crf: int | None,
     ) -> None:
         if read.along not in (None, "T"):
             raise ValueError(f"a video is denoised along T, and has no axis {read.along}")
         self._options, self._reader = options, reading.Reader(source, read)
-        self._writer = writing.Writer(self._reader, container or self._reader.container)
-        self.left_out, self.close = self._writer.left_out, self._reader.close
+        self._writer = writing.Writer(self._reader, container or self._reader.container, crf)
+        self.rehearse, self.close = self._writer.rehearse, self._reader.close
         self.comparison: comparison.Comparison | None = None
         self._variances: list[float] = []
-        self.summary = ""
+        self.summary = self.left_out = ""
 
     def write(self, path: Path, advance: Callable[[float | None], None], compare: bool) -> None:
-        self.summary = self._summary(self._writer.write(path, self._frames(advance, compare)))
+        count, self.left_out = self._writer.write(path, self._frames(advance, compare))
+        self.summary = self._summary(count)
 
     @property
     def sigma(self) -> float:
@@ -47,9 +54,10 @@ class DenoisedVideo:
 
     def _summary(self, count: int) -> str:
         reader, first, copied = self._reader, self._reader.first, self._writer.others.copied
-        layout = first.format.name + " interlaced" * first.interlaced_frame
-        parts = [reader.container, f"{reader.stream.codec_context.codec.canonical_name} {layout}"]
-        parts += [f"{count} frame" + "s" * (count > 1), "jointly along T"]
+        codec = encoders.title_of(reader.stream)
+        parts = [reader.container, f"{first.width}×{first.height}"]
+        parts += [f"{planes.bits(first)}-bit {codec}" + " interlaced" * first.interlaced_frame]
+        parts += [f"{count} frame" + "s" * (count > 1)]
         parts += ["alpha copied"] * planes.has_alpha(first)
         parts += dict.fromkeys(f"{other_streams.name_of(one)} copied" for one in copied)
         parts += [f"{self.left_out} left out"] * bool(self.left_out)
@@ -84,4 +92,6 @@ class DenoisedVideo:
 
 
 def _rgb(frame: Any) -> np.ndarray:
+    if frame.colorspace in _RARE_MATRICES:  # FFmpeg cannot make RGB of these, so show the luma
+        return np.dstack([(planes.views(frame)[0] >> planes.bits(frame) - 8).astype(np.uint8)] * 3)
     return frame.to_ndarray(format="rgb24").copy()

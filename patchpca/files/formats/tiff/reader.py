@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffFileError
 
-from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, decoding
+from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, decoding, quoted
 from patchpca.files.formats import ifd
 from patchpca.files.formats.tiff import series
 
@@ -18,6 +18,11 @@ XMP, ICC, PHOTOSHOP_LAYERS, GDAL_NODATA = 700, 34675, 37724, 42113
 # Olympus SIS, MetaMorph and Zeiss LSM point from these to other parts of the file.
 MICROSCOPE_TAGS = {33560, 33628, 33629, 33630, 33631, 34412}
 JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG)
+# How the pixels are stored, which tifffile states anew.
+STORAGE_TAGS = {*TIFF.TAG_FILTERED, 254, 282, 283, 288, 289, 292, 293, 296, 320, 347, 50674}
+STORAGE_TAGS |= {*range(512, 522), 530, 531}
+YCBCR_TAGS = {529, 532}  # what the samples mean, unless a JPEG decoder has made RGB of them
+POINTER_KINDS = (13, 18)
 
 _WIDTH, _EXIF_THUMBNAIL, _METAMORPH_PLANES = 256, 513, 33629
 _COLORS: dict[int, Color] = {
@@ -48,6 +53,12 @@ class Page(NamedTuple):
         parsed = self.parsed
         return parsed.is_final and not self.expanded and sum(parsed.databytecounts) >= parsed.nbytes
 
+    @property
+    def has_private_directory(self) -> bool:
+        """Whether a maker's tag points to further tags, which cannot be moved to a new file."""
+        others = (tag for tag in self.tags if not (tag.children or tag.code in STORAGE_TAGS))
+        return any(tag.kind in POINTER_KINDS and tag.code not in MICROSCOPE_TAGS for tag in others)
+
 
 class Original(NamedTuple):
     pages: list[Page]
@@ -74,8 +85,10 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     offsets = [page.parsed.offset for page in pages if page.raster.scale == 1]
     as_array = partial(series.axes_and_shape, tiff, offsets, [r for r in rasters if r.scale == 1])
     document = Document("TIFF", rasters, as_array, _metadata(pages[0]), Original(pages))
-    if any(PHOTOSHOP_LAYERS in page.parsed.tags for page in pages):
-        document = replace(document, dropped=("Photoshop layers",))
+    dropped = ("Photoshop layers",) * any(PHOTOSHOP_LAYERS in page.parsed.tags for page in pages)
+    if any(page.has_private_directory for page in pages):
+        dropped += ("private tags",) * (bool(dropped) or not all(p.is_one_block for p in pages))
+    document = replace(document, own_metadata=_own_metadata(pages), dropped=dropped)
     if options.axes or (options.along and (document.planes > 1 or rasters[0].has_bands)):
         document, as_pages = series.with_axes(document, options)
         return replace(document, original=Original(pages, as_pages))
@@ -84,6 +97,13 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     if first.is_shaped and first.shaped[0] > 1 and rasters[0].color == "rgb":
         document = replace(document, hint="if these are separate planes, pass --axes")
     return document
+
+
+def _own_metadata(pages: list[Page]) -> tuple[str, ...]:
+    codes = {tag.code for page in pages for tag in page.tags}
+    codes -= {*STORAGE_TAGS, *_EXIF_TAGS, ICC, XMP, PHOTOSHOP_LAYERS, *YCBCR_TAGS}
+    names = tuple(quoted(TIFF.TAGS.get(code, str(code))) for code in sorted(codes))
+    return ("OME metadata",) * pages[0].parsed.is_ome + names
 
 
 def _pages(tiff: TiffFile) -> Iterator[Page]:
@@ -254,5 +274,5 @@ def _metadata(page: Page) -> Metadata:
     if page.parsed.is_shaped or page.parsed.is_ome:  # these describe the TIFF, not the picture
         exif = [tag for tag in exif if tag.code != 270]
     icc, xmp = (None if values is None else values.tobytes() for values in found)
-    lossy = page.parsed.compression in JPEG_COMPRESSIONS
-    return ifd.metadata(ifd.pack_exif(exif), xmp, icc=icc, lossy=lossy)
+    size = sum(page.parsed.databytecounts) * (page.parsed.compression in JPEG_COMPRESSIONS)
+    return ifd.metadata(ifd.pack_exif(exif), xmp, icc=icc, lossy_bytes=size)

@@ -9,6 +9,7 @@ from patchpca.files.document import COLOR_SAMPLES
 from patchpca.files.formats import jpeg
 from patchpca.files.formats.tiff.reader import JPEG_COMPRESSIONS, Page, flip_lab_signs
 
+_JPEG_HEADER = 1024  # bytes, in which a strip has its tables
 _LOSSLESS = ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "ZSTD", "LZMA")
 
 
@@ -32,7 +33,7 @@ def as_stored(pixels: np.ndarray, page: Page) -> np.ndarray:
     return np.moveaxis(pixels, -1, 0) if parsed.shaped[0] > 1 else pixels
 
 
-def storage_options(page: Page) -> dict[str, Any]:
+def storage_options(page: Page, quality: int | None = None) -> dict[str, Any]:
     parsed, raster = page.parsed, page.raster
     options = {"photometric": parsed.photometric, "volumetric": parsed.imagedepth > 1}
     if raster.color == "rgb":
@@ -47,17 +48,21 @@ def storage_options(page: Page) -> dict[str, Any]:
         options["bitspersample"] = parsed.bitspersample
     if parsed.is_tiled and not any(side % 16 for side in parsed.tile[-2:]):
         options["tile"] = parsed.tile
-    return options | _compression_options(page) | {"metadata": None}
+    return options | _compression_options(page, quality) | {"metadata": None}
 
 
-def _compression_options(page: Page) -> dict[str, Any]:
+def _compression_options(page: Page, quality: int | None) -> dict[str, Any]:
     parsed, raster = page.parsed, page.raster
     if raster.largest:  # tifffile compresses no packed samples
         return {}
     plain = raster.color in ("gray", "rgb") and raster.shape[-1] == COLOR_SAMPLES[raster.color]
     if parsed.compression in JPEG_COMPRESSIONS and plain and raster.dtype == np.uint8:
-        options = {"compression": "jpeg", "compressionargs": {"level": jpeg.QUALITY}}
-        return options | ({"subsampling": (1, 1)} if parsed.shaped[4] == 3 else {})
+        file = parsed.parent.filehandle
+        file.seek(parsed.dataoffsets[0])
+        quality = quality or jpeg.quality_following(parsed.jpegtables or file.read(_JPEG_HEADER))
+        options = {"compression": "jpeg", "compressionargs": {"level": quality}}
+        subsampling = parsed.subsampling if parsed.subsampling in ((2, 1), (2, 2)) else (1, 1)
+        return options | ({"subsampling": subsampling} if parsed.shaped[4] == 3 else {})
     is_compressed = parsed.compression != COMPRESSION.NONE
     # ImageJ takes uncompressed planes to lie in one block, which rewritten ones do not.
     if getattr(parsed.compression, "name", None) in _LOSSLESS and (

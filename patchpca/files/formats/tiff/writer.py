@@ -19,7 +19,10 @@ from patchpca.files.formats.tiff.reader import (
     JPEG_COMPRESSIONS,
     MICROSCOPE_TAGS,
     PHOTOSHOP_LAYERS,
+    POINTER_KINDS,
+    STORAGE_TAGS,
     XMP,
+    YCBCR_TAGS,
     Page,
     open_tiff,
 )
@@ -29,11 +32,6 @@ _DESCRIPTION, _PHOTOSHOP_RESOURCES = 270, 34377
 _BYTE, _UNDEFINED = 1, 7
 _CLASSIC_BYTES = 2**32 - 2**26  # leaves room for the tags
 _PHOTOMETRICS = {"rgb": "rgb", "cmyk": "separated"}
-# How the pixels are stored, which tifffile states anew.
-_STORAGE_TAGS = {*TIFF.TAG_FILTERED, 254, 282, 283, 288, 289, 292, 293, 296, 320, 347, 50674}
-_STORAGE_TAGS |= {*range(512, 522), 530, 531}
-_YCBCR_TAGS = {529, 532}  # what the samples mean, unless a JPEG decoder has made RGB of them
-_POINTER_KINDS = (13, 18)
 _DEPTH_TAGS = {280, 281, 301, 340, 341}  # not true of a palette's or low-bit page's 8-bit copy
 
 
@@ -44,8 +42,10 @@ def write(path: Path, document: Document) -> None:
     pages: list[Page] = document.original.pages
     source = pages[0].parsed.parent
     update = partial(_updated, old_name=source.filename, new_name=path.name)
-    write_pages = patching.write if _is_patched(document) else _write_again
-    write_pages(path, pages, _planes(document), update)
+    if _is_patched(document):
+        patching.write(path, pages, _planes(document), update)
+    else:
+        _write_again(path, pages, _planes(document), update, document.metadata.quality)
     with path.open("rb") as file:
         before, after = series.outline(source), series.outline(open_tiff(file))
     if before and before != after and not any(page.expanded for page in pages):
@@ -61,6 +61,7 @@ def _is_patched(document: Document) -> bool:
     can = all(map(keeps_codec, pages)) and not (document.dropped or has_thumbnail)
     codes = {tag.code for page in pages for tag in page.tags}
     must = bool(codes & MICROSCOPE_TAGS) or any(page.planes > 1 for page in pages)
+    must |= any(page.has_private_directory for page in pages) and not document.dropped
     if must and not can:
         raise ValueError(
             "its stack or its microscope's metadata would be lost; write another format"
@@ -97,7 +98,11 @@ def _bytes(rasters: Sequence[Raster]) -> int:
 
 
 def _write_again(
-    path: Path, pages: list[Page], planes: Iterator[np.ndarray], update: Callable[[ifd.Tag], bytes]
+    path: Path,
+    pages: list[Page],
+    planes: Iterator[np.ndarray],
+    update: Callable[[ifd.Tag], bytes],
+    quality: int | None,
 ) -> None:
     source = pages[0].parsed.parent
     growth = 1.5 if pages[0].parsed.compression == COMPRESSION.LZW else 1  # it can, on noise
@@ -105,14 +110,16 @@ def _write_again(
     with TiffWriter(path, byteorder=source.byteorder, bigtiff=big, ome=False) as writer:
         for page in pages:
             parsed = page.parsed
-            options = _tag_options(writer, list(_still_true(page, update))) | storage_options(page)
+            options = _tag_options(writer, list(_still_true(page, update))) | storage_options(
+                page, quality
+            )
             options["subifds"] = 0 if parsed.is_subifd else len(parsed.pages or ())
             writer.write(as_stored(next(planes), page), subfiletype=parsed.subfiletype, **options)
 
 
 def _still_true(page: Page, update: Callable[[ifd.Tag], bytes]) -> Iterator[ifd.Tag]:
     untrue = {PHOTOSHOP_LAYERS}  # Photoshop would show these in place of the denoised picture
-    untrue |= _YCBCR_TAGS if page.parsed.compression in JPEG_COMPRESSIONS else set()
+    untrue |= YCBCR_TAGS if page.parsed.compression in JPEG_COMPRESSIONS else set()
     untrue |= _DEPTH_TAGS if page.expanded else set()
     for tag in page.tags:
         value = update(tag)
@@ -130,7 +137,7 @@ def _tag_options(writer: TiffWriter, tags: list[ifd.Tag], repeated: Container[in
         options["resolution"] = tuple(dots.as_integer_ratio() for dots in found[0])
         options["resolutionunit"] = found[1] if 1 <= found[1] <= 5 else 1
     tags = [
-        t for t in tags if t.children or not (t.code in _STORAGE_TAGS or t.kind in _POINTER_KINDS)
+        t for t in tags if t.children or not (t.code in STORAGE_TAGS or t.kind in POINTER_KINDS)
     ]
     for tag in ifd.linked(writer.filehandle, tags, writer.tiff):
         # tifffile takes a pointer to EXIF only by name.
@@ -163,7 +170,7 @@ def _write_stack(path: Path, document: Document) -> None:
     is_ome = path.stem.lower().endswith(".ome")
     if (description := ifd.find(tags, _DESCRIPTION)) is not None and not is_ome:
         options["description"] = description.tobytes().rstrip(b"\0")
-    tags = [tag for tag in tags if tag.code not in {_DESCRIPTION, *_YCBCR_TAGS}]
+    tags = [tag for tag in tags if tag.code not in {_DESCRIPTION, *YCBCR_TAGS}]
 
     options["metadata"] = {"axes": axes}
     dtype = raster.dtype.newbyteorder("=")
