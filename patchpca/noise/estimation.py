@@ -16,8 +16,9 @@ from patchpca.array_types import Array
 from patchpca.noise import steps, untrusted
 from patchpca.noise.bands import RINGS
 from patchpca.noise.description import Curve, PlaneNoise
-from patchpca.noise.estimator import knots_of, known_median, plane_inputs
+from patchpca.noise.estimator import knots_of, plane_inputs, prediction_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
+from patchpca.ops.steps import Shape
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.torch_private import under_torch_func
 
@@ -65,20 +66,17 @@ def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
     return _in_parts(planes, planes.shape[-2:], alpha, blocks_of)
 
 
-def estimate_mosaics(
-    mosaics: Array, size: tuple[int, ...], alpha: Array | None = None
-) -> np.ndarray:
+def estimate_mosaics(mosaics: Array, size: Shape, alpha: Array | None = None) -> np.ndarray:
     """The same for planes of this `size`, from the `mosaic_of` them and of their alpha."""
     return _in_parts(mosaics, size, alpha, as_blocks)
 
 
-def estimate(mosaic: Array, size: tuple[int, ...], alpha: Array | None = None) -> PlaneNoise:
+def estimate(mosaic: Array, size: Shape, alpha: Array | None = None) -> PlaneNoise:
     return estimate_mosaics(mosaic, size, alpha).item()
 
 
-def _in_parts(
-    planes: Array, size: tuple[int, ...], alpha: Array | None, sample: Callable[[Array], Tensor]
-) -> np.ndarray:
+def _in_parts(planes: Array, size: Shape, alpha: Array | None, sample: Callable) -> np.ndarray:
+    """Halves the batch until its samples fit the bound."""
     batch = tuple(planes.shape[:-3])
     if math.prod(size) < BLOCK**2 or 0 in batch:  # too few pixels to tell noise from detail
         return np.full(batch, _NO_NOISE)
@@ -103,13 +101,12 @@ def _in_parts(
 
 def _of_any_range(blocks: Tensor) -> np.ndarray:
     """float64 may have any range, and float32's markers of holes."""
-    typical = -known_median(-blocks[..., 0, 0].flatten(1).abs()).view(-1, 1, 1, 1, 1)
+    typical = blocks[..., 0, 0].flatten(1).abs().cpu().nanmedian(1)[0]
     if not (blocks.is_cpu and blocks.amin() >= -LARGEST_VALUE and blocks.amax() <= LARGEST_VALUE):
-        blocks.masked_fill_(
-            blocks.abs() > LARGEST_VALUE * typical.nan_to_num().clamp_min(1), torch.nan
-        )
+        largest = LARGEST_VALUE * typical.nan_to_num().clamp_min(1).to(blocks).view(-1, 1, 1, 1, 1)
+        blocks.masked_fill_(blocks.abs() > largest, torch.nan)
     units = {}
-    for plane, value in enumerate(typical.flatten().tolist()):
+    for plane, value in enumerate(typical.tolist()):
         if 0 < value < math.inf and abs(math.log(value)) >= _PLAIN_LOGARITHM:
             units[plane] = 2.0 ** (math.frexp(value)[1] - 1)  # a power of two rounds no pixel
             blocks[plane] /= units[plane]
@@ -123,7 +120,7 @@ def _of_any_range(blocks: Tensor) -> np.ndarray:
 
 
 def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
-    """It takes two `repairs` if holes hide hot pixels."""
+    """Holes may hide hot pixels, so a plane can need a second of its `repairs`."""
     planes, count, channels = blocks.shape[:3]
     if channels not in (1, 3):
         each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK))
@@ -164,7 +161,8 @@ def _of_separate_channels(each: np.ndarray, overall: PlaneNoise) -> PlaneNoise:
 def _summarised(blocks: Tensor) -> _Summary:
     planes, _, channels = blocks.shape[:3]
     found, (rows, means, levels) = steps.block_features(blocks.flatten(0, 1), planes)
-    pooled = steps.pooled(rows, ~means.isnan(), steps.shipped_estimator(channels, blocks.device))
+    layers = steps.shipped_estimator(channels, blocks.device).of_blocks
+    pooled = steps.network(rows, layers, ~means.isnan())
     energies = found.spectral[..., : len(RINGS)].amax(3)
     parts = [pooled, levels, torch.cat([energies, found.values, *untrusted.clues(found)], 2)]
     if not blocks.is_cpu:
@@ -173,11 +171,11 @@ def _summarised(blocks: Tensor) -> _Summary:
         parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
     # NumPy takes far less time than torch for each small step.
     columns = parts[2].numpy().transpose(2, 0, 1).astype(float, "C")
-    axes, colours, (low, high, *clues) = np.split(columns, [channels, 2 * channels])
-    brightness = colours.sum(0) / channels
+    axes, colours = columns[:channels], columns[channels : 2 * channels]
+    brightness, (low, high, *clues) = colours.sum(0) / channels, columns[2 * channels :]
     usable = (brightness == brightness).sum(1)
     return _Summary(
-        parts[0].float().numpy(),
+        parts[0].numpy(),
         parts[1].numpy().astype(float),
         usable,
         brightness,
@@ -189,17 +187,16 @@ def _summarised(blocks: Tensor) -> _Summary:
 
 
 def _predicted(summary: _Summary) -> list[PlaneNoise]:
-    pooled, levels, usable = map(torch.from_numpy, summary[:3])
-    estimator, is_rgb = steps.shipped_estimator(levels.shape[1], levels.device), levels.shape[1] > 1
-    outputs = steps.plane_outputs(plane_inputs(pooled, usable), estimator)
-    log_variance, log_spectrum, log_gains, log_curve, clipped = (
-        one.numpy().astype(float) for one in estimator.prediction(outputs, levels)
-    )
+    inputs = torch.from_numpy(plane_inputs(summary.pooled, summary.usable)).float()
+    levels, is_rgb = summary.levels, summary.levels.shape[1] > 1
+    out = steps.network(inputs, steps.shipped_estimator(levels.shape[1], inputs.device).of_planes)
+    prediction = prediction_of(out.numpy().astype(float), levels)
+    log_variance, log_spectrum, log_gains, log_curve, clipped = prediction
     sigmas, spectra = np.exp(log_variance / 2), np.exp(log_spectrum - log_variance[:, None, None])
     finest = _FINEST_NOISE * summary.farthest / sigmas[:, None]
     gains = np.maximum(np.exp(log_gains), np.minimum(finest, 1))
     curves = list(map(Curve, knots_of(summary.brightness, summary.limits), np.exp(log_curve)))
-    negligible = _NEGLIGIBLE * np.exp(summary.levels.max(1) / 2)
+    negligible = _NEGLIGIBLE * np.exp(levels.max(1) / 2)
     noises = []
     for i, (sigma, pair) in enumerate(zip(sigmas.tolist(), summary.limits.tolist(), strict=True)):
         limits = tuple(pair) if is_rgb and clipped[i] > _SURELY_CLIPPED else None

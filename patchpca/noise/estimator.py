@@ -5,13 +5,14 @@ the flat or the dark ones, and reads the noise from those averages. All that it 
 the plane's own level of detail, so it needs no range of values.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from patchpca.array_types import Array
 from patchpca.noise.bands import BANDS, RINGS
 from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics
 
@@ -36,11 +37,11 @@ class Features(NamedTuple):
 class Prediction(NamedTuple):
     """The noise of B planes. Variances are in the units of the pixels."""
 
-    log_variance: Tensor  # (B,), as measured
-    log_spectrum: Tensor  # (B, C, BANDS), of the noise to remove, which is less when in doubt
-    log_gains: Tensor  # (B, C)
-    log_curve: Tensor  # (B, KNOTS), the variance at each knot over that at the inner ones
-    clipped: Tensor  # (B,), the log odds that noise was clipped at the lowest or highest value
+    log_variance: Array  # (B,), as measured
+    log_spectrum: Array  # (B, C, BANDS), of the noise to remove, which is less when in doubt
+    log_gains: Array  # (B, C)
+    log_curve: Array  # (B, KNOTS), the variance at each knot over that at the inner ones
+    clipped: Array  # (B,), the log odds that noise was clipped at the lowest or highest value
 
 
 def feature_count(channels: int) -> int:
@@ -84,61 +85,56 @@ def knots_of(brightness: np.ndarray, limits: np.ndarray) -> np.ndarray:
 class Estimator(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.channels = channels
-        inputs = feature_count(channels)
-        self.sizes = [1, channels * BANDS, channels, KNOTS, 1]
-        pooled = HEADS * _VALUES + 1
+        inputs, pooled = feature_count(channels), HEADS * _VALUES + 1
         self.block_layers = nn.ModuleList([nn.Linear(inputs, _WIDTH), nn.Linear(_WIDTH, _WIDTH)])
         self.block_output = nn.Linear(inputs + _WIDTH, HEADS + _VALUES)
         self.plane_layers = nn.ModuleList([nn.Linear(pooled, _WIDTH), nn.Linear(_WIDTH, _WIDTH)])
-        self.plane_output = nn.Linear(pooled + _WIDTH, sum(self.sizes))
+        self.plane_output = nn.Linear(pooled + _WIDTH, channels * (BANDS + 1) + KNOTS + 2)
         nn.init.zeros_(self.plane_output.weight)
-
-    def pooled(self, blocks: Tensor, usable: Tensor) -> Tensor:
-        """(B, HEADS · values) from the features (B, N, F) of the blocks that are `usable`."""
-        out = _with_shortcut(blocks, self.block_layers, self.block_output)
-        scores = out[..., :HEADS].masked_fill(~usable[..., None], -1e30)
-        return (scores.mT.softmax(2) @ out[..., HEADS:]).flatten(1)
-
-    def plane_outputs(self, inputs: Tensor) -> Tensor:
-        return _with_shortcut(inputs, self.plane_layers, self.plane_output)
-
-    def prediction(self, out: Tensor, levels: Tensor) -> Prediction:
-        """What the `plane_outputs` mean."""
-        variance, spectrum, gains, curve, clipped = out.split(self.sizes, 1)
-        top = levels.amax(1, keepdim=True)
-        spectrum = spectrum.unflatten(1, (-1, BANDS))
-        # One output moves all the bands together, and stripes are absent until they are found.
-        spectrum = variance[..., None] + spectrum
-        spectrum = torch.cat([spectrum[..., : len(RINGS)], spectrum[..., len(RINGS) :] - 3], 2)
-        gains = _bounded(gains - gains.mean(1, keepdim=True), 2) / 2
-        curve = _bounded(curve, 5)
-        return Prediction(
-            (top + _bounded(2 * variance, 16))[:, 0],
-            top[..., None] + _bounded(2 * spectrum, 16),
-            F.softshrink(levels - top, _LIKE_LEVELS) / 2 + gains,
-            curve - curve[:, 1:-1].exp().mean(1, keepdim=True).log(),
-            3 * clipped[:, 0],
-        )
+        self.of_blocks = (*self.block_layers, self.block_output)
+        self.of_planes = (*self.plane_layers, self.plane_output)
 
     def forward(self, batch: Features) -> Prediction:
         usable = ~batch.brightness.isnan()
-        inputs = plane_inputs(self.pooled(batch.blocks, usable), usable.sum(1))
-        return self.prediction(self.plane_outputs(inputs), batch.levels)
+        inputs = plane_inputs(network(batch.blocks, self.of_blocks, usable), usable.sum(1))
+        return prediction_of(network(inputs, self.of_planes), batch.levels)
 
 
-def plane_inputs(pooled: Tensor, count: Tensor) -> Tensor:
-    """`count` is the number of usable blocks in each plane."""
-    doubt = (ENOUGH_BLOCKS / count.clamp(1, ENOUGH_BLOCKS)).log()[:, None] / 2
-    return torch.cat([pooled, doubt], 1)
+def network(rows: Tensor, layers: tuple[nn.Module, ...], usable: Tensor | None = None) -> Tensor:
+    """Its last layer also sees the inputs. Given which rows (B, N) are `usable`, it pools them."""
+    hidden = F.silu(layers[1](F.silu(layers[0](rows))))
+    out = layers[2](torch.cat([rows, hidden], -1))
+    if usable is None:
+        return out
+    scores = out[..., :HEADS].masked_fill(~usable[..., None], -1e30)
+    return (scores.mT.softmax(2) @ out[..., HEADS:]).flatten(1)
 
 
-def _with_shortcut(x: Tensor, layers: nn.ModuleList, output: nn.Module) -> Tensor:
-    hidden = x
-    for layer in layers:
-        hidden = F.silu(layer(hidden))
-    return output(torch.cat([x, hidden], -1))
+# These two take tensors in a fit, and in an estimate NumPy arrays, whose small steps are quicker.
+def plane_inputs(pooled: Array, usable: Array) -> Array:
+    """From the pooled outputs of each plane's blocks, and how many of them are `usable`."""
+    xp: Any = torch if isinstance(pooled, Tensor) else np
+    doubt = xp.log(ENOUGH_BLOCKS / usable.clip(1, ENOUGH_BLOCKS)) / 2
+    return xp.hstack([pooled, doubt[:, None]])
 
 
-def _bounded(x: Tensor, limit: float) -> Tensor:
-    return limit * (x / limit).tanh()
+def prediction_of(out: Array, levels: Array) -> Prediction:
+    """What the outputs of the planes' network mean."""
+    xp: Any = torch if isinstance(out, Tensor) else np
+
+    def bounded(x: Array, limit: float) -> Array:
+        return limit * xp.tanh(x / limit)
+
+    top, end = xp.amax(levels, 1)[:, None], 1 + levels.shape[1] * BANDS
+    # One output moves all the bands together, and stripes are absent until they are found.
+    spectrum = (out[:, :1] + out[:, 1:end]).reshape(len(out), -1, BANDS)
+    spectrum = xp.dstack([spectrum[..., : len(RINGS)], spectrum[..., len(RINGS) :] - 3])
+    gains, curve = out[:, end : -KNOTS - 1], bounded(out[:, -KNOTS - 1 : -1], 5)
+    fainter = (levels - top + _LIKE_LEVELS).clip(None, 0)
+    return Prediction(
+        top[:, 0] + bounded(2 * out[:, 0], 16),
+        top[..., None] + bounded(2 * spectrum, 16),
+        (fainter + bounded(gains - gains.mean(1)[:, None], 2)) / 2,
+        curve - xp.log(xp.exp(curve[:, 1:-1]).mean(1))[:, None],
+        3 * out[:, -1],
+    )

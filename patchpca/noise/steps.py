@@ -7,14 +7,13 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.noise import shipped
+from patchpca.noise import estimator, shipped
 from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics, matrices_for, statistics
 from patchpca.noise.estimator import HEADS, Estimator, Features, feature_count, features
 from patchpca.ops.dispatch import Step
-from patchpca.ops.steps import Check
+from patchpca.ops.steps import Check, Move, Shape
 from patchpca.ops.steps.estimate import BLOCKS, FEATURE_KERNELS, NETWORK_KERNELS
 
 
@@ -41,29 +40,19 @@ def _with_room(blocks: Tensor, planes: int) -> tuple[Any, ...]:
     return blocks.contiguous(), matrices_for(c, blocks.device)[:-1], found, rows
 
 
-def _rows(*example: Any) -> tuple[Tensor, Tensor, Estimator]:
-    rows, brightness, levels = _block_features(*BLOCKS.inputs(*example))[1]
-    return rows, ~brightness.isnan(), shipped_estimator(levels.shape[1], rows.device)
-
-
-def _pooled_rows(*example: Any) -> tuple[Tensor, Estimator]:
-    rows, usable, estimator = _rows(*example)
-    return F.pad(estimator.pooled(rows, usable), (0, 1), value=0.5), estimator
+def _network_inputs(move: Move, shape: Shape, dtype: torch.dtype, planes: int, pools: bool) -> Any:
+    rows, brightness, _ = _block_features(*BLOCKS.inputs(move, shape, dtype, planes))[1]
+    usable, fitted = ~brightness.isnan(), shipped_estimator(shape[1], rows.device)
+    inputs = estimator.plane_inputs(
+        estimator.network(rows, fitted.of_blocks, usable), usable.sum(1)
+    )
+    return (rows, fitted.of_blocks, usable) if pools else (inputs, fitted.of_planes)
 
 
 block_features = Step("noise estimate", _block_features, FEATURE_KERNELS, BLOCKS, _with_room)
+_EXAMPLES = [(*example, pools) for example in BLOCKS.examples for pools in (True, False)]
+_CHECK = Check(BLOCKS.row, _network_inputs, _EXAMPLES, BLOCKS.rounding)
 # The kernel's sums are the same on any thread count, and in any batch.
-pooled = Step(
-    "pooling of blocks",
-    lambda rows, usable, estimator: estimator.pooled(rows, usable),
-    NETWORK_KERNELS,
-    Check(BLOCKS.row, _rows, BLOCKS.examples, BLOCKS.rounding),
-    lambda rows, usable, it: (rows, (*it.block_layers, it.block_output), usable, HEADS),
-)
-plane_outputs = Step(
-    "prediction of the noise",
-    lambda inputs, estimator: estimator.plane_outputs(inputs),
-    NETWORK_KERNELS,
-    Check(BLOCKS.row, _pooled_rows, BLOCKS.examples, BLOCKS.rounding),
-    lambda inputs, it: (inputs, (*it.plane_layers, it.plane_output)),
+network = Step(
+    "noise network", estimator.network, NETWORK_KERNELS, _CHECK, lambda *it: (HEADS, *it)
 )

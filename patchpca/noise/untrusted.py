@@ -1,6 +1,7 @@
 """Keeping holes and hot pixels out of the estimate. Blocks are (planes, N, C, BLOCK, BLOCK)."""
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -55,10 +56,14 @@ def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.n
     trusted = blocks.abs() < ceilings.view(-1, 1, 1, 1, 1)
     if is_hot.any():
         trusted[is_hot] &= ~_outliers(blocks[is_hot])
+    if trusted.all():
+        return np.ones(len(blocks))
     counts, size = trusted.flatten(2).count_nonzero(2), blocks[0, 0].numel()
     mixed, whole = (counts > 0) & (counts < size), counts == size
     pixels, known = blocks[mixed], trusted[mixed]
-    total, count = (F.avg_pool2d(x, 3, 1, 1) for x in (pixels.where(known, 0), known.to(pixels)))
+    padded = F.pad(torch.stack([pixels.where(known, 0), known.to(pixels)]), (1, 1, 1, 1))
+    rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]  # quicker than pooling
+    total, count = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
     blocks[mixed], whole[mixed] = pixels.where(known, total / count), count.amin((1, 2, 3)) > 0
     blocks[~whole] = 0
     return ((counts * whole).sum(1) / (size * whole.sum(1))).nan_to_num(1).cpu().numpy()

@@ -32,14 +32,11 @@ def _features_triton(blocks: Tensor, matrices: Tensors, found: Tensors, features
     return found, features
 
 
-def _network_simd(
-    rows: Tensor, layers: Sequence[Any], usable: Tensor | None = None, heads: int = 0
-) -> Tensor:
-    """With `heads`, that many of the first outputs weight the others over each plane's rows."""
-    out = rows.new_empty(len(rows), max(heads, 1) * (layers[-1].out_features - heads))
+def _network_simd(heads: int, rows: Tensor, layers: Any, usable: Tensor | None = None) -> Tensor:
+    width, fields = layers[-1].out_features, layer_fields(layers)
+    out = rows.new_empty(len(rows), width if usable is None else heads * (width - heads))
     count, mask = (1, 0) if usable is None else (usable.shape[1], usable.contiguous())
-    fields = len(rows), count, *layer_fields(layers), mask, heads
-    simd.run("network", rows.contiguous(), *fields, out)
+    simd.run("network", rows.contiguous(), len(rows), count, *fields, mask, heads, out)
     return out
 
 
