@@ -130,21 +130,29 @@ def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
     is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
     if repairs and (doubtful := is_wild | summary.is_hot | (summary.usable < count / 2)).any():
-        repaired, ceilings = blocks[doubtful], np.where(is_wild, ceilings, np.inf)[doubtful]
+        repaired, ceilings = (
+            _chosen(blocks, doubtful),
+            np.where(is_wild, ceilings, np.inf)[doubtful],
+        )
         kept = untrusted.repair(repaired, ceilings, summary.is_hot[doubtful])
         doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
         if changed.any():  # filled pixels carry hardly any noise of their own
-            found = zip(_of_blocks(repaired[changed], repairs - 1), kept[changed], strict=True)
-            noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in found]
+            found = _of_blocks(_chosen(repaired, changed), repairs - 1)
+            pairs = zip(found, kept[changed], strict=True)
+            noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in pairs]
             pending &= ~doubtful
     if (grey := pending & summary.is_grey).any():
         noises[grey] = [
             replace(it, spectrum=it.spectrum * [[3], [0], [0]]) if it.sigma else it
-            for it in _of_blocks(blocks.mean(2, keepdim=True)[grey])
+            for it in _of_blocks(_chosen(blocks.mean(2, keepdim=True), grey))
         ]
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
     return noises
+
+
+def _chosen(blocks: Tensor, planes: np.ndarray) -> Tensor:
+    return blocks.index_select(0, torch.from_numpy(np.flatnonzero(planes)).to(blocks.device))
 
 
 def _of_separate_channels(each: np.ndarray, overall: PlaneNoise) -> PlaneNoise:

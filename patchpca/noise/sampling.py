@@ -73,7 +73,7 @@ def blocks_of(planes: Array) -> Tensor:
     tops, lefts = (lines[::BLOCK] for lines in sample_lines(*planes.shape[-2:]))
     *batch, channels = planes.shape[:-2]
     windows = sliding_window_view(planes, (channels, BLOCK, BLOCK), (-3, -2, -1))
-    places = np.ix_(*map(range, batch), [0], tops, lefts)
+    places = np.ix_(*map(np.arange, (*batch, 1)), tops, lefts)
     return _as_floats(as_tensor(windows[places]).squeeze(-6), copy=False)
 
 

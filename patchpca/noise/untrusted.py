@@ -55,7 +55,7 @@ def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.n
     ceilings = blocks.new_tensor(log_ceilings).exp().clamp_max(largest_value(blocks))
     trusted = blocks.abs() < ceilings.view(-1, 1, 1, 1, 1)
     if is_hot.any():
-        trusted[is_hot] &= ~_outliers(blocks[is_hot])
+        trusted &= ~(_outliers(blocks) & trusted.new_tensor(is_hot).view(-1, 1, 1, 1, 1))
     if trusted.all():
         return np.ones(len(blocks))
     counts, size = trusted.flatten(2).count_nonzero(2), blocks[0, 0].numel()

@@ -166,6 +166,16 @@ def test_a_graph_keeps_the_indices_that_it_borrows_and_lends_none_of_its_own(cou
     assert borrowed() is not None
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's, over holes
+def test_planes_that_need_a_second_look_get_it_on_the_card(counted):
+    x = torch.randn(2, 1, 16, 16).repeat(1, 3, 1, 1)  # grey, stored as RGB
+    x[0, :, ::7, ::7], x[1, :, ::7, ::7] = 6e4, math.nan
+    found, expected = (
+        [it.sigma for it in estimation.estimate_planes(y)] for y in (x.clone().cuda(), x)
+    )
+    assert found == pytest.approx(expected, rel=0.01) and expected == pytest.approx([1, 1], rel=0.3)
+
+
 def test_the_count_sees_launches_waits_and_copies(counted):
     x = photo(dtype=torch.float32)
     with counted() as work:
