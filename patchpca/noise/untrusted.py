@@ -11,7 +11,7 @@ from patchpca.noise.estimator import known_median
 # The log of a block's finest energy over that of its flattest cells, above which it has spikes, and
 # above which they are too tall to be read as single photons.
 _SPIKY, _TALL = 1.5, 5.0
-_FALLING = 0.8  # in log energy over the last octave: the spectrum of an edge falls, a spike's not
+_FALLING = 0.8  # an edge loses more log energy than this over the last octave, and a spike less
 _OUTLYING = 8  # times the median distance of a block's pixels from their neighbours
 
 
