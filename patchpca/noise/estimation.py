@@ -83,7 +83,8 @@ def _in_parts(planes: Array, size: Shape, alpha: Array | None, sample: Callable)
     if alpha is not None and alpha.ndim < planes.ndim:
         alpha = alpha[..., None, :, :, :]
     on_gpu = isinstance(planes, Tensor) and not planes.is_cpu
-    samples = math.prod((*planes.shape[:-2], *map(len, sample_lines(*size))))
+    sides = planes.shape[-2:] if sample is as_blocks else map(len, sample_lines(*size))
+    samples = math.prod((*planes.shape[:-2], *sides))
     if math.prod(batch) > 1 and samples > (_SAMPLES_ON_GPU if on_gpu else _SAMPLES_ON_CPU):
         axis, half, halves = batch.index(max(batch)), max(batch) // 2, []
         for part in (slice(half), slice(half, None)):
