@@ -25,18 +25,6 @@ __device__ __forceinline__ OperandPair operand_pair(unsigned lane, Element eleme
   return pair;
 }
 
-// The same for a larger matrix, as [inner step][pair of output tiles][lane].
-template <bool Bf16, int Steps, int Pairs, class Element>
-__device__ void fill(OperandPair (&operands)[Steps][Pairs][32], Element element) {
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < Steps * Pairs * 32; i += blockDim.x) {
-    const unsigned step = i / 32 / Pairs, pair = i / 32 % Pairs;
-    operands[step][pair][i % 32] = operand_pair<Bf16>(i % 32, [&](unsigned inner, unsigned outer) {
-      return element(16 * step + inner, 16 * pair + outer);
-    });
-  }
-}
-
 // Two neighbouring tiles of sums, as the 16-bit left-hand operand of the next product.
 template <bool Bf16>
 __device__ __forceinline__ void as_operand(uint32_t (&operand)[4], const float (*tiles)[4]) {

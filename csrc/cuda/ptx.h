@@ -25,13 +25,13 @@ __device__ __forceinline__ void require_tensor_cores() {
 #endif
 }
 
-#define PATCHPCA_MMA(name, shape_and_types)                                                  \
-  __device__ __forceinline__ void name(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, \
-                                       uint32_t b1) {                                        \
-    asm volatile("mma.sync.aligned." shape_and_types                                         \
-                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                    \
-                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                    \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));            \
+#define PATCHPCA_MMA(name, shape_and_types)                                                \
+  __device__ __forceinline__ void name(float(&sum)[4], const uint32_t(&a)[4], uint32_t b0, \
+                                       uint32_t b1) {                                      \
+    asm volatile("mma.sync.aligned." shape_and_types                                       \
+                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                  \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));          \
   }
 PATCHPCA_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 PATCHPCA_MMA(mma_f16, "m16n8k16.row.col.f32.f16.f16.f32")
@@ -56,19 +56,16 @@ __device__ __forceinline__ float unpack_f16(uint32_t pair, int half) {
 
 __device__ __forceinline__ uint16_t to_f16(float x) { return __half_as_ushort(__float2half_rn(x)); }
 
-// Starts to copy a number into shared memory, or to write zero there if it is not `shown`.
-__device__ __forceinline__ void start_copy(float* to, const float* from, bool shown) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-               :
-               : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(shown ? 4 : 0)
-               : "memory");
+// Waits for the `threads` threads of one team in a block. Barrier 0 is that of `__syncthreads`.
+__device__ __forceinline__ void team_barrier(bool second_team, unsigned threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(1 + second_team), "r"(threads) : "memory");
 }
 
-// Waits for the copies that this thread has started.
-__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Keeps the compiler from moving the computation of `value` into a later loop or branch.
-__device__ __forceinline__ void compute_here(uint32_t& value) { asm volatile("" : "+r"(value)); }
+template <class Word>
+__device__ __forceinline__ void compute_here(Word& value) {
+  asm volatile("" : "+r"(value));
+}
 
 // A pointer into global memory. The compiler then adds offsets to it, in one instruction each,
 // and does not work out each address from the start.

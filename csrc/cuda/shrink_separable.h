@@ -22,99 +22,77 @@ __device__ __forceinline__ unsigned component(unsigned channel, unsigned group, 
 }
 
 // The weights that every channel uses.
-struct BasisWeights {
-  OperandPair analysis[kGroups][2][32], synthesis[kGroups][1][32], hidden[2 * kHiddenLayers][2][32];
+struct LayerWeights {
+  OperandPair hidden[2 * kHiddenLayers][2][32];  // [inner step][pair of output tiles][lane]
   float hidden_bias[kHiddenLayers * kFeatures];
 
   __device__ void load(const SeparableRule& rule, int64_t image) {
-    auto atom = [](const float* half, unsigned group, unsigned j, unsigned y, unsigned x) {
-      const unsigned index = component(0, group, j);
-      const float product = half[index / 8 * kCell + y] * half[index % 8 * kCell + x];
-      return index ? product : 0.0f;
-    };
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < kGroups * 2 * 32; i += blockDim.x) {
-      OperandPair pair;  // in tf32, for two rows of a cell
-      PATCHPCA_EACH(k, 4) {
-        const unsigned j = k / 2 * 8 + i % 32 / 4, y = i / 32 % 2 * 2 + k % 2;
-        pair.of[k / 2][k % 2] = round_to_tf32(atom(rule.analysis, i / 64, j, y, i % 4));
-      }
-      analysis[i / 64][i / 32 % 2][i % 32] = pair;
+    for (unsigned i = threadIdx.x; i < 2 * kHiddenLayers * 2 * 32; i += blockDim.x) {
+      const unsigned step = i / 64, pair = i / 32 % 2;
+      hidden[step][pair][i % 32] = operand_pair<false>(i % 32, [&](unsigned f, unsigned h) {
+        return rule.hidden[(16 * step + f) * kFeatures + 16 * pair + h];
+      });
+      if (i < kHiddenLayers * kFeatures)
+        hidden_bias[i] = rule.hidden_bias[image * rule.hidden_bias_stride + i];
     }
-    // The pixels are in the order that gives each lane one column of a cell.
-    fill<true>(synthesis, [&](unsigned j, unsigned n) {
-      return atom(rule.synthesis, j / kGroupSize, j % kGroupSize, n / 8 * 2 + n % 2, n % 8 / 2);
-    });
-    fill<false>(hidden, [&](unsigned f, unsigned h) { return rule.hidden[f * kFeatures + h]; });
-#pragma unroll 1
-    for (unsigned i = threadIdx.x; i < kHiddenLayers * kFeatures; i += blockDim.x)
-      hidden_bias[i] = rule.hidden_bias[image * rule.hidden_bias_stride + i];
   }
 };
 
-// The products' operands for one group of one channel.
+// The products' operands for one group of one channel. The noise profile is part of both bases, so
+// the coefficients in between are relative to it.
 struct GroupWeights {
-  OperandPair pool[2][32], head[2][32];
-  static constexpr int kPairs = 64;  // of each
+  OperandPair analysis[2][32], pool[2][32], head[2][32], synthesis[32];
+  float head_bias[2][kGroupSize];  // zeros for an infinite σ, and then the rule's
 
-  __device__ void load(const SeparableRule& rule, unsigned channels, unsigned n, unsigned pair) {
-    const unsigned c = n / kGroups, group = n % kGroups, part = pair / 32, lane = pair % 32;
-    pool[part][lane] = operand_pair<true>(lane, [&](unsigned j, unsigned f) {
-      return rule.pool[component(c, group, j) * kFeatures + 16 * part + f];
+  // Takes one warp.
+  __device__ void load(const SeparableArgs& a, int64_t image, unsigned n) {
+    const SeparableRule& rule = a.rule;
+    const unsigned lane = threadIdx.x % 32, components = unsigned(a.in.channels) * kPatchPixels;
+    auto index = [&](unsigned j) { return component(n / kGroups, n % kGroups, j); };
+    auto noise = [&](unsigned j) {
+      return fmaxf(rule.profile[image * rule.profile_stride + index(j)], kSmallestNoise);
+    };
+    auto atom = [&](const float* half, unsigned j, unsigned y, unsigned x) {
+      const unsigned own = component(0, n % kGroups, j);
+      const float product = half[own / 8 * kCell + y] * half[own % 8 * kCell + x];
+      return own ? product : 0.0f;
+    };
+    PATCHPCA_EACH(part, 2) {
+      OperandPair atoms;  // in tf32, for two rows of a cell
+      PATCHPCA_EACH(k, 4) {
+        const unsigned j = k / 2 * 8 + lane / 4, y = 2 * part + k % 2;
+        atoms.of[k / 2][k % 2] =
+            round_to_tf32(atom(rule.analysis, j, y, lane % 4) * fast_reciprocal(noise(j)));
+      }
+      analysis[part][lane] = atoms;
+      pool[part][lane] = operand_pair<true>(lane, [&](unsigned j, unsigned f) {
+        return rule.pool[index(j) * kFeatures + 16 * part + f];
+      });
+      head[part][lane] = operand_pair<false>(lane, [&](unsigned f, unsigned j) {
+        return rule.head[(16 * part + f) * components + index(j)];
+      });
+    }
+    // The pixels are in the order that gives each lane one column of a cell.
+    synthesis[lane] = operand_pair<true>(lane, [&](unsigned j, unsigned pixel) {
+      return atom(rule.synthesis, j, pixel / 8 * 2 + pixel % 2, pixel % 8 / 2) * noise(j);
     });
-    head[part][lane] = operand_pair<false>(lane, [&](unsigned f, unsigned j) {
-      return rule.head[(16 * part + f) * channels * kPatchPixels + component(c, group, j)];
-    });
+    const unsigned j = lane % kGroupSize;
+    head_bias[lane / kGroupSize][j] = lane < kGroupSize ? 0.0f : rule.head_bias[index(j)];
   }
 };
 
 // The weights of 16 channels would not fit in shared memory. A stack of warps reads them through
 // the cache, from a work area that a small kernel fills first.
 struct SeparableWork : SeparableArgs {
-  GroupWeights* groups;
+  GroupWeights* groups;  // [profile][channel][group], in room that backends/cuda.py provides
 };
 
 __global__ void pack_groups_kernel(const SeparableWork a) {
   require_tensor_cores();
-  a.groups[blockIdx.x].load(a.rule, unsigned(a.in.channels), blockIdx.x, threadIdx.x);
+  const unsigned count = unsigned(a.in.channels) * kGroups;
+  a.groups[blockIdx.x].load(a, blockIdx.x / count, blockIdx.x % count);
 }
-
-struct GlobalWeights {
-  const GroupWeights* groups;
-  const float *profile, *head_biases;
-
-  __device__ float inverse_profile(unsigned c, unsigned group, unsigned j) const {
-    const float noise = (profile + component(c, 0, j))[component(0, group, 0)];
-    return fast_reciprocal(fmaxf(noise, kSmallestNoise));
-  }
-  __device__ float head_bias(unsigned c, unsigned group, unsigned j) const {
-    return (head_biases + component(c, 0, j))[component(0, group, 0)];
-  }
-};
-
-template <int C>
-struct SharedWeights {
-  GroupWeights groups[C * kGroups];
-  float inverse_profiles[C * kGroups][kGroupSize], head_biases[C * kGroups][kGroupSize];
-
-  __device__ void load(const SeparableRule& rule, const GlobalWeights& global) {
-#pragma unroll 1
-    for (unsigned i = threadIdx.x; i < C * kGroups * GroupWeights::kPairs; i += blockDim.x) {
-      const unsigned n = i / GroupWeights::kPairs, j = i % GroupWeights::kPairs;
-      groups[n].load(rule, C, n, j);
-      if (j < kGroupSize) {
-        inverse_profiles[n][j] = global.inverse_profile(n / kGroups, n % kGroups, j);
-        head_biases[n][j] = global.head_bias(n / kGroups, n % kGroups, j);
-      }
-    }
-  }
-  __device__ float inverse_profile(int c, int group, unsigned j) const {
-    return inverse_profiles[c * kGroups + group][j];
-  }
-  __device__ float head_bias(int c, int group, unsigned j) const {
-    return head_biases[c * kGroups + group][j];
-  }
-};
 
 // Element i of a tile of sums belongs to patch i / 2, and to this one of the columns.
 __device__ __forceinline__ unsigned column_of(int tile, int i) {
@@ -123,11 +101,11 @@ __device__ __forceinline__ unsigned column_of(int tile, int i) {
 
 template <class Band>
 __device__ __forceinline__ void analyse(float (&coefficients)[kGroups][2][4], const Band& band,
-                                        int k, const BasisWeights& basis) {
+                                        int k, const GroupWeights* groups) {
   uint32_t folded[kGroups][2][4];  // the operands for rows 0 and 1, and for rows 2 and 3
   PATCHPCA_EACH(half, 2) {
-    const Column corners[2][2] = {{band.pixels(k, half, 0, 0), band.pixels(k, half, 0, 1)},
-                                  {band.pixels(k, half, 1, 0), band.pixels(k, half, 1, 1)}};
+    const Column corners[2][2] = {{band.column(k, half, 0, 0), band.column(k, half, 0, 1)},
+                                  {band.column(k, half, 1, 0), band.column(k, half, 1, 1)}};
     float sums[kGroups][kCell];
     PATCHPCA_EACH(group, kGroups)
       PATCHPCA_EACH(y, kCell) {
@@ -149,7 +127,7 @@ __device__ __forceinline__ void analyse(float (&coefficients)[kGroups][2][4], co
   }
   PATCHPCA_EACH(group, kGroups)
     PATCHPCA_EACH(step, 2) {
-      const OperandPair atoms = basis.analysis[group][step][band.lane];
+      const OperandPair atoms = groups[group].analysis[step][band.lane];
       PATCHPCA_EACH(tile, 2)
         mma_tf32(coefficients[group][tile], folded[group][step], atoms.of[tile][0],
                  atoms.of[tile][1]);
@@ -159,19 +137,19 @@ __device__ __forceinline__ void analyse(float (&coefficients)[kGroups][2][4], co
 // From the pooled energies to the operands of the head. `finite` is 0 where σ is infinite.
 __device__ __forceinline__ void run_hidden_layers(uint32_t (&operand)[2][4], float (&h)[4][4],
                                                   const float (&finite)[2],
-                                                  const BasisWeights& basis) {
+                                                  const LayerWeights& layers) {
   PATCHPCA_EACH(tile, 4)
     PATCHPCA_EACH(i, 4) h[tile][i] = fast_log(kEnergyFloor + h[tile][i]);
   PATCHPCA_EACH(layer, kHiddenLayers) {
     float inner[4][4];
     PATCHPCA_EACH(tile, 4)
       PATCHPCA_EACH(i, 4)
-        inner[tile][i] = basis.hidden_bias[layer * kFeatures + column_of(tile, i)];
+        inner[tile][i] = layers.hidden_bias[layer * kFeatures + column_of(tile, i)];
     PATCHPCA_EACH(step, 2) {
       as_operand<false>(operand[step], h + 2 * step);
       PATCHPCA_EACH(pair, 2)
         multiply_pair<false>(inner + 2 * pair, operand[step],
-                             basis.hidden[2 * layer + step][pair][threadIdx.x % 32]);
+                             layers.hidden[2 * layer + step][pair][threadIdx.x % 32]);
     }
     PATCHPCA_EACH(tile, 4)
       PATCHPCA_EACH(i, 4) h[tile][i] += fmaxf(inner[tile][i], 0.0f);
@@ -181,41 +159,33 @@ __device__ __forceinline__ void run_hidden_layers(uint32_t (&operand)[2][4], flo
   PATCHPCA_EACH(step, 2) as_operand<false>(operand[step], h + 2 * step);
 }
 
-// Undoes the folding. `carried` has what the row above left for this one, still folded across.
+// Undoes the folding, for the patches' left cells and for their right ones.
 template <class Band>
-__device__ __forceinline__ void unfold(Column (&left)[2], Column (&carried)[2][2],
+__device__ __forceinline__ void unfold(typename Band::Rows& left,
                                        const float (&folded)[kGroups][2][4], const Band& band,
                                        int k) {
-  PATCHPCA_EACH(half, 2) {
-    Column upper[2], right;
-    PATCHPCA_EACH(pv, 2) {
-      const Column above = pv ? band.to_right(k, half) : carried[half][0];
+  PATCHPCA_EACH(half, 2)
+    PATCHPCA_EACH(lower, 2) {
+      Column right;
       PATCHPCA_EACH(y, kCell) {
-        const float even = folded[pv][y / 2][2 * half + y % 2];
-        const float odd = folded[2 + pv][y / 2][2 * half + y % 2];
-        upper[pv].rows[y] = even + odd + above.rows[y];
-        carried[half][pv].rows[kCell - 1 - y] = even - odd;
+        auto down = [&](int pv) {
+          const float even = folded[pv][y / 2][2 * half + y % 2];
+          const float odd = folded[2 + pv][y / 2][2 * half + y % 2];
+          return lower ? even - odd : even + odd;
+        };
+        const int row = lower ? kCell - 1 - y : y;
+        left[lower][k][half].rows[row] = down(0) + down(1);
+        right.rows[row] = down(0) - down(1);
       }
+      band.column(k, half, lower, true) = right;
     }
-    PATCHPCA_EACH(y, kCell) {
-      left[half].rows[y] = upper[0].rows[y] + upper[1].rows[y];
-      right.rows[y] = upper[0].rows[y] - upper[1].rows[y];
-    }
-    band.to_right(k, half) = right;
-  }
 }
 
-template <int K, bool Stacked, class Weights>
-__device__ __forceinline__ void shrink_tile(CellBand<K, Stacked>& band, const BasisWeights& basis,
-                                            const Weights& weights) {
-  auto operands = [&](int k, int group) -> const GroupWeights& {
-    return (weights.groups + band.channel(k) * kGroups)[group];
-  };
-  Column carried[K][2][2] = {};
-  band.march([&](Column(&removed)[K][2]) {
-    // Half of what is carried waits in shared memory, to leave registers for the coefficients.
-    PATCHPCA_EACH(k, K)
-      PATCHPCA_EACH(half, 2) band.to_right(k, half) = carried[k][half][1];
+template <int K, bool Stacked>
+__device__ __forceinline__ void shrink_tile(CellBand<K, Stacked>& band, const LayerWeights& layers,
+                                            const GroupWeights* all_groups) {
+  auto groups = [&](int k) { return all_groups + band.channel(k) * kGroups; };
+  band.march([&](auto& removed, auto fetch_next) {
     float inverse_sigma[2], finite[2];
     PATCHPCA_EACH(half, 2) {
       const float sigma = band.sigma(half);
@@ -224,93 +194,97 @@ __device__ __forceinline__ void shrink_tile(CellBand<K, Stacked>& band, const Ba
     }
 
     float coefficients[K][kGroups][2][4] = {}, features[4][4] = {};
-    auto score = [&](int k, int group, int tile, int i, float scale) {
-      return coefficients[k][group][tile][i] * (scale * inverse_sigma[i / 2]) *
-             weights.inverse_profile(band.channel(k), group, column_of(tile, i));
-    };
     PATCHPCA_EACH(k, K) {
-      analyse(coefficients[k], band, k, basis);
+      analyse(coefficients[k], band, k, groups(k));
       if (!band.is_real(k)) continue;
       PATCHPCA_EACH(group, kGroups) {
         float energies[2][4];
         PATCHPCA_EACH(tile, 2)
           PATCHPCA_EACH(i, 4) {
-            const float z = score(k, group, tile, i, 1);
+            const float z = coefficients[k][group][tile][i] * inverse_sigma[i / 2];
             energies[tile][i] = fminf(z * z, kEnergyLimit);
           }
         uint32_t operand[4];
         as_operand<true>(operand, energies);
         PATCHPCA_EACH(pair, 2)
-          multiply_pair<true>(features + 2 * pair, operand,
-                              operands(k, group).pool[pair][band.lane]);
+          multiply_pair<true>(features + 2 * pair, operand, groups(k)[group].pool[pair][band.lane]);
       }
     }
     band.sum_over_channels(features);
     uint32_t hidden[2][4];
-    run_hidden_layers(hidden, features, finite, basis);
+    run_hidden_layers(hidden, features, finite, layers);
+    band.wait_for_team();
 
     PATCHPCA_EACH(k, K) {
-      if (!band.is_real(k)) continue;
-      float folded[kGroups][2][4] = {};
-      PATCHPCA_EACH(group, kGroups) {
-        float values[2][4];
-        PATCHPCA_EACH(tile, 2)
-          PATCHPCA_EACH(i, 4)
-            values[tile][i] =
-                finite[i / 2] * weights.head_bias(band.channel(k), group, column_of(tile, i));
-        PATCHPCA_EACH(step, 2)
-          multiply_pair<false>(values, hidden[step], operands(k, group).head[step][band.lane]);
-        PATCHPCA_EACH(tile, 2)
-          PATCHPCA_EACH(i, 4) {
-            static_assert(kOwnShare == 0.125f * 0.125f);
-            const float t = values[tile][i], own = score(k, group, tile, i, 0.125f);
-            values[tile][i] =
-                coefficients[k][group][tile][i] * fast_reciprocal(own * own + (t * t + 1));
-          }
-        uint32_t noise[4];
-        as_operand<true>(noise, values);
-        multiply_pair<true>(folded[group], noise, basis.synthesis[group][0][band.lane]);
+      if (band.is_real(k)) {
+        float folded[kGroups][2][4] = {};
+        PATCHPCA_EACH(group, kGroups) {
+          const GroupWeights& weights = groups(k)[group];
+          float values[2][4];
+          PATCHPCA_EACH(tile, 2)
+            PATCHPCA_EACH(i, 4)
+              values[tile][i] = weights.head_bias[finite[i / 2] != 0][column_of(tile, i)];
+          PATCHPCA_EACH(step, 2)
+            multiply_pair<false>(values, hidden[step], weights.head[step][band.lane]);
+          PATCHPCA_EACH(tile, 2)
+            PATCHPCA_EACH(i, 4) {
+              static_assert(kOwnShare == 0.125f * 0.125f);
+              const float t = values[tile][i], coefficient = coefficients[k][group][tile][i];
+              const float own = coefficient * (0.125f * inverse_sigma[i / 2]);
+              values[tile][i] = coefficient * fast_reciprocal(own * own + (t * t + 1));
+            }
+          uint32_t noise[4];
+          as_operand<true>(noise, values);
+          multiply_pair<true>(folded[group], noise, weights.synthesis[band.lane]);
+        }
+        unfold(removed, folded, band, k);
       }
-      unfold(removed[k], carried[k], folded, band, k);
+      if (k == 0) fetch_next();
     }
   });
 }
 
 template <int K, bool Stacked>
-constexpr int kWeightBytes = sizeof(BasisWeights) + (Stacked ? 0 : sizeof(SharedWeights<K>));
+constexpr int kWeightBytes = sizeof(LayerWeights) +
+                             (Stacked ? 0 : K * kGroups * sizeof(GroupWeights));
 
 template <int K, bool Stacked>
-__global__ void __launch_bounds__(32 * (Stacked ? kMostChannels / K : kShrinkWarps),
-                                  Stacked ? 1 : 2)
+__global__ void __launch_bounds__(32 * (Stacked ? kMostChannels / K
+                                                : CellBand<K, Stacked>::kTeams * kShrinkWarps),
+                                  1)
     shrink_separable_kernel(const SeparableWork a, const CellPlan plan) {
   require_tensor_cores();
-  auto& basis = *reinterpret_cast<BasisWeights*>(shared_memory());
   CellBand<K, Stacked> band(a, plan, shared_memory() + kWeightBytes<K, Stacked>);
-  basis.load(a.rule, band.image());
-  const GlobalWeights global{a.groups, a.rule.profile + band.image() * a.rule.profile_stride,
-                             a.rule.head_bias};
+  auto& layers = *reinterpret_cast<LayerWeights*>(shared_memory());
+  layers.load(a.rule, band.image());
+  auto* groups = reinterpret_cast<GroupWeights*>(&layers + 1);
   if constexpr (Stacked) {
-    shrink_tile(band, basis, global);
+    groups = a.groups + (a.rule.profile_stride ? band.image() : 0) * band.channels() * kGroups;
   } else {
-    auto& shared = *reinterpret_cast<SharedWeights<K>*>(shared_memory() + sizeof basis);
-    shared.load(a.rule, global);
-    shrink_tile(band, basis, shared);
+#pragma unroll 1
+    for (unsigned n = threadIdx.x / 32; n < K * kGroups; n += blockDim.x / 32)
+      groups[n].load(a, band.image(), n);
   }
+  __syncthreads();
+  shrink_tile(band, layers, groups);
 }
 
 template <int K, bool Stacked, class Device>
 void launch_separable(const SeparableWork& a, Device& device) {
-  const CellPlan plan(a, Stacked ? ceil_div(int(a.in.channels), K) : 0, device.multiprocessors);
-  device.launch(shrink_separable_kernel<K, Stacked>, a.in.batch * plan.down * plan.across,
-                32 * plan.warps, kWeightBytes<K, Stacked> + CellBand<K, Stacked>::bytes(plan.warps),
-                a, plan);
+  using Band = CellBand<K, Stacked>;
+  const CellPlan plan(a, Stacked ? ceil_div(int(a.in.channels), K) : 0, Band::kTeams,
+                      device.multiprocessors);
+  device.launch(shrink_separable_kernel<K, Stacked>, a.in.batch * plan.blocks,
+                32 * Band::kTeams * plan.warps,
+                kWeightBytes<K, Stacked> + Band::kTeams * Band::team_bytes(plan.warps), a, plan);
 }
 
 template <class Device>
 void launch(const SeparableWork& a, Device& device) {
   if (a.in.channels == 1) return launch_separable<1, false>(a, device);
   if (a.in.channels == 3) return launch_separable<3, false>(a, device);
-  device.launch(pack_groups_kernel, a.in.channels * kGroups, GroupWeights::kPairs, 0, a);
+  const int64_t profiles = a.rule.profile_stride ? a.in.batch : 1;
+  device.launch(pack_groups_kernel, profiles * a.in.channels * kGroups, 32, 0, a);
   launch_separable<2, true>(a, device);
 }
 

@@ -18,56 +18,38 @@ int run(const char* bytes, int multiprocessors, int backwards) {
   return device.diverged ? -1 : device.shared_bytes;
 }
 
-// Runs nothing, and notes how the fixed rule's main kernel would be launched.
-struct FixedLaunch {
+// Runs nothing, and notes how the last kernel of a call would be launched.
+struct Planned {
   int multiprocessors;
-  int warps, width, rows, tiles, chunks, analysis_steps, column_steps;
+  int blocks, threads, shared_bytes;
+  int rows;  // of patches, that a tile marches down
 
-  template <class Kernel>
-  void launch(Kernel, int64_t, int, int, SplitRule, Steps, int) {}
-
-  template <class Kernel>
-  void launch(Kernel, int64_t blocks, int, int, ShrinkArgs<SplitRule>, BandPlan plan, Steps steps) {
-    warps = int(blocks) * plan.warps;
-    width = plan.width;
-    rows = plan.tile_rows + plan.reach;
-    tiles = steps.tiles;
-    chunks = steps.chunks;
-    analysis_steps = steps.analysis;
-    column_steps = steps.per_column;
+  template <class Kernel, class... Args>
+  void launch(Kernel, int64_t count, int threads_in_block, int bytes, Args... args) {
+    blocks = int(count), threads = threads_in_block, shared_bytes = bytes;
+    (note(args), ...);
   }
+  void note(const BandPlan& plan) { rows = plan.tile_rows + plan.reach; }
+  void note(const CellPlan& plan) { rows = plan.tile_rows + 1; }
+  template <class Other>
+  void note(const Other&) {}
 };
 
-// The same for the separable rule.
-struct SeparableLaunch {
-  int multiprocessors;
-  int warps, tile_rows, shared_bytes;
-
-  template <class Kernel>
-  void launch(Kernel, int64_t, int, int, SeparableWork) {}
-
-  template <class Kernel>
-  void launch(Kernel, int64_t blocks, int, int bytes, SeparableWork, CellPlan plan) {
-    warps = int(blocks) * plan.warps;
-    tile_rows = plan.tile_rows;
-    shared_bytes = bytes;
-  }
-};
-
-template <class Args, class Record>
-void plan(const char* bytes, Record* record) {
+template <class Args>
+void plan(const char* bytes, Planned* record) {
   Args args;
   std::memcpy(&args, bytes, sizeof args);
   launch(args, *record);
 }
 
 extern "C" {
-void plan_shrink_fixed(const char* bytes, FixedLaunch* record) {
+void plan_shrink_fixed(const char* bytes, Planned* record) {
   plan<ShrinkArgs<SplitRule>>(bytes, record);
 }
-void plan_shrink_separable(const char* bytes, SeparableLaunch* record) {
+void plan_shrink_separable(const char* bytes, Planned* record) {
   plan<SeparableWork>(bytes, record);
 }
+int take_products() { return int(std::exchange(emulator::products, 0)); }
 uint32_t tf32_bits(uint32_t bits) { return round_to_tf32(__uint_as_float(bits)); }
 
 #define KERNEL(name, Args)                                          \

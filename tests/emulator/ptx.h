@@ -49,6 +49,7 @@ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
     mine.b[1][i] = unpack(b1, i);
   }
   const Fragments* lanes = emulator::exchange(mine);
+  emulator::products += threadIdx.x % 32 == 0;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int element = 0; element < 4; ++element) {
     const int lower = element / 2, col = 2 * t + element % 2;
@@ -77,17 +78,10 @@ inline void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 
 inline uint16_t to_f16(float x) { return uint16_t(pack_f16(x, 0)); }
 
-// A copy spoils its target at once, and arrives as late as it may.
-inline std::vector<std::pair<float*, float>> copies[emulator::kMostThreads];
-
-inline void start_copy(float* to, const float* from, bool shown) {
-  copies[threadIdx.x].emplace_back(to, shown ? *from : 0);
-  *to = NAN;
-}
-
-inline void finish_copies() {
-  for (auto [to, value] : copies[threadIdx.x]) *to = value;
-  copies[threadIdx.x].clear();
+inline void team_barrier(bool second_team, unsigned threads) {
+  emulator::team_threads = threads;
+  const bool is_own = threadIdx.x / threads == second_team;
+  emulator::yield(is_own ? emulator::Wait::kTeam : emulator::Wait::kForever);
 }
 
 template <class Pointer>
@@ -96,7 +90,8 @@ Pointer* opaque(Pointer* pointer) {
 }
 
 inline float fast_sqrt(float x) { return std::sqrt(x); }
-inline void compute_here(uint32_t&) {}
+template <class Word>
+void compute_here(Word&) {}
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_log(float x) { return std::log(x); }
 inline float from_lane(float value, int lane) { return emulator::exchange(value)[lane]; }

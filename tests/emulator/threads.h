@@ -13,6 +13,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #define __global__
@@ -22,13 +23,11 @@
 using std::max;
 using std::min;
 
-inline struct {
-  unsigned x;
-} threadIdx, blockIdx, blockDim;
+inline struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
-enum class Wait { kWarp, kBlock, kDone };
+enum class Wait { kWarp, kTeam, kBlock, kDone, kForever };
 
 struct Fiber {
   jmp_buf resume;
@@ -41,6 +40,8 @@ inline Fiber fibers[kMostThreads];
 inline jmp_buf scheduler;
 inline std::function<void()> kernel;
 inline char* shared;
+inline unsigned team_threads;  // as the last team barrier gave it
+inline int64_t products;       // on tensor cores
 
 __attribute__((noinline)) inline void yield(Wait wait) {
   fibers[threadIdx.x].wait = wait;
@@ -71,21 +72,38 @@ __attribute__((noinline)) inline void start(unsigned thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// False if the threads disagree about a barrier or a warp-wide instruction.
+inline bool agree(unsigned first, unsigned count) {
+  return std::all_of(fibers + first, fibers + first + count,
+                     [&](const Fiber& fiber) { return fiber.wait == fibers[first].wait; });
+}
+
+// Runs these threads to their next barrier. False if they disagree about a warp-wide instruction.
+inline bool run_threads(unsigned first, unsigned count, bool backwards) {
+  for (unsigned i = 0; i < count; i += 32) {
+    const unsigned warp = first + (backwards ? count - 32 - i : i);
+    do {
+      for (unsigned lane = 0; lane < 32; ++lane) resume(warp + (backwards ? 31 - lane : lane));
+      if (!agree(warp, 32)) return false;
+    } while (fibers[warp].wait == Wait::kWarp);
+  }
+  return true;
+}
+
+// False if the threads disagree about a barrier too.
 inline bool run_block(unsigned threads, bool backwards) {
   for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].exchanges = 0;
-  auto agree = [](Fiber* first, unsigned count) {
-    return std::all_of(first, first + count, [&](const Fiber& f) { return f.wait == first->wait; });
-  };
+  team_threads = threads;
   do {
-    for (unsigned i = 0; i < threads; i += 32) {
-      const unsigned first = backwards ? threads - 32 - i : i;
-      do {
-        for (unsigned lane = 0; lane < 32; ++lane) resume(first + (backwards ? 31 - lane : lane));
-        if (!agree(fibers + first, 32)) return false;
-      } while (fibers[first].wait == Wait::kWarp);
-    }
-    if (!agree(fibers, threads)) return false;
+    if (!run_threads(0, threads, backwards)) return false;
+    // The teams take turns, so one spoils any shared memory that both take for their own.
+    for (bool waiting = true; std::exchange(waiting, false);)
+      for (unsigned team = 0; team < threads; team += team_threads)
+        if (fibers[team].wait == Wait::kTeam) {
+          if (!agree(team, team_threads) || !run_threads(team, team_threads, backwards))
+            return false;
+          waiting = true;
+        }
+    if (!agree(0, threads) || fibers[0].wait == Wait::kForever) return false;
   } while (fibers[0].wait != Wait::kDone);
   return true;
 }

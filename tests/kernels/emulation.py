@@ -73,21 +73,15 @@ def emulated(library, multiprocessors=1):
         yield
 
 
-class SeparableLaunch(ctypes.Structure):
-    NAMES = "multiprocessors warps tile_rows shared_bytes"
-    _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
-
-
-class FixedLaunch(ctypes.Structure):
-    NAMES = "multiprocessors warps width rows tiles chunks analysis_steps column_steps"
+class Planned(ctypes.Structure):
+    NAMES = "multiprocessors blocks threads shared_bytes rows"
     _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
 
 
 @contextmanager
 def planned(library, multiprocessors, kernel):
     """Runs no kernel, and gives a record of how this one would be launched."""
-    kind = {"shrink_fixed": FixedLaunch, "shrink_separable": SeparableLaunch}[kernel]
-    plan, record = getattr(ctypes.CDLL(str(library)), f"plan_{kernel}"), kind(multiprocessors)
+    plan, record = getattr(ctypes.CDLL(str(library)), f"plan_{kernel}"), Planned(multiprocessors)
     with (
         emulated(library),
         patch.object(cuda, "_launch", lambda x, _, args: plan(args, ctypes.byref(record))),

@@ -61,7 +61,12 @@ def test_the_passes_on_each_side(library, dtype):
 
 
 FAULTS = {
-    "no wait for the next rows": ("cells.h", "finish_copies();", "", "shrink separable"),
+    "no barrier before pixels are overwritten": (
+        "shrink_separable.h",
+        "band.wait_for_team();",
+        "",
+        "shrink separable",
+    ),
     "no barrier between patch columns": (
         "band.h",
         "(x + 1) % stride() == 0 || x + 1 == p()",

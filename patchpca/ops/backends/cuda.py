@@ -1,5 +1,6 @@
 """The "cuda" backend: the CUDA C++ kernels of csrc/cuda, on torch's current stream."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from struct import pack
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from patchpca.ops.backends import UNFUSED, Failure, Fusion, Rounding, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
-from patchpca.rules import Rule
-from patchpca.rules.separable import ADAPTIVE_PATCH, FEATURES
+from patchpca.rules import Rule, SeparableRule
 from patchpca.torch_private import raw_stream
 
 RULES = ("fixed", "separable")
 
 _LARGEST_CHUNK = 80  # components that the fixed rule's kernel takes at a time
+_CHANNEL_WEIGHTS = 4 * 928  # the size of a channel's four GroupWeights, in floats
 
 
 @cache
@@ -84,13 +85,17 @@ def _room_for_split_basis(x: Tensor, rule: Rule) -> Tensor:
     return x.new_empty(2 * rows * (components + _LARGEST_CHUNK))
 
 
-def _room_for_groups(x: Tensor, rule: Rule) -> Tensor:
-    """The pooling and the head in 16 bits each, as csrc/cuda/shrink_separable.h lays them out."""
-    return x.new_empty(x.shape[1] * ADAPTIVE_PATCH**2 * FEATURES)
+def _room_for_groups(x: Tensor, rule: SeparableRule) -> Tensor:
+    """Weights that shared memory cannot hold, as csrc/cuda/shrink_separable.h lays them out."""
+    channels = x.shape[1]
+    return x.new_empty(0 if channels in (1, 3) else len(rule.profile) * channels * _CHANNEL_WEIGHTS)
 
 
 # For a rule whose kernel takes a work area after its other arguments.
-_WORK_AREAS = {"fixed": _room_for_split_basis, "separable": _room_for_groups}
+_WORK_AREAS: dict[str, Callable[..., Tensor]] = {
+    "fixed": _room_for_split_basis,
+    "separable": _room_for_groups,
+}
 
 
 def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
