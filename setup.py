@@ -12,9 +12,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 LIMITED_API = "0x030B0000"
+# Cards share a form of PTX, which saves half of their build time. sm_89 runs the code of sm_86.
 CUDA_TARGETS = [
     "-gencode=arch=compute_75,code=sm_75",
-    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_80,code=[sm_80,sm_86]",
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 ]
 
@@ -46,6 +47,9 @@ def nvcc_command(extension: Extension, sources: list[str], target: Path) -> list
     # nvcc links too, and statically, so that the module imports without a toolkit or a driver.
     command = ["nvcc", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     command += [f"-DPy_LIMITED_API={LIMITED_API}", f"-I{sysconfig.get_path('include')}"]
+    cards = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True).stdout.split()
+    if b"sm_120" in cards:  # from CUDA 12.8 on. Without it, the driver compiles our PTX.
+        command.append("-gencode=arch=compute_90,code=sm_120")
     return [*command, *extension.extra_compile_args, *sources, "-o", str(target)]
 
 

@@ -14,14 +14,15 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
 )
 
-# Fails if its arguments or its sources contain REJECTED, and otherwise writes its output file.
+# Fails if its arguments or its sources contain REJECTED, and otherwise saves its arguments.
 FAKE_NVCC = """#!/bin/sh
+if [ "$1" = --list-gpu-code ]; then echo "$CARDS"; exit; fi
 text="$*"
 for argument; do
     case "$argument" in *.cu) text="$text $(cat "$argument")" ;; esac
 done
 case "$text" in *"$REJECTED"*) echo "nvcc fatal: $REJECTED" >&2; exit 1 ;; esac
-touch "$argument"
+echo "$*" > "$argument"
 """
 
 
@@ -40,8 +41,9 @@ def build(tmp_path):
         (tmp_path / name).write_text(text)
     (tmp_path / "bin/nvcc").chmod(0o755)
 
-    def run(rejected):
-        settings = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "REJECTED": rejected}
+    def run(rejected, cards="sm_90 sm_120"):
+        path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+        settings = {"PATH": path, "REJECTED": rejected, "CARDS": cards}
         done = subprocess.run(
             [sys.executable, "setup.py", "build_ext", "--inplace"],
             cwd=tmp_path,
@@ -55,10 +57,16 @@ def build(tmp_path):
     return run
 
 
-def test_a_working_nvcc_builds_both_modules(build):
+def test_a_working_nvcc_builds_both_modules(build, tmp_path):
     done, modules = build("nothing at all")
     assert (done.returncode, modules) == (0, ["_cpu", "_cuda"]), done.stdout
     assert "building without" not in done.stdout
+    assert "sm_120" in next(tmp_path.glob("patchpca/_cuda*.so")).read_text()
+
+
+def test_an_nvcc_without_sm_120_still_builds_both_modules(build):
+    done, modules = build("sm_120", cards="sm_86 sm_90")
+    assert (done.returncode, modules) == (0, ["_cpu", "_cuda"]), done.stdout
 
 
 @pytest.mark.parametrize("rejected", ["compute_90", "<tuple>"], ids=["target", "host compiler"])
