@@ -1,8 +1,8 @@
 """The separable rule's way through an image. Its patches are 2×2 cells of 4×4 pixels.
 
-A row of cells is a (4, WIDTH) tensor for each channel. Odd rows of cells are held upside down, so
-adding two of them adds each pixel of a patch to its mirror image. The first and the last cell of a
-row only complete the patches of the others.
+A row of cells is a (4, WIDTH) tensor for each channel, and a patch starts at each of its cells. Odd
+rows of cells are held upside down, so adding two of them adds each pixel of a patch to its mirror
+image. The first and the last cell of a row only complete the patches of the others.
 """
 
 import triton
@@ -12,8 +12,6 @@ from patchpca.kernels.coarse import enlarged
 from patchpca.rules.separable import SEPARABLE_STRIDE
 
 CELL = tl.constexpr(SEPARABLE_STRIDE)
-PATCHES = tl.constexpr(64)  # 16 for each warp
-WIDTH = tl.constexpr(PATCHES.value * CELL.value)
 HALF = tl.constexpr(2 * CELL.value**2)  # numbers in a folded patch
 
 
@@ -56,7 +54,7 @@ def read_cells(
 def squared_levels(levels: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tensor:
     """(WIDTH,): summed down each column of a row of cells."""
     values, image, batch_stride, height, width, shift = levels
-    total = tl.zeros([WIDTH], tl.float32)
+    total = tl.zeros([x.numel], tl.float32)
     if height > 0:
         line = (
             values + image * batch_stride + tl.minimum(y >> shift, height - 1).to(tl.int64) * width
@@ -76,22 +74,24 @@ def _gathered(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def patch_sigmas(noise: tl.tuple, row: tl.tensor, squares: tl.tensor) -> tl.tensor:
     """(PATCHES,). `squares` are the squared levels, summed down the patches' columns."""
+    PATCHES: tl.constexpr = squares.numel // CELL
     sigmas, image, strides, origin, row_count, col_count, has_levels = noise
     sigmas += image * strides[0] + tl.minimum(row, row_count // CELL - 2) * strides[1]
     col = tl.minimum(origin + tl.arange(0, PATCHES), col_count // CELL - 2)
     sigma = tl.abs(tl.load(sigmas + col * strides[2]))
     if has_levels > 0:
         x = tl.arange(0, PATCHES)[None, :] * CELL + tl.arange(0, 2 * CELL)[:, None]
-        sigma *= tl.sqrt(tl.sum(_gathered(squares, x & (WIDTH - 1)), 0) * (0.5 / HALF))
+        sigma *= tl.sqrt(tl.sum(_gathered(squares, x & (squares.numel - 1)), 0) * (0.5 / HALF))
     return sigma
 
 
 @triton.jit
 def as_patches(cells: tl.tensor, row: tl.tensor, CENTRED: tl.constexpr) -> tl.tensor:
     """(PATCHES, 32): each cell and the next, in the order of `read_place`."""
+    PATCHES: tl.constexpr = cells.shape[1] // CELL
     n, first = tl.arange(0, HALF)[None, :], tl.arange(0, PATCHES)[:, None] * (HALF // 2)
     columns = tl.trans(cells)  # a patch is then one run of numbers
-    patches = _gathered(columns, (first + _upright(n, row)) & (CELL * WIDTH - 1))
+    patches = _gathered(columns, (first + _upright(n, row)) & (cells.numel - 1))
     if CENTRED:
         patches -= _gathered(columns, first + (HALF // 2 - 1))
     return patches
@@ -112,6 +112,8 @@ def written_place(n: tl.tensor) -> tl.tuple:
 @triton.jit
 def overlap_sum(patches: tl.tensor, row: tl.tensor) -> tl.tensor:
     """From (PATCHES, 32), in the order of `written_place`, to a row of cells."""
+    PATCHES: tl.constexpr = patches.shape[0]
+    WIDTH: tl.constexpr = PATCHES * CELL
     side = tl.arange(0, 2)[:, None, None]  # a patch's left cell or its right one
     y, x = tl.arange(0, CELL)[None, :, None], tl.arange(0, WIDTH)[None, None, :]
     cells = tl.permute(tl.reshape(patches, [PATCHES, 2, 2, CELL, 2]), (1, 2, 4, 0, 3))
@@ -122,6 +124,7 @@ def overlap_sum(patches: tl.tensor, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def write_cells(target: tl.tuple, row: tl.tensor, first: tl.tensor, cells: tl.tuple) -> None:
     """Store a finished row of cells in the channels from `first` on, with the feedback."""
+    WIDTH: tl.constexpr = cells[0].shape[1]
     out, noisy, feedback, has_feedback, image, channels, origin, start, crop = target
     top, left, height, width = crop
     down, column = _upright(tl.arange(0, CELL)[:, None], row), tl.arange(0, WIDTH)[None, :]

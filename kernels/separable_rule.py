@@ -15,7 +15,6 @@ import triton.language as tl
 from patchpca.kernels.cells import (
     CELL,
     HALF,
-    PATCHES,
     as_patches,
     overlap_sum,
     read_place,
@@ -145,7 +144,7 @@ def _affine(features: tl.tuple, matrix: tl.tensor, bias: tl.tensor) -> tl.tensor
 @triton.jit
 def hidden_features(pooled: tl.tensor, layers: tl.tuple, finite: tl.tensor) -> tl.tuple:
     """The operands of the head and of its bias."""
-    ones = tl.broadcast_to(finite, [PATCHES, BIAS_ROWS]).to(tl.float16)
+    ones = tl.broadcast_to(finite, [finite.numel, BIAS_ROWS]).to(tl.float16)
     h = _log(pooled + ENERGY_FLOOR)
     for layer in tl.static_range(len(layers)):
         h += tl.maximum(_affine((h.to(tl.float16), ones), layers[layer][0], layers[layer][1]), 0.0)

@@ -13,8 +13,6 @@ import triton.language as tl
 from patchpca.kernels.cells import (
     CELL,
     HALF,
-    PATCHES,
-    WIDTH,
     patch_sigmas,
     read_cells,
     source_rows,
@@ -36,8 +34,7 @@ from patchpca.kernels.sizes import jit_for_any_size
 
 MOST_IN_REGISTERS = tl.constexpr(3)  # channels
 # A channel's work area, in rows of cells: two of pixels, one unfinished result, and two groups.
-ROW = tl.constexpr(CELL.value * WIDTH.value)
-UNFINISHED, GROUPS, WORK = (tl.constexpr(rows * ROW.value) for rows in (2, 3, 7))
+UNFINISHED, GROUPS, WORK_ROWS = (tl.constexpr(rows) for rows in (2, 3, 7))
 
 
 @triton.jit
@@ -60,7 +57,7 @@ def _combined(
 @triton.jit
 def _march_in_registers(
     reading: tl.tuple, weights: tl.tuple, noise: tl.tuple, target: tl.tuple, kept: tl.tensor,
-    start: tl.tensor, steps: tl.tensor, CHANNELS: tl.constexpr,
+    start: tl.tensor, steps: tl.tensor, CHANNELS: tl.constexpr, PATCHES: tl.constexpr,
 ) -> None:  # fmt: skip
     source, coarse, levels, rows, row_count = reading
     mix, unmix, rule, layers = weights
@@ -75,37 +72,40 @@ def _march_in_registers(
     upper_squares, unfinished = squared_levels(levels, y, source[3]), upper
     for step in tl.range(steps, disable_licm=True):
         row = start - 1 + step
-        y = source_rows(rows, row_count, row + 1)
-        lower = read_cells(source, coarse, y, 0, CHANNELS)
-        squares = squared_levels(levels, y, source[3])
-        inverse_sigma, finite = sigma_factors(patch_sigmas(noise, row, upper_squares + squares))
+        # This skips rows below the image. It also keeps Triton 3.6 from giving each product its own
+        # tensor memory for the whole loop, which is more than sm_100 has.
+        if (row + 1) * CELL < row_count:
+            y = source_rows(rows, row_count, row + 1)
+            lower = read_cells(source, coarse, y, 0, CHANNELS)
+            squares = squared_levels(levels, y, source[3])
+            inverse_sigma, finite = sigma_factors(patch_sigmas(noise, row, upper_squares + squares))
 
-        coefficients: tl.tuple = ()
-        pooled = tl.zeros([PATCHES, FEATURES], tl.float32)
-        for c in tl.static_range(CHANNELS):
-            above = _combined(_row_of(mix, c, CHANNELS), upper, 1, 0)
-            below = _combined(_row_of(mix, c, CHANNELS), lower, 1, 0)
-            for odd in tl.static_range(2):
-                folded = above - below if odd else above + below
-                found = analyse(folded, row, forward[2 * c + odd][0], odd == 0)
-                pooled = add_energies(pooled, found, forward[2 * c + odd][1], inverse_sigma)
-                coefficients += (found,)
-        features = hidden_features(pooled, layers, finite)
-        removed: tl.tuple = ()
-        for group in tl.static_range(2 * CHANNELS):
-            removed += (
-                synthesise(coefficients[group], row, backward[group], inverse_sigma, features),
-            )
+            coefficients: tl.tuple = ()
+            pooled = tl.zeros([PATCHES, FEATURES], tl.float32)
+            for c in tl.static_range(CHANNELS):
+                above = _combined(_row_of(mix, c, CHANNELS), upper, 1, 0)
+                below = _combined(_row_of(mix, c, CHANNELS), lower, 1, 0)
+                for odd in tl.static_range(2):
+                    folded = above - below if odd else above + below
+                    found = analyse(folded, row, forward[2 * c + odd][0], odd == 0)
+                    pooled = add_energies(pooled, found, forward[2 * c + odd][1], inverse_sigma)
+                    coefficients += (found,)
+            features = hidden_features(pooled, layers, finite)
+            removed: tl.tuple = ()
+            for group in tl.static_range(2 * CHANNELS):
+                removed += (
+                    synthesise(coefficients[group], row, backward[group], inverse_sigma, features),
+                )
 
-        finished: tl.tuple = ()
-        begun: tl.tuple = ()
-        for c in tl.static_range(CHANNELS):
-            sums = _combined(_row_of(unmix, c, CHANNELS), removed, 2, 0)
-            differences = _combined(_row_of(unmix, c, CHANNELS), removed, 2, 1)
-            finished += (unfinished[c] - (sums + differences),)
-            begun += (kept * lower[c] - (sums - differences),)
-        write_cells(target, row, 0, finished)
-        upper, upper_squares, unfinished = lower, squares, begun
+            finished: tl.tuple = ()
+            begun: tl.tuple = ()
+            for c in tl.static_range(CHANNELS):
+                sums = _combined(_row_of(unmix, c, CHANNELS), removed, 2, 0)
+                differences = _combined(_row_of(unmix, c, CHANNELS), removed, 2, 1)
+                finished += (unfinished[c] - (sums + differences),)
+                begun += (kept * lower[c] - (sums - differences),)
+            write_cells(target, row, 0, finished)
+            upper, upper_squares, unfinished = lower, squares, begun
 
 
 @triton.jit
@@ -113,7 +113,8 @@ def _combined_pair(
     factors: tl.tensor, first: tl.tensor, second: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tuple:
     """Two rows of cells in the work area, each summed over the channels with these factors."""
-    one, other = tl.zeros([CELL, WIDTH], tl.float32), tl.zeros([CELL, WIDTH], tl.float32)
+    WORK: tl.constexpr = WORK_ROWS * first.numel
+    one, other = tl.zeros(first.shape, tl.float32), tl.zeros(first.shape, tl.float32)
     for c in range(CHANNELS):
         factor = tl.load(factors + c)
         one += factor * tl.load(first + c * WORK)
@@ -125,11 +126,17 @@ def _combined_pair(
 def _march_in_memory(
     reading: tl.tuple, weights: tl.tuple, noise: tl.tuple, target: tl.tuple, kept: tl.tensor,
     start: tl.tensor, steps: tl.tensor, work: tl.tensor, CHANNELS: tl.constexpr,
+    PATCHES: tl.constexpr,
 ) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = PATCHES * CELL
+    ROW: tl.constexpr = CELL * WIDTH
+    WORK: tl.constexpr = WORK_ROWS * ROW
+    work += tl.program_id(0).to(tl.int64) * (CHANNELS * WORK)
     source, coarse, levels, rows, row_count = reading
     mix, unmix, rule, layers = weights
     cells = work + tl.arange(0, CELL)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    patches = work + GROUPS + tl.arange(0, PATCHES)[:, None] * HALF + tl.arange(0, HALF)[None, :]
+    patches = tl.arange(0, PATCHES)[:, None] * HALF + tl.arange(0, HALF)[None, :]
+    patches = work + GROUPS * ROW + patches
     upper_squares = tl.zeros([WIDTH], tl.float32)
     for step in tl.range(-1, steps, disable_licm=True):
         row = start - 1 + step
@@ -156,10 +163,10 @@ def _march_in_memory(
                 backward = synthesis_weights(rule, group, CHANNELS)
                 removed = synthesise(tl.load(patches + at), row, backward, inverse_sigma, features)
                 tl.debug_barrier()
-                tl.store(cells + GROUPS + at, removed)
+                tl.store(cells + GROUPS * ROW + at, removed)
             tl.debug_barrier()
             for c in tl.range(CHANNELS, disable_licm=True):
-                groups, unfinished = cells + GROUPS, cells + UNFINISHED + c * WORK
+                groups, unfinished = cells + GROUPS * ROW, cells + UNFINISHED * ROW + c * WORK
                 sums, differences = _combined_pair(
                     _row_of(unmix, c, CHANNELS), groups, groups + 2 * ROW, CHANNELS
                 )
@@ -186,7 +193,7 @@ def shrink_separable_kernel(
     change: tl.tensor, change_height: tl.int32, change_width: tl.int32, change_scale: tl.int32,
     levels: tl.tensor, levels_stride: tl.int64, levels_height: tl.int32, levels_width: tl.int32,
     levels_shift: tl.int32, noisy: tl.tensor, feedback: tl.tensor, has_feedback: tl.int32,
-    change_only: tl.int32, CHANNELS: tl.constexpr,
+    change_only: tl.int32, CHANNELS: tl.constexpr, PATCHES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A part of the fusion that is absent has sizes of zero, so that one kernel serves all."""
     tile = first_tile + tl.program_id(0)
@@ -195,7 +202,7 @@ def shrink_separable_kernel(
     origin = left // CELL - 1 + tile % across * (PATCHES - 2)
 
     columns = tl.load(
-        cols + tl.minimum(origin * CELL + tl.arange(0, WIDTH)[None, :], col_count - 1)
+        cols + tl.minimum(origin * CELL + tl.arange(0, PATCHES * CELL)[None, :], col_count - 1)
     )
     strides = batch_stride, channel_stride, row_stride, col_stride
     reading = (
@@ -219,7 +226,8 @@ def shrink_separable_kernel(
     target = out, noisy, feedback, has_feedback, image, CHANNELS, origin, start, crop
     kept = tl.where(change_only > 0, 0.0, 1.0)  # how much of the image is in the result
     if CHANNELS <= MOST_IN_REGISTERS:
-        _march_in_registers(reading, weights, noise, target, kept, start, steps, CHANNELS)
+        _march_in_registers(reading, weights, noise, target, kept, start, steps, CHANNELS, PATCHES)
     else:
-        work += tl.program_id(0).to(tl.int64) * (CHANNELS * WORK)
-        _march_in_memory(reading, weights, noise, target, kept, start, steps, work, CHANNELS)
+        _march_in_memory(
+            reading, weights, noise, target, kept, start, steps, work, CHANNELS, PATCHES
+        )

@@ -125,8 +125,15 @@ def test_a_nan_spoils_only_the_patches_that_hold_it():
 
 
 @pytest.mark.skipif(not triton_launch.interpreted(), reason="a GPU runs its own plan")
-def test_the_triton_plan_for_other_cards_than_sm_90(monkeypatch):
-    monkeypatch.setattr(triton_launch, "_capability", lambda device: (8, 0))
-    case = Case("shrink", (3, 3, 2, 5), 7, 4, sigma="map")  # more tiles than one launch takes
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("shrink", (3, 3, 2, 5), 7, 4, sigma="map"),  # more tiles than one launch takes
+        Case("shrink separable", (1, 3, 6, 520), 8, 0, sigma="map", weights="random"),
+    ],
+    ids=str,
+)
+def test_the_triton_plan_for_other_cards_than_sm_90(monkeypatch, case):
+    monkeypatch.setattr(triton_launch, "_capability", lambda device: (8, 6))
     results = measure(backend_kernel("triton"), case, tensor_cores=True, repeat=False)
     assert all(result.share <= 1 for result in results)

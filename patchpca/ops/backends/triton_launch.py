@@ -171,18 +171,20 @@ def _plan_fixed(out: Tensor, call: ShrinkCall, _: Fusion) -> list[Launch]:
 def _plan_separable(out: Tensor, call: ShrinkCall, fusion: Fusion) -> list[Launch]:
     from patchpca.kernels import shrink_separable as kernel
 
-    channels, slots = out.shape[1], 2 * _multiprocessors(out.device)
+    channels = out.shape[1]
+    # A multiprocessor should hold 8 warps. Only the cards of data centres have the shared memory
+    # for two copies of the RGB weights, so on the others one program has all 8.
+    warps = 8 if channels == 3 and _capability(out.device) not in ((8, 0), (9, 0)) else 4
+    patches, slots = 16 * warps, 8 // warps * _multiprocessors(out.device)
     # A row of the kernel holds one patch fewer than it holds cells.
-    count, operands = _tiling(call, kernel.PATCHES.value - 1, slots)
+    count, operands = _tiling(call, patches - 1, slots)
     steps = operands[-1] + 1
-    if (
-        interpreted()
-    ):  # that of Triton 3.6 cannot loop up to a number that is known only at run time
+    if interpreted():  # that of Triton 3.6 cannot loop up to a number known only at run time
         steps = kernel.tl.constexpr(steps)
     most, work = count, out
     if channels > kernel.MOST_IN_REGISTERS.value:
         most = min(count, slots)  # a wave at a time, so the work areas do not grow with the batch
-        work = out.new_empty(most, channels * kernel.WORK.value)
+        work = out.new_empty(most, channels, kernel.WORK_ROWS.value, patches * call.stride**2)
     levels = out, 0, 0, 0, 0
     if fusion.levels is not None:
         values, shift = fusion.levels
@@ -200,7 +202,8 @@ def _plan_separable(out: Tensor, call: ShrinkCall, fusion: Fusion) -> list[Launc
             kernel.shrink_separable_kernel,
             min(count - first, most),
             (out, *operands, steps, first, work, *weights, *fused),
-            {"CHANNELS": channels},
+            {"CHANNELS": channels, "PATCHES": patches},
+            warps,
         )
         for first in range(0, count, most)
     ]

@@ -17,8 +17,7 @@ class Launch(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, int]:
-        # Without a stated limit, ptxas spills a little to fit one more block on a multiprocessor.
-        return {**self.constants, "num_warps": self.warps, "num_stages": 1, "maxnreg": 255}
+        return {**self.constants, "num_warps": self.warps, "num_stages": 1}
 
 
 def start(launch: Launch) -> None:
