@@ -5,7 +5,8 @@ PIP_ARGS ?=
 ARGS ?=
 NATIVE := setup.py pyproject.toml $(shell find csrc -type f)
 OLDEST_TESTS := tests/test_docs.py tests/test_build.py tests/kernels/test_operators.py \
-	tests/kernels/test_backends.py tests/diffusion/test_adapters.py tests/files \
+	tests/kernels/test_backends.py tests/kernels/test_triton_fits.py \
+	tests/diffusion/test_adapters.py tests/files \
 	-k "not random_shapes"
 
 .PHONY: demo test test-oldest lint bench gpu-report docs

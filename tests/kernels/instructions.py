@@ -1,8 +1,8 @@
-"""Counts the instructions that a warp executes, from a kernel's SASS and its loops' trip counts.
+"""Finds the loops in a kernel's SASS, and counts their instructions.
 
-The count is an upper bound. Code that a forward branch or a predicate may skip counts as executed,
-and so does the whole of a subroutine at each call. A wgmma counts as the mma instructions that it
-replaces, so that a kernel gains nothing from the width of its instructions.
+Code that a forward branch or a predicate may skip counts, and so does the whole of a subroutine at
+each call. A wgmma counts as the mma instructions that it replaces, so that a kernel gains nothing
+from the width of its instructions.
 """
 
 import re
@@ -24,19 +24,17 @@ class Block:
     own: Counter = field(default_factory=Counter)
     loops: list["Block"] = field(default_factory=list)
 
-    def outline(self, depth=0):
-        line = f"{'  ' * depth}{self.own.total()} instructions, {self.own['MMA']} of them mma\n"
-        return line + "".join(loop.outline(depth + 1) for loop in self.loops)
+    def counts(self):
+        """Its instructions by opcode, with those of each inner loop taken once."""
+        return sum((loop.counts() for loop in self.loops), self.own)
 
+    def multiplying_loops(self):
+        """Those directly inside it that use the tensor cores."""
+        return [loop for loop in self.loops if loop.counts()["MMA"]]
 
-class Loop:
-    """How often a loop of the source runs each time it is reached, and the loops inside it.
-
-    `trips` is a mean over the warps, so it need not be whole.
-    """
-
-    def __init__(self, trips, *inner):
-        self.trips, self.inner = trips, inner
+    def products(self):
+        """The innermost loops that use the tensor cores."""
+        return [it for loop in self.multiplying_loops() for it in loop.products() or [loop]]
 
 
 def _instructions(sass):
@@ -89,13 +87,3 @@ def parse(sass):
         if instruction.address == end:
             open_blocks.pop()
     return open_blocks[0][0]
-
-
-def executed(block, *loops):
-    """A warp's instructions by opcode. `loops` must match the compiled loops one for one."""
-    assert len(loops) == len(block.loops), f"expected {len(loops)} loops in:\n{block.outline()}"
-    total = block.own.copy()
-    for compiled, loop in zip(block.loops, loops, strict=True):
-        for opcode, count in executed(compiled, *loop.inner).items():
-            total[opcode] += loop.trips * count
-    return total

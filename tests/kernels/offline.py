@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import occupancy
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -26,6 +27,7 @@ from patchpca.rules import SeparableRule
 from patchpca.validation.models import random_prior, separable_model
 
 H100_MULTIPROCESSORS = 132
+KINDS_OF_CARD = (86, 90, 100, 120)  # sm_80 and sm_89 take the instructions of sm_86
 PRIORS = [(3, 7, 1), (3, 15, 1), (4, 5, 1), (1, 7, 1), (3, 8, 2), (1, 13, 3)]  # C, p, stride
 PHOTO_SIZES = [
     (640, 480), (481, 321), (500, 375), (800, 600), (1024, 683), (1080, 1350), (1280, 720),
@@ -33,6 +35,11 @@ PHOTO_SIZES = [
 ]  # fmt: skip
 CUOBJDUMP = triton.knobs.nvidia.cuobjdump.path
 WITH_NVDISASM = os.environ | {"NVDISASM_PATH": str(Path(CUOBJDUMP).parent)}
+
+
+def kernel_names():
+    sources = (path.read_text("utf-8") for path in Path(__file__).parents[2].glob("kernels/*.py"))
+    return {name for text in sources for name in re.findall(r"^def (\w+_kernel)\(", text, re.M)}
 
 
 def dump(option, path):
@@ -52,22 +59,24 @@ def specialise(launch, capability):
     return ASTSource(kernel, signature, constants, attributes), target, options.__dict__
 
 
-def compile_launch(launch, capability):
+def compile_launch(launch, capability, with_sass=False):
     compiled = triton.compile(*specialise(launch, capability))
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
-        usage, sass = dump("-res-usage", cubin), dump("-sass", cubin)
+        usage, sass = dump("-res-usage", cubin), dump("-sass", cubin) if with_sass else None
     return {
         "name": launch.kernel.__name__,
         "constants": launch.constants,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
+        "tensor_memory": compiled.metadata.tmem_size or 0,
+        "maxnreg": ".maxnreg" in compiled.asm["ptx"],
         "tensor_cores": "mma" in compiled.asm["ptx"],
         "sass": sass,
-        "warps": launch.programs * launch.warps,
-        "warps_in_block": launch.warps,
+        "blocks": launch.programs,
+        "threads": 32 * compiled.metadata.num_warps,
         "sizes": {
             name: value
             for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=False)
@@ -142,7 +151,29 @@ def run_headline_shrink(backend):
 
 
 def compile_usual(capability):
-    return [compile_launch(launch, capability) for launch in usual_launches(capability)]
+    launches = usual_launches(capability)
+    return [compile_launch(it, capability, "shrink" in it.kernel.__name__) for it in launches]
+
+
+def compile_for_each_card():
+    """One version of each kernel, and every version of the separable rule's. On the cards that are
+    like another, only its RGB version."""
+    found = []
+    for capability in occupancy.CARDS:
+        chosen = {}
+        for launch in usual_launches(capability):
+            name = launch.kernel.__name__
+            channels = launch.constants["CHANNELS"] if "separable" in name else None
+            if capability in KINDS_OF_CARD or channels == 3:
+                chosen[name, channels] = launch
+        found.append((capability, [compile_launch(it, capability) for it in chosen.values()]))
+    return found
+
+
+def headline_kernel(kernels, rule):
+    name = f"shrink_{rule}_kernel"
+    (kernel,) = [it for it in kernels if it["name"] == name and it["sizes"]["out_width"] == 3840]
+    return kernel
 
 
 def count_compilations(capability):
@@ -171,12 +202,12 @@ def count_compilations(capability):
     return counts
 
 
-def in_compiler_process(function, capability):
+def in_compiler_process(function, *numbers):
     """Runs a function of this file in another process, since this one may be interpreting."""
     settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, __file__, function.__name__, str(capability)]
+    command = [sys.executable, __file__, function.__name__, *map(str, numbers)]
     return json.loads(subprocess.check_output(command, env=settings))
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](*map(int, sys.argv[2:]))))

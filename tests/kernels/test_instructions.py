@@ -1,7 +1,8 @@
 """The instruction counter, on code short enough to count by eye."""
 
-import pytest
-from instructions import Loop, executed, parse
+import re
+
+from instructions import parse
 
 NESTED = """
 /*0000*/ MOV R0, RZ ;
@@ -20,12 +21,13 @@ NESTED = """
 """
 
 
-def test_loops_multiply_and_a_call_costs_its_subroutine():
-    counts = executed(parse(NESTED), Loop(3, Loop(10)))
-    once = dict.fromkeys(("MOV", "CALL", "MUFU", "RET", "FADD", "EXIT"), 1)
-    assert counts == once | {"LDG": 3, "MMA": 30 * (1 + 4), "BRA": 30 + 3 * 2}
+def test_a_call_costs_its_subroutine_and_a_wgmma_its_width():
+    once = dict.fromkeys(("MOV", "LDG", "CALL", "MUFU", "RET", "FADD", "EXIT"), 1)
+    assert parse(NESTED).counts() == once | {"MMA": 1 + 4, "BRA": 3}
 
 
-def test_loops_that_differ_from_the_compiled_ones_are_refused():
-    with pytest.raises(AssertionError, match="expected 0 loops"):
-        executed(parse(NESTED), Loop(3))
+def test_loops_are_found_by_what_they_do():
+    kernel = parse(NESTED)
+    (outer,), (inner,) = kernel.multiplying_loops(), kernel.products()
+    assert outer.own == {"LDG": 1, "BRA": 2} and inner.own == {"MMA": 5, "BRA": 1}
+    assert not parse(re.sub("HG?MMA", "FFMA", NESTED)).products()
