@@ -137,7 +137,8 @@ def test_dv_keeps_its_bottom_field_first(denoise):
 def test_ffv1_keeps_the_shape_of_its_pixels(denoise):
     path = Path(make("in.y4m", "rawvideo"))
     path.write_bytes(path.read_bytes().replace(b" A0:0", b" A128:117", 1))
-    denoise("in.y4m", "out.mkv")
+    assert "left out" not in denoise("in.y4m", "out.mkv").out
+    assert "pixel aspect ratio left out" in denoise("out.mkv", "out.webm").out
     assert (
         filtered(frames_of("out.mkv")[0], "scale", "w=round(117*sar):h=ih:eval=frame").width == 128
     )

@@ -177,9 +177,11 @@ def test_a_refusal_comes_before_the_work(refuse, monkeypatch):
 def test_a_tag_that_a_container_has_no_place_for_is_named(denoise):
     def prepare(file, stream):
         file.metadata["camera"], file.metadata["title"] = "Model 7", "Été"
+        stream.metadata["title"] = "Wide angle"
 
     line = denoise(make("in.mkv", prepare=prepare), "out.mp4").out
     assert "metadata 'camera' left out" in line
+    assert "left out" not in denoise("out.mp4", "out.mp4", "--overwrite").out
 
 
 def test_an_avi_keeps_its_capture_date_and_camera(denoise):

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import IO
 
 from patchpca.files.nesting import Part, children
-from patchpca.files.video.structure import leaves
+from patchpca.files.video.structure import XMP_BOX_ID, leaves
 
 _TAG_BOXES = (b"udta", b"meta")  # in the movie's header
-_XMP = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 _STREAM_START = 28  # the place of dwStart in an AVI stream's header
 
 
@@ -33,7 +32,7 @@ def copy_tag_boxes(source: Path, target: Path) -> None:
         new.writelines([(8 + sum(map(len, boxes))).to_bytes(4), b"moov", *boxes])
         for part in top:
             # Samsung's data counts its offsets from the file's end, so it too can be moved.
-            if part.kind == b"sefd" or (part.kind == b"uuid" and part.read(old, 16) == _XMP):
+            if part.kind == b"sefd" or (part.kind == b"uuid" and part.read(old, 16) == XMP_BOX_ID):
                 new.write(_whole(old, part))
         new.truncate()
 

@@ -47,6 +47,13 @@ def is_bottom_first(frame: Any) -> bool:
     return False
 
 
+def aspect(frame: Any) -> float:
+    """The shape of its pixels, to three decimals. FFV1 in Matroska has it nowhere else."""
+    with suppress(av.FFmpegError):
+        return next(filtered(iter([frame]), "scale", "w=1000*sar:h=2:eval=frame")).width / 1000
+    return 0
+
+
 def filtered(frames: Iterator[Any], name: str, arguments: str) -> Iterator[Any]:
     """`frames` through one of FFmpeg's filters, which must give a frame for each."""
     graph = None

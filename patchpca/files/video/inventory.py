@@ -54,6 +54,7 @@ _NAMES = {
     "creation_time": "capture date",
     "alpha_mode": "alpha",  # FFmpeg's own VP9 decoder passes over it
     "timecode": "timecode",
+    "XMP": "XMP",
     "sefd": "Samsung's slow-motion data",
     "0xb6": "nested chapters",
     "0x45dd": "order of chapters",
@@ -86,9 +87,12 @@ def _of_picture(reader: Reader) -> Iterator[Item]:
     for tag in COLOR_TAGS:
         if getattr(reader.first, tag) != _UNSPECIFIED:
             yield (tag, getattr(reader.first, tag)), "colour tags"
+    aspect: Any = reader.aspect
+    if aspect == 1 and reader.stream.codec_context.name == "ffv1":
+        aspect = hidden_tags.aspect(reader.first) or 1
     for name, value in {
         "interlacing": reader.first.interlaced_frame,
-        "pixel aspect ratio": round(reader.aspect - 1, 2),
+        "pixel aspect ratio": aspect != 1,
         "pixels outside the crop": hidden_tags.crop(reader.stream),
         "chapters": len(reader.file.chapters()),
         "camera data in the DV frames": reader.stream.codec_context.name == "dvvideo",
@@ -100,6 +104,7 @@ def _of_picture(reader: Reader) -> Iterator[Item]:
 def _of_tags(tags: dict[str, str]) -> Iterator[Item]:
     for key, text in tags.items():
         key = re.sub("-[a-z]{3}$", "", key.lower())  # a language may follow
+        key = "title" if key == "name" else key
         if not (_STORAGE_TAGS.fullmatch(key) or text in ("", "und") or text.startswith("Lavf")):
             yield key, _name(key)
             if key not in _RESPELLED_TAGS:
@@ -127,6 +132,7 @@ def _of_structure(file: IO[bytes], container: str) -> Iterator[Item]:
             name = f"0x{part.kind.hex()}" if syntax == "element" else part.kind.decode("latin-1")
             is_trailer = not part.parent and not re.fullmatch("[ -~]+", name)
             if any(body := part.read(file)):  # zeros are padding, or a flag that is off
+                name = "XMP" if body.startswith(structure.XMP_BOX_ID) else name
                 yield (part.kind, body), TRAILER if is_trailer else _name(name)
 
 

@@ -27,6 +27,11 @@ def name_of(stream: Any) -> str:
     return "cover picture" if is_cover(stream) else names.get(stream.type, f"{stream.type} streams")
 
 
+def as_written(tags: dict[str, str]) -> dict[str, str]:
+    """FFmpeg reads an MP4 track's title as its name, and writes it only as a title."""
+    return {"title" if key == "name" else key: text for key, text in tags.items()}
+
+
 def _codec(stream: Any) -> str | None:
     """None if it is unknown, or if a broadcast announces a sound that it does not send."""
     context = stream.codec_context
@@ -127,7 +132,7 @@ class OtherStreams:
         else:
             new = file.add_stream_from_template(old, opaque=True)
         self._copies[old.index] = new
-        new.metadata.update(old.metadata)
+        new.metadata.update(as_written(old.metadata))
         new.disposition = old.disposition.value
         if self._container == "MP4" and old.type == "audio" and "channels" in old.layout.name:
             new.layout = f"{old.channels}c"  # a camera's PCM names no layout, and MP4 needs one

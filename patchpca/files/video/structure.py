@@ -9,6 +9,7 @@ from patchpca.files.nesting import Part, children
 SYNTAX = {"MP4": "box", "QuickTime": "box", "AVI": "chunk"}
 SYNTAX |= {"Matroska": "element", "WebM": "element"}
 TS_PACKET_SIZES = (188, 192, 204)  # plain, with a camcorder's clock, and with error correction
+XMP_BOX_ID = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 
 _SEGMENT = bytes.fromhex("18538067")
 _BOXES = b"moov trak edts mdia minf stbl udta meta ilst"

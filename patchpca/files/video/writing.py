@@ -17,7 +17,7 @@ from av.video.frame import PictureType
 
 from patchpca.files.document import ReadOptions, listed
 from patchpca.files.video import CONTAINERS, PIPE, encoders, finishing, hidden_tags, inventory, y4m
-from patchpca.files.video.other_streams import RICH_CONTAINERS, OtherStreams
+from patchpca.files.video.other_streams import RICH_CONTAINERS, OtherStreams, as_written
 from patchpca.files.video.reading import Reader
 
 _MOST_THREADS = 8  # each holds frames of its own
@@ -123,7 +123,7 @@ class Writer:
             new.flags = Flags.global_header  # or the input's would be kept
         else:
             new = file.add_stream(self.encoder, reader.rate, options, time_base=base)
-        new.metadata.update(self._still_true(reader.tags))
+        new.metadata.update(self._still_true(as_written(reader.tags)))
         new.disposition = old.disposition.value
         new.width, new.height = first.width, first.height
         new.pix_fmt = encoders.pixel_format(self.encoder, first)
