@@ -82,7 +82,7 @@ def denoise(
         Option(
             metavar="N",
             help="The quality of H.264, H.265 and VP9 outputs: lower is better and larger. "
-            "[default: from 14 to 18, by the input's bit rate]",
+            "[default: follows the input's bit rate, unless that would show]",
         ),
     ] = None,
     frames: Annotated[

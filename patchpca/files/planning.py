@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -33,23 +34,19 @@ class Plan(NamedTuple):
     skipped: tuple[Job, ...] = ()  # since their outputs exist
 
     def without_existing(self) -> "Plan":
-        skipped = {
-            job: None for job in self.jobs if job.target != video.PIPE and job.target.exists()
-        }
-        return self._replace(jobs=[j for j in self.jobs if j not in skipped], skipped=(*skipped,))
+        skipped = tuple(j for j in self.jobs if j.target != video.PIPE and j.target.exists())
+        done = set(skipped)
+        return self._replace(jobs=[job for job in self.jobs if job not in done], skipped=skipped)
 
 
 def sidecars(job: Job) -> list[Job]:
     """The XMP files in which editors keep a photo's ratings and edits, and their new places."""
     found: dict[Path, Job] = {}
-    for suffix in (".xmp", ".XMP") if video.PIPE not in job[:2] else ():
-        for name in (
-            lambda path: path.name,
-            lambda path: path.stem,
-        ):  # darktable's way, and Adobe's
-            source, target = (path.with_name(name(path) + suffix) for path in job[:2])
-            if source.is_file() and not any(map(source.samefile, found)):
-                found[source] = Job(source, target)
+    # darktable adds to the whole name, and Adobe's programs replace the extension.
+    for suffix, base in product((".xmp", ".XMP"), ("name", "stem")):
+        source, target = (path.parent / (getattr(path, base) + suffix) for path in job[:2])
+        if video.PIPE not in job[:2] and source.is_file() and not any(map(source.samefile, found)):
+            found[source] = Job(source, target)
     return list(found.values())
 
 
@@ -59,20 +56,10 @@ def plan(inputs: Sequence[Path], destination: str | Path, extension: str | None 
     There the pictures, or the videos, get the format of `extension` if it is given.
     """
     output = Path(destination)
-    example = None if extension is None else Path(f"example.{extension.removeprefix('.')}")
-    if example and not _kind_named(example):
-        raise ValueError(
-            f"--format takes one of {EXTENSIONS}, {video.EXTENSIONS}, not '{extension}'"
-        )
+    example = None if extension is None else _example(extension, output)
     for path in inputs:
         if not (path == video.PIPE or path.exists()):
             raise FileNotFoundError(f"there is no file or folder named '{path}'")
-    if (
-        example
-        and _kind_named(output) not in (None, _kind_named(example))
-        and not is_folder(output)
-    ):
-        raise ValueError(f"'{output}' names another format than --format {extension}")
     single = len(inputs) == 1 and not is_folder(inputs[0])
     if video.PIPE in (*inputs, output):
         if not (single and video.is_video(inputs[0]) and video.container_for(output)):
@@ -99,6 +86,16 @@ def plan(inputs: Sequence[Path], destination: str | Path, extension: str | None 
 
 def _kind_named(path: Path) -> str | None:
     return format_of(path) or video.container_for(path)
+
+
+def _example(extension: str, output: Path) -> Path:
+    """A name with this extension, which has to agree with any that `output` has."""
+    example = Path(f"example.{extension.removeprefix('.')}")
+    if not _kind_named(example):
+        raise ValueError(f"--format takes {EXTENSIONS}, {video.EXTENSIONS}, not '{extension}'")
+    if _kind_named(output) not in (None, _kind_named(example)) and not is_folder(output):
+        raise ValueError(f"'{output}' names another format than --format {extension}")
+    return example
 
 
 def _converted(jobs: list[Job], example: Path) -> list[Job]:

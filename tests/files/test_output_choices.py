@@ -137,7 +137,7 @@ def test_sidecars_follow_their_photos(denoise, run, folder):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["out", "--format", "gif"], "--format takes one of"),
+        (["out", "--format", "gif"], "--format takes .png"),
         (["out.png", "--format", "tif"], "another format than --format"),
         (["out", "--format", "mp4"], "no input is a video"),
         (["out.jpg", "--output-quality", 0], "from 1 to 100"),

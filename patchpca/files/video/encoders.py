@@ -25,6 +25,7 @@ ENCODERS = {
 }
 X26 = ("libx264", "libx265")
 _BEST_CRF, _WORST_CRF = 14, 18  # between them, the input's bit rate decides
+_WORST_VP9_CRF = 24  # on its longer scale
 _AMPLE_BITS = 1  # for a pixel: the best CRF needs fewer
 # By an encoder and the name that FFmpeg gives to the input's profile, the option that keeps it.
 _PROFILES = {
@@ -92,6 +93,11 @@ def options(
     chosen = ENCODERS[encoder].options | {"threads": str(threads)}
     if ENCODERS[encoder].highest_crf:
         chosen["crf"] = str(_BEST_CRF if crf is None else crf)
+    bit_rate = stream.bit_rate or reader.file.bit_rate or 0
+    ample = _AMPLE_BITS * frame.width * frame.height * reader.rate
+    follows_rate = crf is None and 1000 < bit_rate < ample
+    if follows_rate and encoder == "libvpx-vp9":
+        chosen |= {"b": str(bit_rate), "qmax": str(_WORST_VP9_CRF)}
     profile = _PROFILES.get(encoder, {}).get(stream.profile)
     if profile and is_same_codec(encoder, stream) and crf != 0:  # lossless has a profile of its own
         chosen["profile"] = profile
@@ -104,8 +110,7 @@ def options(
         extras = [f"rc-lookahead={_LOOKAHEAD}", *_light_levels(frame, is_265)]
         extras += ["log-level=none", f"pools={threads}"] * is_265
         chosen["udu_sei"] = str(int(passes_camera_data(encoder, frame)))
-        bit_rate = stream.bit_rate or reader.file.bit_rate or 0
-        if crf is None and 1000 < bit_rate < _AMPLE_BITS * frame.width * frame.height * reader.rate:
+        if follows_rate:
             extras += [f"vbv-maxrate={bit_rate // 1000}", f"vbv-bufsize={bit_rate // 500}"]
             extras.append(f"crf-max={_WORST_CRF}")
         # In H.264 each field has a whole number of rows of chroma.

@@ -30,6 +30,7 @@ _UNDERSTOOD = {
     "ldes aART gnre trkn disk ©nam ©ART ©alb ©cmt ©day ©gen ©too ©swr ©enc ©wrt ©xyz ©mak ©mod "
     "©cpy ©lyr ©grp",
     "chunk": "avih strh strf strn vprp indx odml JUNK movi idx1 INFO IDIT",
+    # By their numbers in Matroska's specification.
     "element": "1a45dfa3 114d9b74 1c53bb6b 1f43b675 1254c367 1941a469 ec bf e7 a3 a0 a7 ab "
     "73a4 2ad7b1 4489 4461 7ba9 4d80 5741 d7 73c5 83 b9 88 55aa 55ab 55ac 55ad 55ae 55af 9c 6de7 "
     "23e383 23314f 55ee 536e 22b59c 22b59d 86 63a2 258688 aa 56aa 56bb 6d80 9a 9d 53c0 b0 ba 54aa "
@@ -44,6 +45,7 @@ _STORAGE_TAGS = re.compile(
     "major_brand|minor_version|compatible_brands|encoder|handler_name|vendor_id|duration|bps"
     "|number_of_.*|_statistics.*"
 )
+_CODEC_PRIVATE, _STYLED_WEB_VTT = b"\x63\xa2", re.compile(rb"(?s).{,3}WEBVTT.*(STYLE|REGION)")
 _RESPELLED_TAGS = ("creation_time", "language", "location")  # each container has its own form
 _NAMES = {
     "DISPLAYMATRIX": "rotation",
@@ -123,6 +125,8 @@ def _of_structure(file: IO[bytes], container: str) -> Iterator[Item]:
             rates = struct.iter_unpack(">16xi" if body[:1] == b"\1" else ">8xi", body[8:])
             if any(rate != 2**16 for (rate,) in rates):  # FFmpeg plays all edits at one speed
                 yield "speed", "changes of speed"
+        elif part.kind == _CODEC_PRIVATE and _STYLED_WEB_VTT.match(body := part.read(file)):
+            yield body, "styles of its subtitles"
         elif part.kind == b"keys":  # the names of tags, whose values are in boxes named by number
             for key in children(file, syntax, part, skip=8):
                 name = key.read(file).decode(errors="replace").lower()

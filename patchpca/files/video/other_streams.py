@@ -9,7 +9,7 @@ from typing import Any
 import av
 
 from patchpca.files.video import CONTAINERS, structure
-from patchpca.files.video.reading import Reader, is_cover
+from patchpca.files.video.reading import Reader, is_cover, is_over
 
 # These keep rotation, chapters and timecodes.
 RICH_CONTAINERS = ("MP4", "QuickTime", "Matroska", "WebM")
@@ -109,6 +109,8 @@ class OtherStreams:
             return _is_telemetry(stream) and container in ("MP4", "QuickTime")
         if stream.index in self._web_vtt:
             return container in ("Matroska", "WebM")
+        if stream.type == "video" and self._reader.part:  # it cannot be cut without decoding
+            return False
         if stream.type == "attachment":
             return container == "Matroska"
         if container == "y4m" or (container == "MPEG-TS" and codec not in _BROADCAST | _BLU_RAY):
@@ -158,9 +160,11 @@ class OtherStreams:
                 file.mux(packet)
 
     def _is_cut(self, packet: Any) -> bool:
-        """Whether an edit list hides it. Further video cannot be decoded without such packets."""
+        """Whether it lies before the wanted part, or an edit list hides it."""
         old = packet.stream
-        if not packet.is_discard or old.type == "video":
+        if self._reader.part and is_over(packet, self._reader.start):
+            return True
+        if not packet.is_discard or old.type == "video":  # later frames are built on hidden ones
             return False
         lead = ((old.start_time or 0) - packet.pts - packet.duration) * packet.time_base
         return old.index in self._begun or lead > _PRE_ROLL
@@ -168,10 +172,8 @@ class OtherStreams:
     def _retime(self, packet: Any, new: Any, origin: Fraction) -> None:
         time = packet.dts - round(origin / packet.time_base)
         if self._container == "AVI":  # it counts a stream's packets, and has no times for them
-            delay = max(round(time * packet.time_base / new.time_base), 0)
-            time -= round(
-                self.delays.setdefault(new.index, delay) * new.time_base / packet.time_base
-            )
+            ratio = new.time_base / packet.time_base
+            time -= round(self.delays.setdefault(new.index, max(round(time / ratio), 0)) * ratio)
         if new.type == "audio":  # recordings stumble, and most muxers need rising times
             tick = math.ceil(new.time_base / packet.time_base)
             time = max(time, self._last_times.get(new.index, time - tick) + tick)

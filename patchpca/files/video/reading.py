@@ -124,7 +124,7 @@ class Reader:
         end = 0.0
         for index, frame in enumerate(frames):
             if index <= part.start:
-                self.waiting = deque(one for one in self.waiting if not _is_over(one, frame.time))
+                self.waiting = deque(one for one in self.waiting if not is_over(one, frame.time))
             if part.start <= index < (part.stop or math.inf):
                 end = frame.time
                 yield frame
@@ -185,7 +185,7 @@ def side_data_kinds(frame: Any) -> set[str]:
     }
 
 
-def _is_over(packet: Any, time: float) -> bool:
+def is_over(packet: Any, time: float | Fraction) -> bool:
     if packet.pts is None or is_cover(packet.stream):
         return False
     return (packet.pts + (packet.duration or 0)) * packet.time_base <= time

@@ -275,4 +275,6 @@ def _metadata(page: Page) -> Metadata:
         exif = [tag for tag in exif if tag.code != 270]
     icc, xmp = (None if values is None else values.tobytes() for values in found)
     size = sum(page.parsed.databytecounts) * (page.parsed.compression in JPEG_COMPRESSIONS)
-    return ifd.metadata(ifd.pack_exif(exif), xmp, icc=icc, lossy_bytes=size)
+    subsampling = {(2, 1): "422", (2, 2): "420"}.get(page.parsed.subsampling, "444")
+    coding = {"lossy_bytes": size, "subsampling": subsampling}
+    return ifd.metadata(ifd.pack_exif(exif), xmp, None, icc=icc, **coding)
