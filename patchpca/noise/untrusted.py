@@ -16,8 +16,9 @@ _OUTLYING = 8  # times the median distance of a block's pixels from their neighb
 
 
 def clues(found: Statistics) -> tuple[Tensor, ...]:
-    """Luma's energy an octave apart, the share of equal neighbours, and the flattest cells."""
-    return found.spectral[:, :, 0, 4:7:2], found.shapes[..., 2:3], found.local[..., 0]
+    """Luma's middle band, the equal neighbours, each axis's finest band and the flattest cells."""
+    bands = found.spectral
+    return bands[:, :, 0, 4:5], found.shapes[..., 2:3], bands[..., 6], found.local[..., 0]
 
 
 def are_hot(means: np.ndarray, low: np.ndarray, high: np.ndarray, columns: list) -> np.ndarray:
@@ -25,9 +26,12 @@ def are_hot(means: np.ndarray, low: np.ndarray, high: np.ndarray, columns: list)
 
     All are (planes, N), and the `columns` are those of its `clues`.
     """
-    middle, finest, equal, *flattest = columns
-    spikes = finest - np.maximum.reduce(flattest)
-    is_spiky = (spikes > _SPIKY) & (middle - finest < _FALLING) & (equal < 0.5)
+    middle, equal, *rest = columns
+    axes, flattest = np.reshape(rest, (2, -1, *means.shape))
+    # The channels' mean energy. Luma's alone is more if they share their noise.
+    finest = axes.max(0) + np.log(np.exp(axes - axes.max(0)).mean(0))
+    spikes = finest - flattest.max(0)
+    is_spiky = (spikes > _SPIKY) & (middle - axes[0] < _FALLING) & (equal < 0.5)
     if not is_spiky.any():
         return is_spiky
     height, contrast = high - low, (np.fmax.reduce(means, 1) - np.fmin.reduce(means, 1))[:, None]
