@@ -1,68 +1,75 @@
-"""`retouch.regions.constant_regions` as two kernels, with masks of one bit a pixel.
+"""`retouch.regions.classify` as four kernels.
 
 The first packs which pixels equal their neighbours into words of 64. The second takes a window of
-256×256 pixels, finds the regions there by shifting and combining words, and restores the middle
-of it. No pixel outside the window has a say in that. A cell's bit is that of its first pixel.
+256×256 pixels, finds the constant shapes there by shifting and combining words, and reports on the
+middle of it. The third finds the ground and counts its frayed pixels, and the fourth decides.
 """
 
 import triton
 import triton.language as tl
 
+from patchpca.kernels.cell_sums import (
+    CELL,
+    around,
+    block_of,
+    cells_at,
+    contiguous_at,
+    corner,
+    inside,
+    moved,
+    of_cells,
+    pixels_at,
+    pixels_of,
+    store_sums,
+)
 from patchpca.kernels.sizes import jit_for_any_size
 from patchpca.retouch import regions
 
-WORD, WINDOW, SIDE = tl.constexpr(64), tl.constexpr(256), tl.constexpr(112)
+WORD, WINDOW, SIDE = tl.constexpr(64), tl.constexpr(256), tl.constexpr(128)
 WORDS = tl.constexpr(WINDOW.value // WORD.value)  # in a row of the window
 MARGIN = tl.constexpr((WINDOW.value - SIDE.value) // 2)
-REACH = tl.constexpr(regions.REGION_REACH)
-PACKED = tl.constexpr(16)  # words for a program of the first kernel
-CELL, SQUARE, LARGE = (tl.constexpr(it) for it in (regions.CELL, regions.SQUARE, regions.LARGE))
-SHAPES = tl.constexpr(len(regions.LARGE))
+PACKED = tl.constexpr(32)  # words for a program of the first kernel
+SQUARE, LARGE, SHAPES = map(tl.constexpr, (regions.SQUARE, regions.LARGE, len(regions.LARGE)))
 SPECK, LONELY_SPECK = tl.constexpr(regions.SPECK), tl.constexpr(regions.LONELY_SPECK)
-SPREAD = tl.constexpr(regions.SPREAD * regions.CELL)
+NEAR, BESIDE = tl.constexpr(regions.NEAR), tl.constexpr(regions.BESIDE)
+MANY_SPECKS = tl.constexpr(regions.MANY_SPECKS)
+SMALL_STEP, FRAYING = tl.constexpr(regions.SMALL_STEP), tl.constexpr(regions.FRAYING)
+IN_LARGE = tl.constexpr(2)  # what the second kernel says of a pixel, or 1 if only in a square
+IF_INTACT = tl.constexpr(3)  # the third one's class for ground that is a region unless it is frayed
+GROUND, REGION = tl.constexpr(regions.GROUND), tl.constexpr(regions.REGION)
 
 
 @triton.jit
 def _packed(mask: tl.tensor) -> tl.tensor:
-    return tl.sum(mask.to(tl.int64) << tl.arange(0, WORD)[None, :].to(tl.int64), 1)
+    return tl.sum(mask.to(tl.int64) << tl.arange(0, WORD)[None, :].to(tl.int64), 1, keep_dims=True)
 
 
 @jit_for_any_size()
 def flatness_kernel(
     masks: tl.tensor, x: tl.tensor, channels: tl.int32, height: tl.int32, width: tl.int32,
-    batch_stride: tl.int64, channel_stride: tl.int64, row_stride: tl.int64, programs: tl.int32,
+    x_n: tl.int64, x_c: tl.int64, x_y: tl.int64, x_x: tl.int64,
 ) -> None:  # fmt: skip
     """For each word: equal to the pixel on the right, equal to the one below, and not a hole."""
-    plane, across = (tl.program_id(0) // programs).to(tl.int64), tl.cdiv(width, WORD)
-    word = tl.program_id(0) % programs * PACKED + tl.arange(0, PACKED)
-    y = (word // across)[:, None]
-    column = (word % across * WORD)[:, None] + tl.arange(0, WORD)[None, :]
-    x += plane // channels * batch_stride + plane % channels * channel_stride
-    x += y * row_stride + column
-    own = tl.load(x, (y < height) & (column < width), float("nan"))
-    right = tl.load(x + 1, (y < height) & (column + 1 < width), float("nan"))
-    below = tl.load(x + row_stride, (y + 1 < height) & (column < width), float("nan"))
-    masks += 3 * (plane * height * across + word)
-    tl.store(masks, _packed(own == right), word < height * across)
-    tl.store(masks + 1, _packed(own == below), word < height * across)
-    tl.store(masks + 2, _packed(own == own), word < height * across)
-
-
-@triton.jit
-def _joined(first: tl.tensor, second: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """The 64 bits of two neighbouring words that follow bit `start` modulo 64."""
-    shift = (start & (WORD - 1)).to(tl.int64)
-    moved = first.to(tl.uint64, bitcast=True) >> shift.to(tl.uint64)
-    return moved.to(tl.int64, bitcast=True) | (second << 1 << (shift ^ (WORD - 1)))
+    plane, top, left = corner(height, width, PACKED, WORD)
+    y, image = top + tl.arange(0, PACKED)[:, None], (x, channels, x_n, x_c, x_y, x_x)
+    place = plane, y, left + tl.arange(0, WORD)[None, :], height, width
+    own = pixels_of(image, place)
+    masks += 3 * ((plane * height + y) * tl.cdiv(width, WORD) + left // WORD)
+    tl.store(masks, _packed(own == pixels_of(image, moved(place, 0, 1))), y < height)
+    tl.store(masks + 1, _packed(own == pixels_of(image, moved(place, 1, 0))), y < height)
+    tl.store(masks + 2, _packed(own == own), y < height)
 
 
 @triton.jit
 def _at(mask: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tensor:
     """Each pixel gets the bit that lies this far from it. Bits wrap around the window's edges."""
-    bits = tl.zeros([], tl.int32) + across  # which may be a constant
+    bits = tl.full([], 0, tl.int32) + across  # which may be a constant
     word = tl.arange(0, WINDOW * WORDS) + down * WORDS + (bits >> 6)
-    first = tl.gather(mask, word & (WINDOW * WORDS - 1), 0)
-    return _joined(first, tl.gather(mask, (word + 1) & (WINDOW * WORDS - 1), 0), bits)
+    first = tl.gather(mask, word & (WINDOW * WORDS - 1), 0).to(tl.uint64, bitcast=True)
+    second = tl.gather(mask, (word + 1) & (WINDOW * WORDS - 1), 0)
+    shift = (bits & (WORD - 1)).to(tl.int64)
+    lower = (first >> shift.to(tl.uint64)).to(tl.int64, bitcast=True)
+    return lower | (second << 1 << (shift ^ (WORD - 1)))
 
 
 @triton.jit
@@ -78,71 +85,131 @@ def _all_in(mask: tl.tensor, height: tl.tensor, width: tl.tensor, STEP: tl.const
 
 
 @triton.jit
-def _starts(flatness: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """1 at the first pixel of each constant rectangle."""
-    return _all_in(flatness[0], HEIGHT, WIDTH - 1, 1) & _all_in(flatness[1], HEIGHT - 1, 1, 1)
-
-
-@triton.jit
-def _far_from(specks: tl.tensor) -> tl.tensor:
-    return _at(_all_in(~specks, 2 * SPREAD + CELL, 2 * SPREAD + CELL, 1), -SPREAD, -SPREAD)
-
-
-@triton.jit
-def _near_large(squares: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
-    starts = _all_in(squares, DOWN, ACROSS, CELL)
-    return ~_at(_all_in(~starts, DOWN + 3, ACROSS + 3, -CELL), CELL, CELL)
-
-
-@triton.jit
-def _trusted_cells(flatness: tl.tuple, squares: tl.tensor) -> tl.tensor:
-    wide, tall = _starts(flatness, SPECK, 2 * SPECK + 1), _starts(flatness, 2 * SPECK + 1, SPECK)
-    ring = wide & _at(wide, SPECK + 1, 0) & tall & _at(tall, 0, SPECK + 1)
-    specks = _at(ring, -SPECK, -SPECK) & ~flatness[0] & flatness[2]
-    lonely, apart = specks, (2 * LONELY_SPECK + 1 - SQUARE) // 2
-    for i in range(9):
-        if i != 4:
-            lonely &= _at(squares, i // 3 * apart - LONELY_SPECK, i % 3 * apart - LONELY_SPECK)
-    large = tl.zeros_like(squares)
-    for i in tl.static_range(SHAPES):
-        large |= _near_large(squares, LARGE[i][0], LARGE[i][1])
-    return _far_from(specks) | (large & _far_from(lonely))
+def _in_large(squares: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Those of the `squares` that make up such a rectangle, overlapping by one pixel."""
+    tl.static_assert(HEIGHT <= MARGIN + 1 and WIDTH <= MARGIN + 1)
+    starts = _all_in(squares, HEIGHT // (SQUARE - 1), WIDTH // (SQUARE - 1), SQUARE - 1)
+    return ~_all_in(~starts, HEIGHT // (SQUARE - 1), WIDTH // (SQUARE - 1), 1 - SQUARE)
 
 
 @triton.jit
 def _bits(mask: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    word = tl.gather(mask, row * WORDS + column // WORD, 0)
-    return (word >> (column % WORD).to(tl.int64) & 1) != 0
+    """Those from this pixel of the window's middle on."""
+    word = tl.gather(mask, (row + MARGIN) * WORDS + (column + MARGIN) // WORD, 0)
+    return (word >> ((column + MARGIN) % WORD).to(tl.int64)).to(tl.int32)
+
+
+@triton.jit
+def _specks(flatness: tl.tuple, SIZE: tl.constexpr, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """How many of them the cell at each place holds."""
+    smallest, may_differ = flatness
+    wide = _all_in(smallest, SIZE // 2 - 1, SIZE - 1, 1)
+    tall = _all_in(smallest, SIZE - 1, SIZE // 2 - 1, 1)
+    rings = wide & _at(wide, SIZE // 2 + 1, 0) & tall & _at(tall, 0, SIZE // 2 + 1)
+    specks = _at(rings, -(SIZE // 2), -(SIZE // 2)) & may_differ
+    count = tl.zeros_like(row)
+    for down in range(CELL):
+        bits = _bits(specks, row + down, column)
+        for across in tl.static_range(CELL):
+            count += bits >> across & 1
+    return count.to(tl.float32)
 
 
 @jit_for_any_size()
-def restore_regions_kernel(
-    result: tl.tensor, x: tl.tensor, masks: tl.tensor, channels: tl.int32, height: tl.int32,
-    width: tl.int32, batch_stride: tl.int64, channel_stride: tl.int64, row_stride: tl.int64,
+def shapes_kernel(
+    shapes: tl.tensor, cells: tl.tensor, masks: tl.tensor, x: tl.tensor, channels: tl.int32,
+    height: tl.int32, width: tl.int32, x_n: tl.int64, x_c: tl.int64, x_y: tl.int64, x_x: tl.int64,
 ) -> None:  # fmt: skip
-    """`result` and `x` have the same strides."""
-    tl.static_assert(MARGIN >= REACH and MARGIN % CELL == 0 and SIDE % CELL == 0)
-    down, across, words = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE), tl.cdiv(width, WORD)
-    plane = (tl.program_id(0) // across // down).to(tl.int64)
-    top = tl.program_id(0) // across % down * SIDE - MARGIN
-    left = tl.program_id(0) % across * SIDE - MARGIN
-    index = tl.arange(0, WINDOW * WORDS)
-    y, word = top + index // WORDS, (left >> 6) + index % WORDS
-    masks += 3 * ((plane * height + y) * words + word)
-    shown = (y >= 0) & (y < height)
-    flatness: tl.tuple = ()
-    for i in tl.static_range(3):
-        first = tl.load(masks + i, shown & (word >= 0) & (word < words), 0)
-        second = tl.load(masks + 3 + i, shown & (word >= -1) & (word + 1 < words), 0)
-        flatness += (_joined(first, second, left),)
+    """For each cell: the value of a square there, its negative, the specks and the lonely ones."""
+    tl.static_assert((SIDE // CELL) ** 2 == WINDOW * WORDS and MARGIN == WORD)
+    plane, top, left = corner(height, width, SIDE, SIDE)
+    index, words = tl.arange(0, WINDOW * WORDS), tl.cdiv(width, WORD)
+    window = plane, top - MARGIN + index // WORDS, left // WORD - 1 + index % WORDS, height, words
+    masks, shown = masks + 3 * contiguous_at(window), inside(window)
+    as_right = tl.load(masks, shown, 0)
+    # Constant shapes are made of these overlapping 2×2 squares, marked at their corners.
+    smallest = as_right & _at(as_right, 1, 0) & tl.load(masks + 1, shown, 0)
+    flatness = smallest, ~as_right & tl.load(masks + 2, shown, 0)
 
-    squares = _starts(flatness, SQUARE, SQUARE)
+    squares, large = _all_in(smallest, SQUARE - 1, SQUARE - 1, 1), tl.zeros_like(smallest)
     if tl.max((squares != 0).to(tl.int32)) > 0:
-        inside, trusted = ~_all_in(~squares, SQUARE, SQUARE, -1), _trusted_cells(flatness, squares)
-        start = plane // channels * batch_stride + plane % channels * channel_stride
-        for first_row in range(0, SIDE, 8):
-            row, column = index // 128 + first_row + MARGIN, index % 128 + MARGIN
-            kept = _bits(inside, row, column) & _bits(trusted, row & -CELL, column & -CELL)
-            kept &= column < MARGIN + SIDE
-            at = start + (top + row) * row_stride + (left + column)
-            tl.store(result + at, tl.load(x + at, kept), kept)
+        for i in tl.static_range(SHAPES):
+            large |= _in_large(squares, LARGE[i][0], LARGE[i][1])
+        squares = ~_all_in(~squares, SQUARE, SQUARE, -1)
+        large = ~_all_in(~large, SQUARE, SQUARE, -1)
+    for first in range(0, SIDE * SIDE, WINDOW * WORDS):
+        y, column = (first + index) // SIDE, index % SIDE
+        found = (_bits(squares, y, column) & 1) + (_bits(large, y, column) & 1)
+        pixels = plane, top + y, left + column, height, width
+        tl.store(shapes + contiguous_at(pixels), found.to(tl.uint8), inside(pixels))
+
+    row, column = index * CELL // SIDE * CELL, index * CELL % SIDE
+    place = plane, top + row, left + column, height, width
+    value = pixels_of((x, channels, x_n, x_c, x_y, x_x), place)
+    in_square = (_bits(squares, row, column) & 1) != 0
+    quantities = (
+        tl.where(in_square, value, float("-inf")),
+        tl.where(in_square, -value, float("-inf")),
+        _specks(flatness, SPECK, row, column),
+        _specks(flatness, LONELY_SPECK, row, column),
+    )
+    for i in tl.static_range(4):
+        tl.store(cells + cells_at(place, i, 4), quantities[i], inside(place))
+
+
+@triton.jit
+def _ground(
+    shapes: tl.tensor, ends: tl.tuple, image: tl.tuple, place: tl.tuple, down: tl.constexpr,
+    across: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Whether the pixel so far from each is ground, its value, and its shapes."""
+    there = moved(place, down, across)
+    own, shape = pixels_of(image, there), tl.load(shapes + contiguous_at(there), inside(there), 0)
+    at_end = (own == of_cells(ends[0], down, across)) | (-own == of_cells(ends[1], down, across))
+    return (shape != 0) | at_end, own, shape
+
+
+@jit_for_any_size()
+def fraying_kernel(
+    fraying: tl.tensor, classes: tl.tensor, shapes: tl.tensor, cells: tl.tensor, x: tl.tensor,
+    channels: tl.int32, height: tl.int32, width: tl.int32, x_n: tl.int64, x_c: tl.int64,
+    x_y: tl.int64, x_x: tl.int64, sigma: tl.float32, levels: tl.tensor, levels_n: tl.int64,
+    levels_c: tl.int64, levels_y: tl.int64, levels_x: tl.int64,
+) -> None:  # fmt: skip
+    """If `sigma` is negative, `levels` holds it."""
+    image, place = (x, channels, x_n, x_c, x_y, x_x), block_of(height, width)
+    ends = around(cells, 0, 4, place, NEAR, True), around(cells, 1, 4, place, NEAR, True)
+    ground, own, shape = _ground(shapes, ends, image, place, 0, 0)
+    at = pixels_at((levels, channels, levels_n, levels_c, levels_y, levels_x), place)
+    small = tl.load(at, inside(place) & (sigma < 0), sigma) * SMALL_STEP
+    frayed = tl.zeros_like(ground)
+    for down in tl.static_range(2):
+        before = _ground(shapes, ends, image, place, -down, down - 1)
+        after = _ground(shapes, ends, image, place, down, 1 - down)
+        steps = (tl.abs(own - before[1]) < small) & (tl.abs(own - after[1]) < small)
+        frayed |= (before[0] != ground) & (after[0] != ground) & steps
+    excess = frayed.to(tl.float32) * FRAYING - (ground & (shape == 0)).to(tl.float32)
+    store_sums(fraying, (excess,), height, width)
+
+    few = of_cells(around(cells, 2, 4, place, NEAR)) < MANY_SPECKS
+    few_lonely = of_cells(around(cells, 3, 4, place, NEAR)) < MANY_SPECKS
+    trusted = few_lonely & (few | (shape == IN_LARGE))
+    found = tl.where(trusted, tl.where(shape != 0, REGION, IF_INTACT), GROUND)
+    tl.store(classes + contiguous_at(place), tl.where(ground, found, 0).to(tl.uint8), inside(place))
+
+
+@triton.jit
+def decided(classes: tl.tensor, fraying: tl.tensor, place: tl.tuple) -> tl.tensor:
+    """The classes of the block, from what the third kernel has left."""
+    found = tl.load(classes + contiguous_at(place), inside(place), 0).to(tl.int32)
+    intact = of_cells(around(fraying, 0, 1, place, BESIDE)) <= 0
+    return tl.where(found == IF_INTACT, tl.where(intact, REGION, GROUND), found)
+
+
+@jit_for_any_size()
+def classes_kernel(
+    out: tl.tensor, classes: tl.tensor, fraying: tl.tensor, height: tl.int32, width: tl.int32
+) -> None:
+    place = block_of(height, width)
+    found = decided(classes, fraying, place)
+    tl.store(out + contiguous_at(place), found.to(tl.uint8), inside(place))

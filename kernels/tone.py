@@ -1,4 +1,4 @@
-"""The three steps of `retouch.tone.with_tone_restored`, on contiguous RGB images."""
+"""The three steps of `retouch.tone.restore_tone`, on contiguous RGB images."""
 
 import triton
 import triton.language as tl
@@ -15,10 +15,15 @@ PADDED = tl.constexpr(32)  # the width of every layer here
 CELLS = tl.constexpr(32)  # for a program of the network
 
 
+@triton.jit
+def _limits(limits: tl.tensor, plane: tl.tensor) -> tl.tuple:
+    return tl.load(limits + plane // 3 * 2), tl.load(limits + plane // 3 * 2 + 1)
+
+
 @jit_for_any_size()
 def cell_statistics_kernel(
-    cells: tl.tensor, noisy: tl.tensor, denoised: tl.tensor, low: tl.float32, high: tl.float32,
-    height: tl.int32, width: tl.int32, programs: tl.int32,
+    cells: tl.tensor, noisy: tl.tensor, denoised: tl.tensor, limits: tl.tensor, height: tl.int32,
+    width: tl.int32, programs: tl.int32,
 ) -> None:  # fmt: skip
     tl.static_assert(CELL == STRIP_ROWS)
     down, across = tl.cdiv(height, CELL), tl.cdiv(width, CELL)
@@ -27,6 +32,7 @@ def cell_statistics_kernel(
     y = tl.minimum(strip[None, :] * CELL + tl.arange(0, CELL)[:, None], height - 1)
     at = (plane * height + y) * width + tl.minimum(x, width - 1)[None, :]
     before, after = tl.load(noisy + at), tl.load(denoised + at)
+    low, high = _limits(limits, plane)
     removed = (before - after) / (high - low)
     parts = (
         (before == low).to(tl.float32),
@@ -61,6 +67,16 @@ def _sum_of(rows: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _neighbour(
+    i: tl.tensor, y: tl.tensor, x: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    above, beside = i // NEIGHBOURS, i % NEIGHBOURS.value
+    row = tl.minimum(tl.maximum(y + above - NEIGHBOURS // 2, 0), down - 1)
+    column = tl.minimum(tl.maximum(x + beside - NEIGHBOURS // 2, 0), across - 1)
+    return row * across + column
+
+
+@triton.jit
 def _inputs(
     cells: tl.tensor, y: tl.tensor, x: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tuple:
@@ -75,15 +91,11 @@ def _inputs(
     own = tl.load(cells + own_plane * count + (y * across + x), is_own | is_distance | is_mean, 0.0)
     near_plane = tl.where(is_share, n - 6, tl.where(is_third, 9, 12) + colour)
     around, variance = tl.zeros([PADDED, CELLS], tl.float32), tl.zeros([PADDED, CELLS], tl.float32)
-    for above in range(NEIGHBOURS):
-        near_y = tl.minimum(tl.maximum(y + above - NEIGHBOURS // 2, 0), down - 1)
-        for beside in range(NEIGHBOURS):
-            at = near_y * across + tl.minimum(
-                tl.maximum(x + beside - NEIGHBOURS // 2, 0), across - 1
-            )
-            near = tl.load(cells + near_plane * count + at, is_share | is_third | is_spare, 0.0)
-            around += tl.where(is_spare, near * near, near)
-            variance += tl.load(cells + (6 + colour) * count + at, is_third | is_sigma, 0.0)
+    for i in range(NEIGHBOURS * NEIGHBOURS):
+        at = _neighbour(i, y, x, down, across)
+        near = tl.load(cells + near_plane * count + at, is_share | is_third | is_spare, 0.0)
+        around += tl.where(is_spare, near * near, near)
+        variance += tl.load(cells + (6 + colour) * count + at, is_third | is_sigma, 0.0)
     around /= NEIGHBOURS * NEIGHBOURS
 
     sigma = tl.sqrt(variance / (NEIGHBOURS * NEIGHBOURS) + 1e-8)
@@ -96,6 +108,19 @@ def _inputs(
     return h, overall * tl.minimum(30 * _sum_of(is_share, around), 1.0)
 
 
+@triton.jit
+def _is_clipped(
+    cells: tl.tensor, y: tl.tensor, x: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    """Whether any pixel lies at a limit in one of these cells or their neighbours."""
+    n = tl.arange(0, 8)[:, None]
+    cells += n * (down.to(tl.int64) * across)
+    shares = tl.zeros([8, CELLS], tl.float32)
+    for i in range(NEIGHBOURS * NEIGHBOURS):
+        shares += tl.load(cells + _neighbour(i, y, x, down, across), n < 6, 0.0)
+    return tl.max(shares) > 0
+
+
 @jit_for_any_size()
 def tone_shift_kernel(
     shift: tl.tensor, cells: tl.tensor, down: tl.int32, across: tl.int32, programs: tl.int32,
@@ -105,24 +130,28 @@ def tone_shift_kernel(
     image, count = (tl.program_id(0) // programs).to(tl.int64), down * across
     cell = tl.program_id(0) % programs * CELLS + tl.arange(0, CELLS)[None, :]
     y, x = tl.minimum(cell // across, down - 1), cell % across
-    h, scale = _inputs(cells + image * STATISTICS * count, y, x, down, across)
-    h = tl.maximum(_layer(h, first, first_bias, INPUTS, HIDDEN), 0.0)
-    h = tl.maximum(_layer(h, second, second_bias, HIDDEN, HIDDEN), 0.0)
-    h = _layer(h, last, last_bias, HIDDEN, 3) * scale
+    cells += image * STATISTICS * count
+    h = tl.zeros([PADDED, CELLS], tl.float32)
+    if _is_clipped(cells, y, x, down, across):
+        h, scale = _inputs(cells, y, x, down, across)
+        h = tl.maximum(_layer(h, first, first_bias, INPUTS, HIDDEN), 0.0)
+        h = tl.maximum(_layer(h, second, second_bias, HIDDEN, HIDDEN), 0.0)
+        h = _layer(h, last, last_bias, HIDDEN, 3) * scale
     n = tl.arange(0, PADDED)[:, None]
     tl.store(shift + (image * 3 + n) * count + cell, h, (n < 3) & (cell < count))
 
 
 @jit_for_any_size()
 def shifted_kernel(
-    out: tl.tensor, denoised: tl.tensor, shift: tl.tensor, low: tl.float32, high: tl.float32,
-    height: tl.int32, width: tl.int32, programs: tl.int32,
+    denoised: tl.tensor, shift: tl.tensor, limits: tl.tensor, height: tl.int32, width: tl.int32,
+    programs: tl.int32,
 ) -> None:  # fmt: skip
     plane, strip, x = strip_place(programs, width)
     y, x = strip[None, :] * STRIP_ROWS + tl.arange(0, STRIP_ROWS)[:, None], x[None, :]
-    at = (plane * height + y) * width + x
-    before = tl.load(denoised + at, y < height, 0.0)
     coarse = shift, tl.cdiv(height, CELL), tl.cdiv(width, CELL), tl.full([], CELL, tl.int32)
-    moved = before + enlarged(coarse, plane, y, x) * (high - low)
-    moved = tl.minimum(tl.maximum(moved, tl.minimum(before, low)), tl.maximum(before, high))
-    tl.store(out + at, moved, y < height)
+    change, at = enlarged(coarse, plane, y, x), denoised + (plane * height + y) * width + x
+    moves = (y < height) & (change != 0)
+    low, high = _limits(limits, plane)
+    before = tl.load(at, moves, 0.0)
+    moved = tl.maximum(before + change * (high - low), tl.minimum(before, low))
+    tl.store(at, tl.minimum(moved, tl.maximum(before, high)), moves)

@@ -16,15 +16,16 @@ namespace {
 #include "block_features.h"
 #include "network.h"
 #include "tone.h"
+#include "mask.h"
+#include "cells.h"
 #include "regions.h"
-#include "undershoots.h"
+#include "totals.h"
 #include "fitting.h"
 
 }  // namespace
 
 extern const Kernels PATCHPCA_KERNELS = {
-    stencil,      shrink_fixed,       shrink_separable, read_in,
-    write_out,    block_features,     network,          restore_tone,
-    copy_regions, offset_undershoots, fitting_pass,     multiply_add_loop};
+    stencil, shrink_fixed, shrink_separable, read_in,   write_out,    block_features,
+    network, restore_tone, classify,         constrain, fitting_pass, multiply_add_loop};
 
 }  // namespace patchpca

@@ -99,8 +99,8 @@ struct Kernels {
   void (*block_features)(const BlockFeatureArgs&, const Pool&);
   void (*network)(const NetworkArgs&, const Pool&);
   void (*restore_tone)(const ToneArgs&, const Pool&);
-  void (*copy_regions)(const RegionArgs&, const Pool&);
-  void (*offset_undershoots)(const UndershootArgs&, const Pool&);
+  void (*classify)(const ClassifyArgs&, const Pool&);
+  void (*constrain)(const ConstrainArgs&, const Pool&);
   void (*fitting_pass)(const FittingArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };

@@ -1,200 +1,313 @@
-// Copying constant regions into a result. patchpca/retouch/regions.py defines them.
+// Finding the constant regions of an image. patchpca/retouch/regions.py defines them.
 
-// A bit for each pixel or cell. Spare bits end each row, so the whole mask shifts as one string.
-class Mask {
- public:
-  Mask(int64_t height, int64_t width) : pitch_(width / 64 + 2), words_(height * pitch_) {}
+constexpr int kRegionReach = 80;
 
-  int64_t pitch() const { return pitch_; }
-  uint64_t* row(int64_t y) { return words_.data() + y * pitch_; }
-  const uint64_t* row(int64_t y) const { return words_.data() + y * pitch_; }
-  void set(int64_t y, int64_t x) { row(y)[x / 64] |= uint64_t(1) << x % 64; }
-  bool at(int64_t y, int64_t x) const { return y >= 0 && x >= 0 && row(y)[x / 64] >> x % 64 & 1; }
-  bool any() const {
-    return std::any_of(words_.begin(), words_.end(), [](auto w) { return w; });
-  }
-
-  // Merges each bit with the one of `other` that lies so far below it and to its right, or with
-  // zero if there is none. `other` may be this mask.
-  template <class Merge>
-  NOINLINE void merge(const Mask& other, int down, int across, Merge merged) {
-    const int64_t size = words_.size(), shift = across & 63;
-    const int64_t ahead = down * pitch_ + (across - shift) / 64;
-    const int64_t begin = std::clamp<int64_t>(-ahead, 0, size);
-    const int64_t end = std::clamp<int64_t>(size - 1 - ahead, begin, size);
-    spare_.resize(size);
-    uint64_t* __restrict to = spare_.data();
-    const uint64_t *own = words_.data(), *from = other.words_.data();
-    auto joined = [&](uint64_t low, uint64_t high) {
-      return low >> shift | high << 1 << (63 - shift);
-    };
-    auto word = [&](int64_t i) { return i >= 0 && i < size ? from[i] : 0; };
-    auto near_end = [&](int64_t i) {
-      to[i] = merged(own[i], joined(word(i + ahead), word(i + ahead + 1)));
-    };
-    for (int64_t i = 0; i < begin; ++i) near_end(i);
-    for (int64_t i = begin; i < end; ++i)
-      to[i] = merged(own[i], joined(from[i + ahead], from[i + ahead + 1]));
-    for (int64_t i = end; i < size; ++i) near_end(i);
-    words_.swap(spare_);
-  }
-
-  // Merges each bit with all those in the rectangle from it to so far below it and to its right.
-  template <class Merge>
-  void sweep(int down, int across, Merge merged) {
-    sweep_along(down, 1, 0, merged);
-    sweep_along(across, 0, 1, merged);
-  }
-
- private:
-  template <class Merge>
-  void sweep_along(int length, int down, int across, Merge merged) {
-    for (int done = 0, step; (step = std::min(done + 1, std::abs(length) - done)); done += step) {
-      const int signed_step = length < 0 ? -step : step;
-      merge(*this, down * signed_step, across * signed_step, merged);
-    }
-  }
-
-  int64_t pitch_;
-  std::vector<uint64_t> words_, spare_;
-};
-
-struct Both {
-  INLINE uint64_t operator()(uint64_t a, uint64_t b) const { return a & b; }
-};
-struct Either {
-  INLINE uint64_t operator()(uint64_t a, uint64_t b) const { return a | b; }
-};
-struct FirstOnly {
-  INLINE uint64_t operator()(uint64_t a, uint64_t b) const { return a & ~b; }
-};
-
-// The constant regions of one channel.
+// A band of rows of one channel. It goes by blocks, which are a cell tall and a word wide.
 class Regions {
  public:
-  Regions(const float* pixels, int64_t row_stride, int height, int width)
-      : pixels_(pixels), row_stride_(row_stride), height_(height), width_(width) {}
+  Regions(const ClassifyArgs& a, int64_t plane, int top, int height)
+      : a_(a),
+        pixels_(pixel<float>(a.x, plane / a.x.channels, plane % a.x.channels, top, 0)),
+        sigma_(pixel<float>(a.sigma, plane / a.x.channels, plane % a.x.channels, top, 0)),
+        height_(height),
+        width_(int(a.x.width)),
+        down_(ceil_div(height_, kCell)),
+        words_(ceil_div(width_, 64)) {}
 
-  void copy_to(float* result, int64_t row_stride) const {
-    Mask as_right(height_, width_), as_below(height_, width_);
+  // Writes the rows from `first` to `end`. `classes` is where row 0 would be.
+  void classify(uint8_t* classes, int first, int end) const {
+    Mask as_right = empty(), as_below = empty();
     for (int y = 0; y < height_; ++y) {
-      compare(as_right.row(y), line(y), line(y) + 1, width_ - 1);
-      if (y + 1 < height_) compare(as_below.row(y), line(y), line(y + 1), width_);
+      for (int word = 0, x = 0; word < words_; ++word, x += 64) {
+        as_right.row(y)[word] = equal(line(y) + x, line(y) + x + 1, width_ - 1 - x);
+        if (y + 1 < height_)
+          as_below.row(y)[word] = equal(line(y) + x, line(y + 1) + x, width_ - x);
+      }
     }
-    // Larger constant shapes are made of these overlapping 3×3 squares, marked at their corners.
-    Mask small = as_right;
-    small.sweep(2, 1, Both());
-    for (const int down : {0, 1}) small.merge(as_below, down, 0, Both());
-    Mask squares = small;
-    squares.sweep(kSquare - 3, kSquare - 3, Both());
-    if (!squares.any()) return;
+    // Constant shapes are made of these overlapping 2×2 squares, marked at their corners.
+    Mask& smallest = as_below;
+    for (const int down : {0, 1}) smallest.merge(as_right, down, 0, Both());
+    Mask squares = starts(smallest, kSquare, kSquare), large = empty();
+    if (!squares.any()) {
+      std::fill(classes + int64_t(first) * width_, classes + int64_t(end) * width_, 0);
+      return;
+    }
+    for (const auto& [tall, wide] : kLarge) {
+      Mask within = squares;
+      within.sweep(tall - kSquare, wide - kSquare, Both(), kSquare - 1);
+      within.sweep(kSquare - tall, kSquare - wide, Either(), kSquare - 1);
+      large.merge(within, 0, 0, Either());
+    }
+    for (Mask* shapes : {&squares, &large}) shapes->sweep(1 - kSquare, 1 - kSquare, Either());
 
-    Mask rings = small;
-    for (const auto [down, across] : kRing)
-      if (down || across) rings.merge(small, 2 * down, 2 * across, Both());
-    rings.merge(as_right, kSpeck, kSpeck, FirstOnly());
-    const Mask doubted = doubted_cells(squares, rings);
-    squares.sweep(1 - kSquare, 1 - kSquare, Either());
-    for (int y = 0; y < height_; ++y)
-      copy_row(result + y * row_stride, line(y), squares.row(y), doubted.row(y / kCell));
+    const Mask ground = ground_near(squares);
+    Mask regions = ground;
+    const bool has_specks = remove_among_specks(regions, smallest, as_right, kSpeck);
+    remove_frayed(regions, ground, squares);
+    regions.merge(large, 0, 0, Either());
+    if (has_specks) remove_among_specks(regions, smallest, as_right, kLonelySpeck);
+    for (int y = first; y < end; ++y)
+      write_row(classes + int64_t(y) * width_, ground.row(y), regions.row(y));
   }
 
  private:
-  static constexpr int kSquare = 9, kSpeck = 3, kLonelySpeck = 11, kSpread = 13;
-  struct Place {
-    int down, across;
-  };
-  static constexpr Place kLarge[] = {{7, 7}, {3, 15}, {15, 3}};
-  static constexpr Place kRing[] = {{0, 0}, {0, 1}, {0, 2}, {1, 0}, {1, 2}, {2, 0}, {2, 1}, {2, 2}};
+  static constexpr int kSquare = 9, kNear = 12, kBeside = 4;
+  static constexpr int kSpeck = 5, kLonelySpeck = 17, kManySpecks = 8, kSmallStep = 3, kFraying = 6;
+  static constexpr std::pair<int, int> kLarge[] = {{33, 33}, {17, 65}, {65, 17}};
 
-  const float* line(int64_t y) const { return pixels_ + y * row_stride_; }
+  const float* line(int64_t y) const { return pixels_ + y * a_.x.row_stride; }
+  // A last, partial row of cells is filled out with zeros.
+  Mask empty() const { return Mask(down_ * kCell, width_); }
 
-  static void compare(uint64_t* to, const float* a, const float* b, unsigned count) {
-    for (unsigned first = 0; first < count; first += 64) {
-      const unsigned end = std::min(first + 64, count);
-      uint64_t word = 0;
-      unsigned x = first;
-      for (; x + kLanes <= end; x += kLanes)
-        word |= uint64_t(lane_bits(load(a + x) == load(b + x))) << x % 64;
-      for (; x < end; ++x) word |= uint64_t(a[x] == b[x]) << x % 64;
-      *to++ = word;
+  int end_of(int row) const { return std::min((row + 1) * kCell, height_); }
+
+  template <class Merge>
+  static INLINE uint64_t in_block(const Mask& mask, int row, int word, Merge merged) {
+    auto bits = [&](int y) { return mask.row(row * kCell + y)[word]; };
+    return merged(merged(bits(0), bits(1)), merged(bits(2), bits(3)));
+  }
+
+  Marks blocks_of(const Mask& mask) const {
+    Marks marks(down_, words_);
+    for (int row = 0; row < down_; ++row)
+      for (int word = 0; word < words_; ++word)
+        marks.at(row, word) = in_block(mask, row, word, Either()) != 0;
+    return marks;
+  }
+
+  // Calls `fill` for each block, and `use` once all within `reach` of it have been filled.
+  template <class Fill, class Use>
+  INLINE void march(int reach, Fill fill, Use use) const {
+    for (int row = 0; row < down_ + reach; ++row) {
+      for (int word = 0; word < words_ && row < down_; ++word) fill(row, word);
+      for (int word = 0; word < words_ && row >= reach; ++word) use(row - reach, word);
     }
   }
 
-  // The cells whose squares may be there by chance. `rings` marks the corner of each constant ring
-  // around a pixel that differs from it.
-  Mask doubted_cells(const Mask& squares, const Mask& rings) const {
-    const int down = ceil_div(height_, kCell), across = ceil_div(width_, kCell);
-    Mask specks(down, across), lonely(down, across), aligned(down, across), large(down, across);
-    for (int top = 0; top < height_; ++top) {
-      for (int word = 0; word < rings.pitch(); ++word) {
-        for (uint64_t bits = rings.row(top)[word]; bits; bits &= bits - 1) {
-          const int y = top + kSpeck, x = 64 * word + __builtin_ctzll(bits) + kSpeck;
-          if (std::isnan(line(y)[x])) continue;  // a hole is no speck
-          specks.set(y / kCell, x / kCell);
-          if (is_lonely(squares, y, x)) lonely.set(y / kCell, x / kCell);
+  // The bits from `first` to `end` of a word. `holds` gets a function that reads from an array.
+  template <class Holds>
+  static INLINE uint64_t bits_where(int first, int end, Holds holds) {
+    auto from = [&](int x) __attribute__((always_inline)) {
+      return uint64_t(lane_bits(holds([x](const float* values) __attribute__((always_inline)) {
+               return load(values + x);
+             })))
+             << x;
+    };
+    uint64_t word = 0;
+    if (first == 0 && end >= 64) {
+      UNROLL for (int x = 0; x < 64; x += kLanes) word |= from(x);
+    } else if ((end = std::min(end, 64)) - first >= kLanes) {
+      for (int x = first; x < end; x += kLanes) word |= from(std::min(x, end - kLanes));
+    } else {
+      for (int x = first; x < end; ++x)
+        word |= uint64_t(holds([x](const float* values)
+                                   __attribute__((always_inline)) { return splat(values[x]); })[0] &
+                         1)
+                << x;
+    }
+    return word;
+  }
+
+  static INLINE uint64_t equal(const float* a, const float* b, int count) {
+    return bits_where(
+        0, count, [&](auto read) __attribute__((always_inline)) { return read(a) == read(b); });
+  }
+
+  // How many bits each cell of a word has in these rows.
+  static INLINE void count_bits(float* cells, const uint64_t (&rows)[kCell]) {
+    uint64_t pairs[2] = {};  // four bits hold the count of two rows
+    UNROLL for (int y = 0; y < kCell; ++y) {
+      const uint64_t twos = rows[y] - (rows[y] >> 1 & 0x5555555555555555);
+      pairs[y / 2] += (twos & 0x3333333333333333) + (twos >> 2 & 0x3333333333333333);
+    }
+    Bits lanes;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    UNROLL for (int x = 0; x < kWordCells; x += kLanes) {
+      Bits counts = {};
+      for (const uint64_t pair : pairs) {
+        const Bits halves = lanes + x < 8 ? Bits{} + int32_t(pair) : Bits{} + int32_t(pair >> 32);
+        counts += halves >> ((lanes + x) & 7) * kCell & 15;
+      }
+      store(cells + x, __builtin_convertvector(counts, Vec));
+    }
+  }
+
+  static Mask starts(Mask smallest, int height, int width) {
+    smallest.sweep(height - 2, width - 2, Both());
+    return smallest;
+  }
+
+  NOINLINE Mask ground_near(const Mask& squares) const {
+    const Cells<Highest> values(down_, words_), negated(down_, words_);
+    Marks open = blocks_of(squares).widened(kNear);
+    for (int row = 0; row < down_; ++row)
+      for (int word = 0; word < words_; ++word)
+        open.at(row, word) &= ~in_block(squares, row, word, Both()) != 0;
+    const Marks needed = open.widened(kNear);
+    Mask ground = squares;
+    auto fill = [&](int row, int word) {
+      if (!needed.at(row, word)) return;
+      const float* from = line(row * kCell) + 64 * word;
+      prefetch_below(from, a_.x.row_stride);
+      float *to = values.cleared(row, word), *to_negated = negated.cleared(row, word);
+      for (uint64_t bits = squares.row(row * kCell)[word] & kCellCorners; bits; bits &= bits - 1) {
+        const unsigned x = __builtin_ctzll(bits);
+        to[x / kCell] = from[x], to_negated[x / kCell] = -from[x];
+      }
+    };
+    march(kNear, fill, [&](int row, int word) {
+      if (!open.at(row, word)) return;
+      float cells[kWordCells], highest[64], negated_lowest[64];
+      values.around<kNear>(cells, row, word);
+      repeat_cells(highest, cells);
+      negated.around<kNear>(cells, row, word);
+      repeat_cells(negated_lowest, cells);
+      for (int y = row * kCell; y < end_of(row); ++y) {
+        const float* own = line(y) + 64 * word;
+        prefetch_below(own, a_.x.row_stride);
+        ground.row(y)[word] |= bits_where(
+            0, width_ - 64 * word, [&](auto read) __attribute__((always_inline)) {
+              return (read(own) == read(highest)) | (-read(own) == read(negated_lowest));
+            });
+      }
+    });
+    return ground;
+  }
+
+  // Returns whether there are any specks. A lonely one is among them.
+  NOINLINE bool remove_among_specks(Mask& regions, const Mask& smallest, const Mask& as_right,
+                                    int side) const {
+    const int half = side / 2;
+    Mask wide = starts(smallest, half, side), tall = starts(smallest, side, half);
+    wide.merge(wide, half + 1, 0, Both());
+    wide.merge(tall, 0, 0, Both());
+    wide.merge(tall, 0, half + 1, Both());
+    Mask& specks = wide;
+    specks.merge(specks, -half, -half, Second());
+    specks.merge(as_right, 0, 0, FirstOnly());
+    if (!specks.any()) return false;
+
+    const Cells<Sum> counts(down_, words_);
+    const Marks near = blocks_of(specks).widened(kNear);
+    auto fill = [&](int row, int word) {
+      float* cells = counts.cleared(row, word);
+      if (!in_block(specks, row, word, Either())) return;
+      for (int y = row * kCell; y < end_of(row); ++y) {
+        for (uint64_t bits = specks.row(y)[word]; bits; bits &= bits - 1) {
+          const unsigned x = __builtin_ctzll(bits);
+          cells[x / kCell] += !std::isnan(line(y)[64 * word + x]);
         }
       }
-    }
-    if (!specks.any()) return specks;
-
-    for (int y = 0; y < down; ++y)
-      for (int x = 0; x < across; ++x)
-        if (squares.at(y * kCell, x * kCell)) aligned.set(y, x);
-    for (const auto [tall, wide] : kLarge) {
-      Mask vouched = aligned;
-      vouched.sweep(tall - 1, wide - 1, Both());
-      vouched.sweep(-tall - 1, -wide - 1, Either());
-      vouched.sweep(1, 1, Either());
-      large.merge(vouched, 0, 0, Either());
-    }
-    for (Mask* near : {&specks, &lonely})
-      for (const int reach : {kSpread, -kSpread}) near->sweep(reach, reach, Either());
-    large.merge(lonely, 0, 0, FirstOnly());
-    specks.merge(large, 0, 0, FirstOnly());
-    return specks;
-  }
-
-  bool is_lonely(const Mask& squares, int y, int x) const {
-    constexpr int kStep = (2 * kLonelySpeck + 1 - kSquare) / 2;
-    if (y + kLonelySpeck >= height_) return false;
-    for (const auto [down, across] : kRing)
-      if (!squares.at(y - kLonelySpeck + down * kStep, x - kLonelySpeck + across * kStep))
-        return false;
+    };
+    march(kNear, fill, [&](int row, int word) {
+      if (!near.at(row, word) || !in_block(regions, row, word, Either())) return;
+      float cells[kWordCells];
+      counts.around<kNear>(cells, row, word);
+      const uint64_t many = above(cells, kManySpecks - 1);
+      for (int y = row * kCell; y < end_of(row); ++y) regions.row(y)[word] &= ~many;
+    });
     return true;
   }
 
-  void copy_row(float* to, const float* from, const uint64_t* inside,
-                const uint64_t* doubted) const {
-    for (int first = 0; first < width_; first += 64) {
-      uint64_t bits = inside[first / 64];
-      const unsigned cell = first / kCell;
-      for (unsigned cells = doubted[cell / 64] >> cell % 64 & 0xffff; cells && bits;
-           cells &= cells - 1)
-        bits &= ~(uint64_t(0xf) << kCell * __builtin_ctz(cells));
-      if (bits == ~uint64_t(0)) {
-        for (int x = first; x < first + 64; x += kLanes) store(to + x, load(from + x));
-        continue;
+  NOINLINE void remove_frayed(Mask& regions, const Mask& ground, const Mask& squares) const {
+    Mask slivers = regions;
+    slivers.merge(squares, 0, 0, FirstOnly());
+    const Marks marks = blocks_of(slivers), beside = marks.widened(kBeside);
+    const Cells<Sum> excess(down_, words_);
+    auto fill = [&](int row, int word) {
+      if (!beside.at(row, word)) return;
+      uint64_t loose[kCell] = {}, frays[kCell] = {};
+      for (int y = row * kCell; y < end_of(row); ++y) {
+        loose[y % kCell] = ground.row(y)[word] ^ squares.row(y)[word];
+        prefetch_below(line(y) + 64 * word, a_.x.row_stride);
+        frays[y % kCell] = frayed(ground, y, word);
       }
-      for (; bits; bits &= bits - 1) {
-        const int x = first + __builtin_ctzll(bits);
-        to[x] = from[x];
-      }
+      float counts[kWordCells], *cells = excess.at(row, word);
+      count_bits(counts, loose);
+      count_bits(cells, frays);
+      for (int x = 0; x < kWordCells; ++x) cells[x] = kFraying * cells[x] - counts[x];
+    };
+    march(kBeside, fill, [&](int row, int word) {
+      if (!marks.at(row, word)) return;
+      float cells[kWordCells];
+      excess.around<kBeside>(cells, row, word);
+      const uint64_t noisy = above(cells, 0);
+      for (int y = row * kCell; y < end_of(row); ++y)
+        regions.row(y)[word] &= ~(noisy & slivers.row(y)[word]);
+    });
+  }
+
+  INLINE uint64_t frayed(const Mask& ground, int y, int word) const {
+    const uint64_t *bits = ground.row(y) + word, own = *bits;
+    const uint64_t across =
+        (own ^ (own << 1 | (word ? bits[-1] >> 63 : 0))) & (own ^ (own >> 1 | bits[1] << 63));
+    const bool is_inner = y > 0 && y + 1 < height_;
+    const uint64_t down =
+        is_inner ? (own ^ bits[-ground.pitch()]) & (own ^ bits[ground.pitch()]) : 0;
+    if (!(across | down)) return 0;
+
+    const int left = 64 * word, count = width_ - left;
+    const float* sigma = sigma_ + y * a_.sigma.row_stride + left * a_.sigma.col_stride;
+    float sigmas[64];
+    if (a_.sigma.col_stride == 0)
+      UNROLL for (int x = 0; x < 64; x += kLanes) store(sigmas + x, splat(*sigma));
+    else
+      for (int x = 0; x < std::min(count, 64); ++x) sigmas[x] = sigma[x * a_.sigma.col_stride];
+    auto small_steps = [&, at = line(y) + left ](int first, int end, int64_t stride)
+        __attribute__((always_inline)) {
+      return bits_where(
+          first, end, [&](auto read) __attribute__((always_inline)) {
+            const Vec small = float(kSmallStep) * read(sigmas);
+            return (magnitude(read(at) - read(at - stride)) < small) &
+                   (magnitude(read(at) - read(at + stride)) < small);
+          });
+    };
+    return (across & small_steps(word == 0, count - 1, 1)) |
+           (down ? down & small_steps(0, count, a_.x.row_stride) : 0);
+  }
+
+  void write_row(uint8_t* to, const uint64_t* ground, const uint64_t* regions) const {
+    auto bytes = [](uint64_t bits) {  // of the lowest eight
+      constexpr uint64_t kOnes = 0x0101010101010101;
+      return (((bits & 255) * kOnes & 0x8040201008040201) + 127 * kOnes) >> 7 & kOnes;
+    };
+    for (int word = 0, x = 0; word < words_; ++word, x += 64) {
+      uint64_t classes[8] = {};
+      if (!~regions[word])
+        std::memset(classes, kRegion, 64);
+      else if (ground[word])
+        for (int i = 0; i < 8; ++i)
+          classes[i] = bytes(ground[word] >> 8 * i) + bytes(regions[word] >> 8 * i);
+      width_ - x >= 64 ? std::memcpy(to + x, classes, 64)
+                       : std::memcpy(to + x, classes, width_ - x);
     }
   }
 
-  const float* pixels_;
-  const int64_t row_stride_;
-  const int height_, width_;
+  const ClassifyArgs& a_;
+  const float *pixels_, *sigma_;
+  const int height_, width_, down_, words_;
 };
 
-void copy_regions(const RegionArgs& a, const Pool& pool) {
-  run_workers(pool, a.x.batch * a.x.channels, [&](Tasks& tasks) {
-    for (int64_t task; tasks.take(task);) {
-      const int64_t image = task / a.x.channels, c = task % a.x.channels;
-      const Regions regions(pixel<float>(a.x, image, c, 0, 0), a.x.row_stride, int(a.x.height),
-                            int(a.x.width));
-      regions.copy_to(pixel<float>(a.result, image, c, 0, 0), a.result.row_stride);
-    }
+// Calls `visit(plane, first, end)` for bands of rows that start at whole cells. Only spare threads
+// make more than one band of a plane, since each takes a margin around it.
+template <class Visit>
+void for_each_band(const Pixels& p, const Pool& pool, Visit visit) {
+  const int64_t planes = p.batch * p.channels;
+  if (!planes) return;
+  const int64_t bands =
+      std::clamp<int64_t>(p.height / kRegionReach, 1, ceil_div<int64_t>(pool.threads, planes));
+  const int64_t rows = ceil_div<int64_t>(p.height, bands * kCell) * kCell;
+  run_workers(pool, planes * bands, [&](Tasks& tasks) {
+    for (int64_t task; tasks.take(task);)
+      if (const int64_t first = task % bands * rows; first < p.height)
+        visit(task / bands, int(first), int(std::min(first + rows, p.height)));
+  });
+}
+
+void classify(const ClassifyArgs& a, const Pool& pool) {
+  for_each_band(a.x, pool, [&](int64_t plane, int first, int end) {
+    const int top = std::max(first - kRegionReach, 0);
+    const Regions band(a, plane, top, std::min(end + kRegionReach, int(a.x.height)) - top);
+    band.classify(a.classes + (plane * a.x.height + top) * a.x.width, first - top, end - top);
   });
 }

@@ -44,18 +44,23 @@ struct ToneArgs {
   float* denoised;  // (batch, 3, height, width), changed in place
   const float* noisy;
   int64_t batch, height, width;
-  const float* limits;
+  const float* limits;  // (batch, 2), with NaN for an image that has none
   Layer first, second, last;
 };
 
-// See patchpca/retouch/regions.py. Both are float32, with contiguous rows.
-struct RegionArgs {
-  Pixels result, x;
+// See patchpca/retouch/regions.py. Images are float32, and all but `sigma` have contiguous rows.
+enum PixelClass : uint8_t { kGround = 1, kRegion = 2 };
+
+struct ClassifyArgs {
+  uint8_t* classes;
+  Pixels x, sigma;
 };
 
-// See patchpca/retouch/undershoots.py.
-struct UndershootArgs : RegionArgs {
-  const float* levels;  // zero, and the mean above it below which counts are sparse
+// See patchpca/retouch/totals.py.
+struct ConstrainArgs {
+  Pixels result, x;
+  const uint8_t* classes;
+  const float* limits;
 };
 
 }  // namespace patchpca

@@ -14,13 +14,13 @@ class ToneWorker {
  public:
   ToneWorker(const ToneArgs& a, float* shift)
       : a_(a),
-        low_(a.limits[0]),
-        high_(a.limits[1]),
         down_(ceil_div<int>(a.height, kCell)),
         across_(ceil_div<int>(a.width, kCell)),
         shift_(shift) {}
 
   void operator()(int64_t image, int top, int left) {
+    low_ = a_.limits[2 * image], high_ = a_.limits[2 * image + 1];
+    if (!(low_ < high_)) return;
     const int bottom = std::min(top + kToneRows, down_), cols = std::min(kToneCols, across_ - left);
     for (int row = top - 1; row <= bottom; ++row) {
       measure(cells(row), image, std::clamp(row, 0, down_ - 1), left, cols);
@@ -158,7 +158,7 @@ class ToneWorker {
   }
 
   const ToneArgs& a_;
-  const float low_, high_;
+  float low_ = 0, high_ = 0;
   const int down_, across_;
   float* const shift_;
   const Buffer cells_{3 * kStatistics * kPitch}, sums_{kSums * kCell * kPitch, false};
@@ -191,9 +191,10 @@ void restore_tone(const ToneArgs& a, const Pool& pool) {
     Enlarger enlarger(Coarse{shift, down, across, kCell});
     for (int64_t task; tasks.take(task);) {
       const int64_t plane = task / rows, top = task % rows * kToneRows * kCell;
-      for (int64_t y = top; y < std::min(top + kToneRows * kCell, a.height); ++y)
+      const float low = a.limits[plane / 3 * 2], high = a.limits[plane / 3 * 2 + 1];
+      for (int64_t y = top; low < high && y < std::min(top + kToneRows * kCell, a.height); ++y)
         add_within(a.denoised + (plane * a.height + y) * a.width,
-                   enlarger.row(plane, y, 0, a.width), a.width, a.limits[0], a.limits[1]);
+                   enlarger.row(plane, y, 0, a.width), a.width, low, high);
     }
   });
 }

@@ -12,10 +12,8 @@ from patchpca.models.adaptive import shipped_model
 from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.precision import has_float64
-from patchpca.retouch.regions import REGION_REACH, restore_regions
-from patchpca.retouch.spills import SPILL_REACH, may_spill, restore_regions_and_spills
-from patchpca.retouch.tone import TONE_REACH, with_tone_restored
-from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH, offset_undershoots
+from patchpca.retouch import REACH, RESULT_REACH, constrain, restore_tone
+from patchpca.retouch.tone import TONE_REACH
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,7 @@ def reach_of(model: Denoiser, *noises: PlaneNoise) -> Reach | None:
         return None
     halo = model.halo + CELL
     if model.allows_retouching:
-        halo = max(halo + max(TONE_REACH, UNDERSHOOT_REACH), REGION_REACH)
-        halo += SPILL_REACH * any(may_spill(noise, model.channels) for noise in noises)
+        halo = max(halo + TONE_REACH + RESULT_REACH, REACH)
     return Reach(halo, math.lcm(model.period, CELL))
 
 
@@ -111,8 +108,9 @@ def adjusted(
     channels, model = x.shape[1], settings.model
     colour_noise = _colour_part(x - result, noise) if settings.chroma < 1 and channels > 1 else None
     if (model is None or model.allows_retouching) and noise.limits is not None and channels == 3:
-        low, high = ((limit - units.offset) / units.scale for limit in noise.limits)
-        result = with_tone_restored(x, result, (low, high))
+        ends = [[(end - units.offset) / units.scale for end in noise.limits]] * len(x)
+        limits = torch.tensor(ends, dtype=x.dtype, device="cpu")
+        result = restore_tone(result, x, limits.to(x.device, non_blocking=x.is_cuda))
     if colour_noise is not None:
         result = result.add(colour_noise, alpha=1 - settings.chroma)
     return result.lerp(x, settings.grain) if settings.grain else result
@@ -131,7 +129,9 @@ def retouch_flat_parts(
 
     `seen` is `x` with NaN in its holes.
     """
-    if not dtype.is_signed and noise.sigma < STRONGEST_NOISE and noise.limits is None:
-        offset_undershoots(x, result, -units.offset / units.scale, 1 / units.scale)
-    restore = restore_regions_and_spills if may_spill(noise, x.shape[1]) else restore_regions
-    restore(result, x, seen)
+    limits = None
+    if not dtype.is_floating_point:
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        limits = (low - units.offset) / units.scale, (high - units.offset) / units.scale
+    untrusted = None if seen is x else seen.isnan()
+    constrain(result, x, noise.largest_sigma / units.scale, untrusted, limits)

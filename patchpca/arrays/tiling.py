@@ -20,7 +20,7 @@ from patchpca.models.base import Denoiser, Units
 from patchpca.noise.description import PlaneNoise
 from patchpca.ops import fused
 from patchpca.precision import float64_device
-from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch import REACH
 
 # Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21
@@ -154,9 +154,10 @@ class _Batch:
 
         x, result = inference.denoised(self.model, pixels, self.noise, levels, units, self.settings)
         if self.model.allows_retouching and findings.has(fused.FLAT):
-            rows, cols = findings.around(fused.FLAT, REGION_REACH)
+            rows, cols = findings.around(fused.FLAT, REACH)
             box = np.s_[..., rows, cols]
-            parts = x[box], (x if holes is None else seen)[box], result[box]
+            own = x[box]
+            parts = own, own if holes is None else seen[box], result[box]
             inference.retouch_flat_parts(*parts, self.noise, units, tile.dtype)
         result = inference.from_model(result, x, tile, units)
         keep = (..., down.keep, across.keep)

@@ -113,9 +113,10 @@ class Workloads:
             return images.noisy(shape, self.device).clamp_(0, 1)
 
         def tone() -> Call:
-            from patchpca.retouch.tone import with_tone_restored
+            from patchpca.retouch import restore_tone
 
-            return partial(with_tone_restored, x := clipped(), patchpca.denoise(x, SIGMA), (0, 1))
+            limits = (x := clipped()).new_tensor([[0, 1]] * len(x))
+            return partial(restore_tone, patchpca.denoise(x, SIGMA), x, limits)
 
         yield entry("noise estimate", lambda: partial(patchpca.estimate_noise, clipped()))
         yield entry(TONE, tone)

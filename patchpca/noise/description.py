@@ -58,6 +58,11 @@ class PlaneNoise:
     curve: Curve | None = None
     limits: tuple[float, float] | None = None  # at which the noise of a colour photo was clipped
 
+    @property
+    def largest_sigma(self) -> float:
+        """That at the noisiest knot of the curve."""
+        return self.sigma * (1 if self.curve is None else math.sqrt(self.curve.variance.max()))
+
     def shape(self, channels: int, chroma: float = 1) -> NoiseShape | None:
         """For a model, with the colour noise multiplied by `chroma`. None if it is white."""
         if self.spectrum is None and self.gains is None and (chroma == 1 or channels == 1):

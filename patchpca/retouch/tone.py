@@ -67,32 +67,30 @@ def tone_shift(network: nn.Module, cells: Tensor) -> Tensor:
     return network(inputs.movedim(1, -1)).movedim(-1, 1) * (overall * gate)
 
 
-def shifted(denoised: Tensor, shift: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Add the enlarged `shift`, but never so as to cross a limit."""
-    change = F.interpolate(shift * (high - low), scale_factor=CELL, mode="bilinear")
-    moved = denoised + change[..., : denoised.shape[2], : denoised.shape[3]]
-    return moved.clamp(denoised.minimum(low), denoised.maximum(high))
-
-
 @cache
 def shipped_network(device: torch.device) -> ToneNetwork:
     return shipped.load("rgb-tone", ToneNetwork, device)
 
 
-def _with_tone_restored(noisy: Tensor, denoised: Tensor, limits: tuple[float, float]) -> Tensor:
-    """`denoised` (N, 3, H, W) as if `noisy` had not been clipped. The shift has no gradient."""
-    low, high = noisy.new_tensor(limits)
+def _restore_tone(denoised: Tensor, noisy: Tensor, limits: Tensor) -> Tensor:
+    """`denoised` (N, 3, H, W) as if `noisy` had not been clipped. A kernel may overwrite it.
+
+    `limits` is (N, 2), with NaN for an image that was not clipped. The shift has no gradient.
+    """
+    low, high = limits.T[..., None, None, None]
     with torch.no_grad():
         cells = cell_statistics(noisy, denoised, low, high).float()
-        shift = tone_shift(shipped_network(noisy.device), cells).to(noisy.dtype)
-    return shifted(denoised, shift, low, high)
+        shift = tone_shift(shipped_network(noisy.device), cells).to(noisy.dtype) * (high - low)
+    change = F.interpolate(shift, scale_factor=CELL, mode="bilinear")
+    moved = denoised + change[..., : denoised.shape[2], : denoised.shape[3]]
+    # The shift never takes a pixel across a limit.
+    return moved.clamp(denoised.minimum(low), denoised.maximum(high)).where(low < high, denoised)
 
 
-# It may overwrite `denoised`.
-with_tone_restored = Step(
+restore_tone = Step(
     "tone correction",
-    _with_tone_restored,
+    _restore_tone,
     KERNELS,
     CHECK,
-    lambda noisy, *others: (noisy, *others, shipped_network(noisy.device)),
+    lambda denoised, *others: (denoised, *others, shipped_network(denoised.device)),
 )

@@ -20,13 +20,13 @@ from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
 from patchpca.noise.bands import band_shares, colour_axes
-from patchpca.noise.description import CELL, PlaneNoise
+from patchpca.noise.description import PlaneNoise
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.precision import float64_device
-from patchpca.retouch.regions import REGION_REACH, restore_regions
-from patchpca.retouch.spills import SPILL_REACH
-from patchpca.retouch.undershoots import STRONGEST_NOISE, UNDERSHOOT_REACH
+from patchpca.retouch import RESULT_REACH, constant_regions
+from patchpca.retouch.regions import REGION_REACH
+from patchpca.retouch.tone import TONE_REACH
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
 from patchpca.stacks.stack import (
     FILL_DEPTH,
@@ -170,11 +170,9 @@ def _denoise_run(
     def tile_at(spans: list[Span]) -> Stack:
         return stack.part(*(span.read for span in spans)).as_tensors(device)
 
-    # Retouching needs the result around a pixel only for clipped noise and for sparse counts.
+    # Retouching needs the result around a pixel only for clipped noise and flat parts.
     is_clipped = any(noise.limits for noise in stronger)
-    is_faint = any(noise.sigma < STRONGEST_NOISE for noise in stronger.values())
-    retouched = UNDERSHOOT_REACH + CELL if is_clipped or is_faint else 0
-    retouched += SPILL_REACH if sparse.any() else 0
+    retouched = RESULT_REACH + TONE_REACH * is_clipped
     for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
         inner = spans_of(parts, retouched)
         outer = spans_of(parts, retouched + FILL_DEPTH + REGION_REACH)
@@ -205,7 +203,8 @@ def _denoise_tile(
         near = [
             around(part, size, FILL_DEPTH, 1) for part, size in zip(box, x.shape[2:], strict=True)
         ]
-        masked = _constant_regions(x)[..., near[0].read, near[1].read]
+        sigma = x.new_tensor([noise.largest_sigma / shown.units.scale for noise in shown.noises])
+        masked = constant_regions(x, sigma.view(-1, 1, 1, 1))[..., near[0].read, near[1].read]
         masked[np.flatnonzero(sparse).tolist()] = False
         seen = fill_holes(x[..., near[0].read, near[1].read], masked, FILL_DEPTH)
         seen, masked = (one[..., near[0].keep, near[1].keep] for one in (seen, masked))
@@ -219,10 +218,3 @@ def _denoise_tile(
         result, part = x.clone(), result
         result[inner] = part
     shown.write(x, result, target)
-
-
-def _constant_regions(x: Tensor) -> Tensor:
-    """Found by the kernels that copy them, which are far quicker than plain torch."""
-    copied = torch.full_like(x, math.nan)
-    restore_regions(copied, x, x)
-    return copied == x

@@ -1,15 +1,13 @@
-"""Small images, rims, constant regions and pixels that are not finite."""
+"""Small images, rims and pixels that are not finite."""
 
 import numpy as np
 import pytest
-import torch
 from array_cases import noisy_photo, photo, psnr, white
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchpca import denoise
 from patchpca.noise.sampling import BLOCK
-from patchpca.retouch.regions import constant_regions
 
 QUALITIES = ["fast", "balanced", "best"]
 SIDES = st.sampled_from([1, 2, 3, 7, 8, 9, 13, 41, 67])
@@ -33,30 +31,6 @@ def test_any_size_gets_no_noisier(height, width, channels, sigma):
 def test_a_constant_image_is_unchanged(value, shape, sigma):
     image = np.full(shape, value)
     np.testing.assert_array_equal(denoise(image, sigma), image)
-
-
-@pytest.mark.parametrize("sigma", [None, 15])
-def test_constant_regions_stay_constant_to_their_edge(sigma):
-    image = noisy_photo()
-    image[:20], image[50:59, 70:79], image[90:, 40:80, 0] = 0, 100, 255
-    result = denoise(image, sigma)
-    constant = np.isin(image, (0, 100, 255))
-    np.testing.assert_array_equal(result[constant], image[constant])
-    assert np.mean(result[~constant] == image[~constant]) < 1e-3
-
-
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.integers(1, 90), st.integers(1, 90), st.integers(0, 99))
-def test_constant_regions_are_the_union_of_constant_squares(height, width, seed):
-    image, draw = white((height, width), seed), np.random.default_rng(seed)
-    for top, left, tall, wide, value in draw.integers(0, (70, 70, 30, 30, 2), (8, 5)):
-        image[top : top + tall, left : left + wide] = value
-    wanted = np.zeros(image.shape, bool)
-    for top, left in np.argwhere(np.isin(image[:-8, :-8], (0, 1))):
-        square = np.s_[top : top + 9, left : left + 9]
-        wanted[square] |= np.ptp(image[square]) == 0
-    found = constant_regions(torch.from_numpy(image)[None, None])
-    np.testing.assert_array_equal(False if found is None else found[0, 0], wanted)
 
 
 @pytest.mark.parametrize("quality", QUALITIES)

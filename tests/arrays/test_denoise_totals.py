@@ -1,4 +1,4 @@
-"""Rounding and constant regions leave the total of an image as it was."""
+"""Rounding leaves the total of an image as it was."""
 
 from unittest import mock
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from array_cases import noisy_photo, photo, psnr
-from scipy.ndimage import gaussian_filter
 
 from patchpca import denoise
 from patchpca.arrays import tiling
@@ -26,67 +25,6 @@ def test_integer_counts_keep_their_total(photons, dtype):
     result = denoise(image, photons**0.5, quality="fast")
     assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
     assert result.std() < 0.9 * image.std()
-
-
-@pytest.mark.parametrize("photons", [0.02, 0.05, 0.1])
-def test_sparse_counts_are_denoised_and_keep_their_total(photons):
-    image, mean = counts(photons)
-    result = denoise(image.astype(np.float32), photons**0.5)
-    assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
-    assert np.mean(result == image) < 0.01 and (result - mean).std() < 0.9 * (image - mean).std()
-
-
-@pytest.mark.parametrize("dtype", ["u1", "u4"])
-def test_saturating_the_rings_around_lone_photons_adds_nothing(dtype):
-    image = counts(0.02)[0].astype(dtype)
-    assert denoise(image.astype("f4"), 0.1).clip(0).sum() > 1.02 * image.sum()
-    # The dither of so few counts errs by a percent either way, so look at what it is given.
-    with mock.patch.object(fused, "write_out", wraps=fused.write_out) as write_out:
-        denoise(image, 0.1)
-    unrounded = write_out.call_args.args[2]
-    assert unrounded.relu().sum().item() / image.sum() == pytest.approx(1, abs=0.005)
-
-
-@pytest.mark.parametrize("photons", [0.03, 0.3, 3])
-def test_a_border_and_a_mask_stay_exact_beside_sparse_counts(photons):
-    image = counts(photons, 256)[0].astype(np.float32)
-    image[:20], image[100:140, 150:190] = 0, 0
-    result = denoise(image, photons**0.5)
-    assert not result[:20].any() and not result[100:140, 150:190].any()
-    assert np.mean(result[200:] == image[200:]) < 0.01
-
-
-def test_sparse_counts_leave_no_seams():
-    image = counts(0.02)[0].astype(np.float32)
-    image[100:120], image[:, 300:] = 0, 0
-    with mock.patch.object(tiling, "CPU_TILE", 130**2):
-        tiled = denoise(image, 0.15, quality="fast")
-    np.testing.assert_allclose(tiled, denoise(image, 0.15, quality="fast"), rtol=0, atol=1e-6)
-
-
-def spots_on_black(peak, shape=(250, 403)):
-    points, random = np.zeros(shape), np.random.default_rng(0)
-    points[random.integers(shape[0], size=60), random.integers(shape[1], size=60)] = 14 * peak
-    mean = gaussian_filter(points, 1.5)
-    return random.poisson(mean).astype(np.float32), mean
-
-
-@pytest.mark.parametrize("peak", [0.7, 3, 20])
-def test_spots_on_a_black_ground_keep_their_total(peak):
-    image, mean = spots_on_black(peak)
-    result = denoise(image)
-    assert result.sum() / image.sum() == pytest.approx(1, abs=0.005)
-    assert np.mean(result == 0) > 0.3 and (result - mean).std() < 0.8 * (image - mean).std()
-
-
-def test_spots_on_a_black_ground_leave_no_seams():
-    da = pytest.importorskip("dask.array")
-    image = spots_on_black(3, (60, 900))[0]
-    whole = denoise(image, quality="fast")
-    with mock.patch.object(tiling, "CPU_TILE", 100**2):
-        np.testing.assert_allclose(denoise(image, quality="fast"), whole, atol=1e-5)
-    chunked = denoise(da.from_array(image, (60, 301)), quality="fast").compute()
-    np.testing.assert_allclose(chunked, whole, atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

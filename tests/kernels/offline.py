@@ -21,8 +21,9 @@ from triton.runtime.jit import create_function_from_signature
 from patchpca.noise.steps import block_features
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
-from patchpca.retouch.regions import restore_regions
-from patchpca.retouch.tone import with_tone_restored
+from patchpca.retouch import restore_tone
+from patchpca.retouch.regions import classify
+from patchpca.retouch.totals import constrain_step
 from patchpca.rules import SeparableRule
 from patchpca.validation.models import random_prior, separable_model
 
@@ -111,8 +112,9 @@ def usual_launches(capability):
             prior(torch.zeros(1, channels, 250, 250), 0.1)
         for channels in (1, 3):
             block_features.on("triton")(torch.zeros(512, channels, 16, 16), 1)
-        with_tone_restored.on("triton")(*torch.zeros(2, 1, 3, 250, 250), (0, 1))
-        restore_regions.on("triton")(*torch.zeros(3, 1, 3, 250, 250))
+        restore_tone.on("triton")(*torch.zeros(2, 1, 3, 250, 250), torch.zeros(1, 2))
+        classify.on("triton")(torch.zeros(1, 3, 250, 250), 1.0)
+        constrain_step.on("triton")(*torch.zeros(3, 1, 3, 250, 250), 0.0, 255.0)
         for dtype in (torch.uint8, torch.uint16, torch.bfloat16, torch.float32):
             run_sides(torch.zeros(1, 3, 250, 250, dtype=dtype))
         for channels in (1, 16, 3):
@@ -193,9 +195,10 @@ def count_compilations(capability):
             separable(x, 0.1)
             separable(x, torch.ones(x.shape))
             run_sides(x)
-            restore_regions.on("triton")(x, x, x)
+            classify.on("triton")(x, 1.0)
+            constrain_step.on("triton")(x, x, x, 0.0, float(len(x)))
             block_features.on("triton")(torch.zeros(len(x), 1, 16, 16), 1)
-            with_tone_restored.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], (0, len(x)))
+            restore_tone.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], torch.zeros(1, 2))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
         counts.append({name: len(found) for name, found in versions.items()})

@@ -127,7 +127,7 @@ def test_without_sigma(counted, monkeypatch, channels, clipped):
     work = work_of(counted, x)
     assert len(work.launches) <= 40 and work.waits <= 1
     assert any("tone_shift" in name for name in work.launches) == clipped
-    assert any("restore_regions" in name for name in work.launches) == clipped
+    assert any("give_back" in name for name in work.launches) == clipped
     # Besides the findings come 256 pooled numbers, the levels, and 4C + 4 numbers of each block.
     sampled = len(as_blocks(mosaic_of(x)))
     assert work.bytes_to_host <= boxes(x) + 4 * (256 + channels + sampled * (4 * channels + 4))

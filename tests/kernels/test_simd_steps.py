@@ -10,7 +10,6 @@ from patchpca import denoise, estimate_noise
 from patchpca.noise.sampling import as_blocks, blocks_of, mosaic_of
 from patchpca.ops.backends import simd
 from patchpca.retouch import tone
-from patchpca.retouch.regions import constant_regions, restore_regions
 from patchpca.validation.subjects import backend_subjects
 
 pytestmark = pytest.mark.skipif(bool(simd.unavailable()), reason="needs the native module")
@@ -39,26 +38,12 @@ def test_the_tone_agrees_under_random_weights(subject):
             tone.shipped_network.cache_clear()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_regions_among_specks_of_any_density_are_the_same(seed):
-    draw = np.random.default_rng(seed)
-    height, width = draw.integers(4, 200), draw.choice([5, 63, 64, 65, 128, 255, 256, 300])
-    image = (draw.random((1, 2, height + 3, width + 3)) < 10 ** draw.uniform(-4, -1.5)).astype("f4")
-    for top, left, tall, wide in draw.integers(0, (height, width, 60, 60), (3, 4)):
-        box = image[..., top : top + tall, left : left + wide]
-        box[...] = draw.choice([draw.random(box.shape), np.full(box.shape, 2.0)])
-    x = torch.from_numpy(image)[..., 1:-2, 2:-1]
-    found, inside = torch.full(x.shape, -1.0), constant_regions(x)
-    restore_regions.on("simd")(found, x, x)
-    assert torch.equal(found, torch.full(x.shape, -1.0) if inside is None else x.where(inside, -1))
-
-
 def test_a_photo_takes_the_kernels_and_comes_out_as_from_torch():
     image = clipped_photo()
     with mock.patch.object(simd, "run", wraps=simd.run) as run:
         found = denoise(image)
     kernels = {call.args[0] for call in run.call_args_list}
-    assert kernels == {"block_features", "network", "restore_tone", "copy_regions"}
+    assert kernels == {"block_features", "network", "restore_tone", "classify", "constrain"}
     with mock.patch.object(simd, "unavailable", return_value="switched off"):
         np.testing.assert_allclose(found, denoise(image), rtol=0, atol=0.01)
 

@@ -1,4 +1,4 @@
-"""The Triton kernels of the noise estimate, the tone and constant regions, against plain torch."""
+"""The Triton kernels of the noise estimate, against plain torch."""
 
 import math
 
@@ -10,8 +10,8 @@ from patchpca.noise import steps
 from patchpca.noise.sampling import MOST_BLOCKS, as_blocks, mosaic_of
 from patchpca.ops.backends import triton_launch as backend
 from patchpca.ops.backends import triton_runner
-from patchpca.retouch import tone
-from patchpca.retouch.regions import constant_regions, restore_regions
+from patchpca.retouch import restore_tone
+from patchpca.retouch.totals import constrain_step
 
 REASON = backend.unavailable()
 pytestmark = pytest.mark.skipif(bool(REASON), reason=str(REASON))
@@ -69,51 +69,9 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
     assert_alike(rows, expected_rows, 2e-4 if count > 1 else 1e-3)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 22, 107), (1, 3, 1, 1), (1, 3, 70, 3)])
-def test_tone_correction_with_random_weights(monkeypatch, shape):
-    network = tone.ToneNetwork().requires_grad_(False)
-    monkeypatch.setattr(tone, "shipped_network", network.to)
-    clean = torch.linspace(-5, 20, math.prod(shape[2:])).view(shape[2:]).expand(shape)
-    noisy = (clean + 4 * torch.randn(shape)).clamp(-2, 17)
-    noisy[..., 0, 0] = -2
-    denoised = noisy.lerp(clean.clamp(-1, 17.5), 0.9)
-    expected = tone.with_tone_restored.definition(noisy, denoised, (-2, 17))
-    assert (expected - denoised).abs().max() > 1e-3
-    found = tone.with_tone_restored.on("triton")(noisy.to(DEVICE), denoised.to(DEVICE), (-2, 17))
-    torch.testing.assert_close(found.cpu(), expected, atol=2e-5, rtol=0)
-
-
-def patchwork(height, width, specks):
-    """Noise under constant rectangles of all the sizes that matter, with specks and a hole."""
-    x = torch.rand(height, width)
-    for tall, wide in ((40, 44), (20, 70), (68, 19), (30, 30), (9, 9), (8, 30), (12, 14), (17, 60)):
-        top, left = (int(torch.randint(-4, size, ())) for size in (height - 9, width - 9))
-        x[max(top, 0) : top + tall, max(left, 0) : left + wide] = tall
-    flat = (x > 1).nonzero()
-    for value in [0.5] * specks + [math.nan]:
-        x[tuple(flat[torch.randint(len(flat), ())])] = value
-    return x
-
-
-@pytest.mark.parametrize("tall", [False, True])
-def test_constant_regions(tall):
-    whole = torch.stack([patchwork(110, 200, specks) for specks in (2, 3)])
-    whole[0, 60:, 100:], whole[0, 90, 170] = 3, 4  # a lonely speck in a large region
-    whole[1, 9:50, 90:135], whole[1, 30, 104:112:6] = 3, 4  # two that are not lonely
-    whole = whole[:, None].mT.contiguous() if tall else whole[None]
-    box = (..., slice(4, None), slice(8, -1))
-    inside = constant_regions(whole[box])
-    assert (inside.float().mean((2, 3)) > 0.005).all()
-    expected = torch.full_like(whole, -1)
-    found = expected.to(DEVICE, copy=True)
-    expected[box] = whole[box].where(inside, -1)
-    restore_regions.on("triton")(found[box], *2 * [whole.to(DEVICE)[box]])
-    assert torch.equal(found.cpu(), expected)
-
-
 @pytest.mark.parametrize(
     "step",
-    [steps.block_features, tone.with_tone_restored, restore_regions],
+    [steps.block_features, restore_tone, constrain_step],
     ids=lambda step: step.name,
 )
 def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, step):

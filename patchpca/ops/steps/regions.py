@@ -1,4 +1,4 @@
-"""The kernels that retouch the flat parts of a result, in place. `retouch/` defines them."""
+"""The kernels that find constant regions and hold a result to them. `retouch/` defines them."""
 
 from typing import Any
 
@@ -10,69 +10,95 @@ from patchpca.ops.backends.native import pixel_fields
 from patchpca.ops.backends.triton_runner import Launch, start_on
 from patchpca.ops.steps import EPS, Check, Kernel, Move, Shape, random
 
-
-def _simd_takes(*images: Tensor) -> bool:
-    """Images of one shape, in rows, with at least a cell of 4×4 pixels."""
-    shape = images[0].shape
-    return min(shape[2:]) >= 4 and all(x.shape == shape and x.stride(3) == 1 for x in images)
+Sigma = Tensor | float
 
 
-def _copy_simd(result: Tensor, _: Tensor, seen: Tensor) -> None:
-    simd.run("copy_regions", *pixel_fields(result), *pixel_fields(seen))
+def _classify_simd(x: Tensor, sigma: Sigma) -> Tensor:
+    x, classes = _in_rows(x), x.new_empty(x.shape, dtype=torch.uint8)
+    levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).expand(x.shape)
+    simd.run("classify", classes, *pixel_fields(x), *pixel_fields(levels))
+    return classes
 
 
-def _triton_takes(result: Tensor, _: Tensor, seen: Tensor) -> bool:
-    return result.stride() == seen.stride() and seen.stride(3) == 1
+def _constrain_simd(result: Tensor, x: Tensor, sigma: Sigma, *limits: float) -> None:
+    out, x = _in_rows(result), _in_rows(x)
+    images = *pixel_fields(out), *pixel_fields(x)
+    simd.run("constrain", *images, _classify_simd(x, sigma), x.new_tensor(limits))
+    result.copy_(out)
 
 
-def _copy_triton(result: Tensor, _: Tensor, x: Tensor) -> None:
+def _in_rows(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _start(kernel: Any, x: Tensor, *arguments: Any, block: tuple[Any, Any] | None = None) -> None:
+    """With a program for each block of `x`."""
+    from patchpca.kernels.cell_sums import COLUMNS, ROWS
+
+    down, across = _parts(x, block or (ROWS, COLUMNS))
+    start_on(x, [Launch(kernel, len(x) * x.shape[1] * down * across, arguments, {}, warps=8)])
+
+
+def _parts(x: Tensor, block: tuple[Any, Any]) -> list[int]:
+    return [-(-size // side.value) for size, side in zip(x.shape[2:], block, strict=True)]
+
+
+def _undecided(x: Tensor, sigma: Sigma) -> tuple[Tensor, Tensor]:
     from patchpca.kernels import regions as kernels
 
-    def parts(size: int, part: int) -> int:
-        return -(-size // part)
-
-    planes, (height, width) = len(x) * x.shape[1], x.shape[2:]
-    words, sizes = height * parts(width, kernels.WORD.value), (*x.shape[1:], *x.stride()[:3])
-    masks = x.new_empty(planes, words, 3, dtype=torch.int64)
-    packing = parts(words, kernels.PACKED.value)
-    windows = parts(height, kernels.SIDE.value) * parts(width, kernels.SIDE.value)
-    launches = (
-        Launch(kernels.flatness_kernel, planes * packing, (masks, x, *sizes, packing), {}),
-        Launch(kernels.restore_regions_kernel, planes * windows, (result, x, masks, *sizes), {}),
-    )
-    start_on(x, launches)
+    shapes, classes = x.new_empty(2, *x.shape, dtype=torch.uint8)
+    masks = x.new_empty(*x.shape[:3], -(-x.shape[3] // kernels.WORD.value), 3, dtype=torch.int64)
+    cells, fraying = (x.new_empty(*x.shape[:2], n, *_parts(x, 2 * (kernels.CELL,))) for n in (4, 1))
+    image = x, *x.shape[1:], *x.stride()
+    # A number is passed as it is, which saves a launch.
+    sigma, levels = (-1.0, sigma.expand(x.shape)) if isinstance(sigma, Tensor) else (sigma, x)
+    _start(kernels.flatness_kernel, x, masks, *image, block=(kernels.PACKED, kernels.WORD))
+    _start(kernels.shapes_kernel, x, shapes, cells, masks, *image, block=2 * (kernels.SIDE,))
+    noise = float(sigma), levels, *levels.stride()
+    _start(kernels.fraying_kernel, x, fraying, classes, shapes, cells, *image, *noise)
+    return classes, fraying
 
 
-def _offset_simd(x: Tensor, result: Tensor, zero: float, sparse: float) -> None:
-    levels = x.new_tensor([zero, sparse])
-    simd.run("offset_undershoots", *pixel_fields(result), *pixel_fields(x), levels)
+def _classify_triton(x: Tensor, sigma: Sigma) -> Tensor:
+    from patchpca.kernels.regions import classes_kernel
+
+    classes = x.new_empty(x.shape, dtype=torch.uint8)
+    _start(classes_kernel, x, classes, *_undecided(x, sigma), *x.shape[2:])
+    return classes
 
 
-COPY_KERNELS = {
-    "simd": Kernel(_copy_simd, _simd_takes),
-    "triton": Kernel(_copy_triton, _triton_takes),
-}
-OFFSET_KERNELS = {"simd": Kernel(_offset_simd, _simd_takes)}
+def _constrain_triton(result: Tensor, x: Tensor, sigma: Sigma, *limits: float) -> None:
+    from patchpca.kernels import cell_sums, totals
+
+    cells = x.new_empty(*x.shape[:2], totals.QUANTITIES.value, *_parts(x, 2 * (cell_sums.CELL,)))
+    operands = result, *result.stride(), x, *x.shape[1:], *x.stride(), *limits, cells
+    _start(totals.hold_kernel, x, *operands, *_undecided(x, sigma))
+    _start(totals.give_back_kernel, x, *operands)
+
+
+CLASSIFY_KERNELS = {"simd": Kernel(_classify_simd), "triton": Kernel(_classify_triton)}
+CONSTRAIN_KERNELS = {"simd": Kernel(_constrain_simd), "triton": Kernel(_constrain_triton)}
 
 
 def _patchwork(move: Move, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
-    """Constant rectangles of all sizes, some of them with specks and holes."""
-    x, area = 2 + random(shape, 0), shape[2] * shape[3]
-    places = random((area // 900 + 1, 5), 1) * torch.tensor([*shape[2:], 80, 80, 2])
+    """Constant rectangles of all sizes, with slivers, frayed parts, specks and holes."""
+    x, chance = 2 + random(shape, 0), random(shape, 2)
+    places = random((shape[2] * shape[3] // 900 + 1, 5), 1) * torch.tensor([*shape[2:], 80, 80, 2])
     for top, left, tall, wide, value in places.int().tolist():
         x[..., max(top - tall, 0) : top + 9, max(left - wide, 0) : left + 9] = value
-    chance = random(shape, 2)
-    x[chance < 1e-4], x[chance > 1 - 1e-4] = 5, torch.nan
-    # This speck spoils the small region that it lies in, but not a large one or a distant one.
-    x[..., 2:24, :14], x[..., :37, 20:57], x[..., 6, 3] = 3, 4, 5
-    return [move(torch.full_like(x, -1)), move(x), move(x)]
+    x[..., :18, 20:90], x[..., 2:24, :14], x[..., 19::6, 40:] = 3, 3, 0
+    x[(chance > 0.7) & (x > 2)] = 3
+    x[chance < 10 ** torch.linspace(-2, -5, shape[3])], x[chance > 1 - 1e-3] = 5, torch.nan
+    return [move(x), move(random((*shape[:2], 1, shape[3]), 3) / 2)]
 
 
-def _sparse_counts(move: Move, shape: Shape, dtype: torch.dtype) -> list[Any]:
-    x = 3 + 2.0 * (random(shape, 0) < torch.linspace(0, 0.2, shape[3]))
-    return [move(x.to(dtype)), move(2.8 + random(shape, 1)), 3, 2]
+def _spots(move: Move, shape: Shape, dtype: torch.dtype) -> list[Any]:
+    """A result that has left the regions and the limits, most of all on the left."""
+    x, sigma = _patchwork(torch.clone, shape, dtype)
+    result = x.nan_to_num().lerp(1 + 3 * random(shape, 4), torch.linspace(1.5, 0, shape[3]))
+    return [move(result), move(x), move(sigma), 0.0, 5.0]
 
 
-_EXAMPLES = (1, 1, 40, 110), (1, 1, 9, 63), (2, 3, 150, 333), (1, 2, 300, 256)
+_EXAMPLES = (1, 1, 32, 110), (1, 1, 9, 63), (2, 3, 150, 333), (1, 2, 300, 256)
 PATCHWORK = Check("regions", _patchwork, _EXAMPLES)
-SPARSE_COUNTS = Check("regions", _sparse_counts, [(2, 3, 23, 130), (1, 1, 40, 7)], 8 * EPS)
+SPOTS = Check("regions", _spots, _EXAMPLES, 16 * EPS)
