@@ -81,6 +81,22 @@ def test_the_separable_rule_with_all_of_its_fusion_and_weights_for_each_image(ch
         assert (result - expected).abs().max() < 2**-10 * 2 + 2**-7 * 0.6, backend
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter, and meant
+@pytest.mark.parametrize("channels", [1, 2])
+def test_the_separable_rule_with_noiseless_components_and_every_kind_of_sigma(channels):
+    rule = SeparableRule.random(channels, 8, torch.Generator().manual_seed(0))
+    rule.profile[:, ::3] = 0
+    x, sigma = torch.rand(1, channels, 9, 60), torch.full((1, 1, 9, 60), 0.1)
+    sigma[..., :15], sigma[..., 45:] = 0, torch.inf
+
+    def shrink(backend, x, sigma, *weights):
+        return ops.shrink(x, sigma, SeparableRule(*weights), 4, backend=backend)
+
+    expected = shrink("torch", *(tensor.double() for tensor in (x, sigma, *rule)))
+    for backend, result in on_each_backend(shrink, x, sigma, *rule).items():
+        assert (result - expected).abs().max() < 2**-10 + 2**-7, backend
+
+
 def test_the_separable_rule_keeps_flat_areas_flat_and_a_nan_in_its_patches():
     x, sigma = torch.full((1, 1, 20, 40), 1234.567), torch.full((1, 1, 1, 1), 0.1)
     x[0, 0, 9, 10] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
