@@ -4,17 +4,9 @@
 // Positions are counted in cells of stride × stride extended pixels; patch (i, j) starts at cell
 // (i, j). A warp takes groups of 16 neighbouring patches, the rows of a tensor-core product.
 #pragma once
-#include <algorithm>
-
-#include "../args.h"
+#include "common.h"
 
 namespace patchpca {
-
-#define PATCHPCA_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
-constexpr int kWarpPatches = 16, kShrinkWarps = 4;
-// What every card from sm_80 on gives a block.
-constexpr int kSharedLimit = 99 * 1024;
 
 struct BandPlan {
   int warps, reach;                   // reach: cells that a patch covers beyond its first
@@ -171,13 +163,5 @@ class Band {
   int64_t image_;
   int top_, origin_, row_ = 0;  // the tile's first cell row, the band's first cell, the patch row
 };
-
-constexpr uint32_t kTf32Bits = 0xffffe000u;  // tensor cores ignore the others
-
-// The nearest value with tf32's 10 bits of mantissa. A NaN is set apart, since the carry from its
-// low bits could turn it into zero.
-__device__ __forceinline__ uint32_t round_to_tf32(float x) {
-  return (x == x ? __float_as_uint(x) + 0x1000u : 0x7fffffffu) & kTf32Bits;
-}
 
 }  // namespace patchpca

@@ -11,7 +11,7 @@
 // A block has one team, or two that share its weights. Each has a tile of the same image, and waits
 // only for itself.
 #pragma once
-#include "band.h"
+#include "common.h"
 
 namespace patchpca {
 

@@ -1,6 +1,6 @@
 // The operands of 16-bit tensor-core products, as the separable rule uses them.
 #pragma once
-#include "band.h"
+#include "common.h"
 
 namespace patchpca {
 

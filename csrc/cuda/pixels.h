@@ -1,6 +1,6 @@
 // The passes on each side of the rule, on pixels of the caller's own type and layout.
 #pragma once
-#include "band.h"
+#include "common.h"
 
 namespace patchpca {
 

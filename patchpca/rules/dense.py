@@ -13,6 +13,7 @@ from patchpca.rules.separable import (
     ADAPTIVE_PATCH,
     ENERGY_FLOOR,
     FEATURES,
+    GAIN_CONSTANTS,
     OWN_SHARE,
     SCORE_LIMIT,
     SMALLEST_NOISE,
@@ -40,14 +41,7 @@ class DenseRule(Rule):
 
     name = "adaptive"  # as saved files and states record it
     per_image = ("profile",)
-    constants: ClassVar = {
-        "adaptive_patch": ADAPTIVE_PATCH,
-        "features": FEATURES,
-        "energy_floor": ENERGY_FLOOR,
-        "own_share": OWN_SHARE,
-        "smallest_noise": SMALLEST_NOISE,
-        "energy_limit": SCORE_LIMIT**2,
-    }
+    constants: ClassVar = GAIN_CONSTANTS
 
     def patch_size(self, channels: int) -> int:
         return ADAPTIVE_PATCH

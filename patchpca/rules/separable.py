@@ -21,6 +21,15 @@ OWN_SHARE = 1 / 64
 # Limits that keep every intermediate finite in float32.
 SMALLEST_NOISE = 1e-18
 SCORE_LIMIT = 1e15
+# As model files record them.
+GAIN_CONSTANTS = {
+    "adaptive_patch": ADAPTIVE_PATCH,
+    "features": FEATURES,
+    "energy_floor": ENERGY_FLOOR,
+    "own_share": OWN_SHARE,
+    "smallest_noise": SMALLEST_NOISE,
+    "energy_limit": SCORE_LIMIT**2,
+}
 
 
 def patch_axis(x: Tensor, dim: int, offset: int) -> tuple[Axis, Tensor]:
@@ -64,13 +73,7 @@ class SeparableRule(Rule):
     name = "separable"
     per_image = ("mix", "unmix", "profile", "hidden_bias")
     only_stride = SEPARABLE_STRIDE
-    constants: ClassVar = {
-        "adaptive_patch": ADAPTIVE_PATCH,
-        "features": FEATURES,
-        "energy_floor": ENERGY_FLOOR,
-        "own_share": OWN_SHARE,
-        "smallest_noise": SMALLEST_NOISE,
-        "energy_limit": SCORE_LIMIT**2,
+    constants: ClassVar = GAIN_CONSTANTS | {
         "separable_stride": SEPARABLE_STRIDE,
         "hidden_layers": HIDDEN_LAYERS,
     }
