@@ -1,7 +1,6 @@
 """Files from every release open, and give the pictures that they gave then."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,15 +47,17 @@ def test_a_released_file_gives_the_same_pictures(
 def test_the_dense_rule_is_refused_by_name_and_passed_on_to_torch_by_auto(monkeypatch, backend):
     monkeypatch.setattr(dispatch.BACKENDS[backend], "unavailable", lambda: None)
     model = AdaptivePatchPCA.load(FORMATS / "1-adaptive.safetensors", backend=backend)
-    x = load_file(FORMATS / "1-adaptive.outputs.safetensors")["x"].float()
+    then = load_file(FORMATS / "1-adaptive.outputs.safetensors")
+    x = then["x"].float()
     with pytest.raises(RuntimeError, match="no kernel for a DenseRule, which 'torch' runs"):
         model(x, 0.1)
 
-    on_gpu = SimpleNamespace(is_cpu=False, device=torch.device("cuda"), shape=x.shape)
+    monkeypatch.setattr(dispatch, "_fastest", dispatch._on_gpu)
+    monkeypatch.setitem(dispatch._GPU_BACKENDS, "cpu", (backend,))
     monkeypatch.setattr(dispatch, "_warned", set())
+    model.backend = "auto"
     with pytest.warns(UserWarning, match="uses its 'torch' backend"):
-        chosen = dispatch.for_shrink("auto", on_gpu, next(model.passes()).rule, 4)
-    assert chosen is dispatch.BACKENDS["torch"]
+        torch.testing.assert_close(model(x, 0.1), then["white"].float(), rtol=0, atol=5e-6)
 
 
 def test_the_dense_rule_keeps_its_released_name():
