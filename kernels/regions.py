@@ -32,8 +32,8 @@ PACKED = tl.constexpr(32)  # words for a program of the first kernel
 SQUARE, LARGE, SHAPES = map(tl.constexpr, (regions.SQUARE, regions.LARGE, len(regions.LARGE)))
 SPECK, LONELY_SPECK = tl.constexpr(regions.SPECK), tl.constexpr(regions.LONELY_SPECK)
 NEAR, BESIDE = tl.constexpr(regions.NEAR), tl.constexpr(regions.BESIDE)
-MANY_SPECKS = tl.constexpr(regions.MANY_SPECKS)
-SMALL_STEP, FRAYING = tl.constexpr(regions.SMALL_STEP), tl.constexpr(regions.FRAYING)
+MANY_SPECKS, FRAYING = tl.constexpr(regions.MANY_SPECKS), tl.constexpr(regions.FRAYING)
+SMALL_STEP, TINY_STEP = tl.constexpr(regions.SMALL_STEP), tl.constexpr(regions.TINY_STEP)
 IN_LARGE = tl.constexpr(2)  # what the second kernel says of a pixel, or 1 if only in a square
 IF_INTACT = tl.constexpr(3)  # the third one's class for ground that is a region unless it is frayed
 GROUND, REGION = tl.constexpr(regions.GROUND), tl.constexpr(regions.REGION)
@@ -181,13 +181,14 @@ def fraying_kernel(
     ends = around(cells, 0, 4, place, NEAR, True), around(cells, 1, 4, place, NEAR, True)
     ground, own, shape = _ground(shapes, ends, image, place, 0, 0)
     at = pixels_at((levels, channels, levels_n, levels_c, levels_y, levels_x), place)
-    small = tl.load(at, inside(place) & (sigma < 0), sigma) * SMALL_STEP
+    level = tl.load(at, inside(place) & (sigma < 0), sigma)
     frayed = tl.zeros_like(ground)
     for down in tl.static_range(2):
         before = _ground(shapes, ends, image, place, -down, down - 1)
         after = _ground(shapes, ends, image, place, down, 1 - down)
-        steps = (tl.abs(own - before[1]) < small) & (tl.abs(own - after[1]) < small)
-        frayed |= (before[0] != ground) & (after[0] != ground) & steps
+        step, small = tl.abs(own - after[1]), level * SMALL_STEP
+        single = (before[0] != ground) & (tl.abs(own - before[1]) < small) & (step < small)
+        frayed |= (after[0] != ground) & (single | (step < level * TINY_STEP))
     excess = frayed.to(tl.float32) * FRAYING - (ground & (shape == 0)).to(tl.float32)
     store_sums(fraying, (excess,), height, width)
 

@@ -17,8 +17,8 @@ from patchpca.kernels.sizes import jit_for_any_size
 from patchpca.retouch import totals
 
 AROUND = tl.constexpr(totals.AROUND)
-REGION_VOTES, OTHER_VOTES = tl.constexpr(totals.REGION_VOTES), tl.constexpr(totals.OTHER_VOTES)
-SPILL, LOST, VOTES, UP, DOWN, QUANTITIES = map(tl.constexpr, range(6))
+MOST_SPILLS, SPOTS_GROUND = tl.constexpr(totals.MOST_SPILLS), tl.constexpr(totals.SPOTS_GROUND)
+QUANTITIES = tl.constexpr(6)  # that are summed for each cell
 
 
 @triton.jit
@@ -49,9 +49,10 @@ def hold_kernel(
     held = tl.where(kind == REGION, own, _clamped(before, low, high))
     tl.store(at, held, inside(place) & (held != before))
     lost, up, down = _changes(own, held, low, high)
-    votes = tl.where(kind == REGION, REGION_VOTES, tl.where(own == own, -OTHER_VOTES, 0))
+    ground = (kind == REGION).to(tl.float32)
+    others = (own == own).to(tl.float32) - ground
     spill = tl.where(kind > 0, before - held, 0.0)
-    store_sums(cells, (spill, lost, votes.to(tl.float32), up, down), height, width)
+    store_sums(cells, (spill, lost, ground, others, up, down), height, width)
 
 
 @jit_for_any_size()
@@ -65,8 +66,11 @@ def give_back_kernel(
     sums: tl.tuple = ()
     for quantity in tl.static_range(QUANTITIES):
         sums += (around(cells, quantity, QUANTITIES, place, AROUND),)
-    owed = tl.where(sums[VOTES] > 0, sums[LOST], sums[SPILL])
-    room = tl.where(owed > 0, sums[UP], sums[DOWN])
+    spill, lost, ground, others, room_up, room_down = sums
+    bound = spill * MOST_SPILLS
+    bounded = _clamped(lost, tl.minimum(bound, 0.0), tl.maximum(bound, 0.0))
+    owed = tl.where(ground > 0, tl.where(ground > others * SPOTS_GROUND, lost, bounded), spill)
+    room = tl.where(owed > 0, room_up, room_down)
     shares = of_cells(_clamped(owed / tl.where(room > 0, room, float("inf")), -1.0, 1.0))
     if tl.max(tl.abs(shares)) > 0:
         at = pixels_at((result, channels, result_n, result_c, result_y, result_x), place)

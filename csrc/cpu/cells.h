@@ -1,5 +1,7 @@
 // A number for each cell of 4×4 pixels, and the merging of the cells around each.
 
+#define INLINED __attribute__((always_inline))  // for a lambda
+
 // A word of a mask spans this many cells, and nothing looks further to the side.
 constexpr int kWordCells = 64 / kCell;
 constexpr uint64_t kCellCorners = 0x1111111111111111;

@@ -52,7 +52,8 @@ class Regions {
 
  private:
   static constexpr int kSquare = 9, kNear = 12, kBeside = 4;
-  static constexpr int kSpeck = 5, kLonelySpeck = 17, kManySpecks = 8, kSmallStep = 3, kFraying = 6;
+  static constexpr int kSpeck = 5, kLonelySpeck = 17, kManySpecks = 8, kFraying = 6;
+  static constexpr float kSmallStep = 3, kTinyStep = 0.5f;
   static constexpr std::pair<int, int> kLarge[] = {{33, 33}, {17, 65}, {65, 17}};
 
   const float* line(int64_t y) const { return pixels_ + y * a_.x.row_stride; }
@@ -87,10 +88,9 @@ class Regions {
   // The bits from `first` to `end` of a word. `holds` gets a function that reads from an array.
   template <class Holds>
   static INLINE uint64_t bits_where(int first, int end, Holds holds) {
-    auto from = [&](int x) __attribute__((always_inline)) {
-      return uint64_t(lane_bits(holds([x](const float* values) __attribute__((always_inline)) {
-               return load(values + x);
-             })))
+    auto from = [&](int x) INLINED {
+      return uint64_t(
+                 lane_bits(holds([x](const float* values) INLINED { return load(values + x); })))
              << x;
     };
     uint64_t word = 0;
@@ -100,17 +100,15 @@ class Regions {
       for (int x = first; x < end; x += kLanes) word |= from(std::min(x, end - kLanes));
     } else {
       for (int x = first; x < end; ++x)
-        word |= uint64_t(holds([x](const float* values)
-                                   __attribute__((always_inline)) { return splat(values[x]); })[0] &
-                         1)
-                << x;
+        word |=
+            uint64_t(holds([x](const float* values) INLINED { return splat(values[x]); })[0] & 1)
+            << x;
     }
     return word;
   }
 
   static INLINE uint64_t equal(const float* a, const float* b, int count) {
-    return bits_where(
-        0, count, [&](auto read) __attribute__((always_inline)) { return read(a) == read(b); });
+    return bits_where(0, count, [&](auto read) INLINED { return read(a) == read(b); });
   }
 
   // How many bits each cell of a word has in these rows.
@@ -165,10 +163,9 @@ class Regions {
       for (int y = row * kCell; y < end_of(row); ++y) {
         const float* own = line(y) + 64 * word;
         prefetch_below(own, a_.x.row_stride);
-        ground.row(y)[word] |= bits_where(
-            0, width_ - 64 * word, [&](auto read) __attribute__((always_inline)) {
-              return (read(own) == read(highest)) | (-read(own) == read(negated_lowest));
-            });
+        ground.row(y)[word] |= bits_where(0, width_ - 64 * word, [&](auto read) INLINED {
+          return (read(own) == read(highest)) | (-read(own) == read(negated_lowest));
+        });
       }
     });
     return ground;
@@ -238,13 +235,13 @@ class Regions {
   }
 
   INLINE uint64_t frayed(const Mask& ground, int y, int word) const {
+    // Where the ground ends towards each neighbour.
     const uint64_t *bits = ground.row(y) + word, own = *bits;
-    const uint64_t across =
-        (own ^ (own << 1 | (word ? bits[-1] >> 63 : 0))) & (own ^ (own >> 1 | bits[1] << 63));
-    const bool is_inner = y > 0 && y + 1 < height_;
-    const uint64_t down =
-        is_inner ? (own ^ bits[-ground.pitch()]) & (own ^ bits[ground.pitch()]) : 0;
-    if (!(across | down)) return 0;
+    const uint64_t right = own ^ (own >> 1 | bits[1] << 63);
+    const uint64_t below = y + 1 < height_ ? own ^ bits[ground.pitch()] : 0;
+    if (!(right | below)) return 0;
+    const uint64_t before = own ^ (own << 1 | (word ? bits[-1] >> 63 : own & 1));
+    const uint64_t above = y > 0 ? own ^ bits[-ground.pitch()] : 0;
 
     const int left = 64 * word, count = width_ - left;
     const float* sigma = sigma_ + y * a_.sigma.row_stride + left * a_.sigma.col_stride;
@@ -253,17 +250,21 @@ class Regions {
       UNROLL for (int x = 0; x < 64; x += kLanes) store(sigmas + x, splat(*sigma));
     else
       for (int x = 0; x < std::min(count, 64); ++x) sigmas[x] = sigma[x * a_.sigma.col_stride];
-    auto small_steps = [&, at = line(y) + left ](int first, int end, int64_t stride)
-        __attribute__((always_inline)) {
-      return bits_where(
-          first, end, [&](auto read) __attribute__((always_inline)) {
-            const Vec small = float(kSmallStep) * read(sigmas);
-            return (magnitude(read(at) - read(at - stride)) < small) &
-                   (magnitude(read(at) - read(at + stride)) < small);
-          });
+    const float* at = line(y) + left;
+    // Those of the `edges` from `first` to `end` whose step to the pixel so far away is below
+    // `most`.
+    auto with_step = [&](uint64_t edges, int first, int end, int64_t away, float most) INLINED {
+      return !edges ? 0 : edges & bits_where(first, end, [&](auto read) INLINED {
+                            return magnitude(read(at) - read(at + away)) < most * read(sigmas);
+                          });
     };
-    return (across & small_steps(word == 0, count - 1, 1)) |
-           (down ? down & small_steps(0, count, a_.x.row_stride) : 0);
+    const int64_t down = a_.x.row_stride;
+    const uint64_t across = with_step(right & before, 0, count - 1, 1, kSmallStep);
+    const uint64_t upright = with_step(below & above, 0, count, down, kSmallStep);
+    return with_step(across, word == 0, count, -1, kSmallStep) |
+           with_step(upright, 0, count, -down, kSmallStep) |
+           with_step(right, 0, count - 1, 1, kTinyStep) |
+           with_step(below, 0, count, down, kTinyStep);
   }
 
   void write_row(uint8_t* to, const uint64_t* ground, const uint64_t* regions) const {

@@ -66,8 +66,8 @@ class Totals {
   }
 
  private:
-  static constexpr float kRegionVotes = 2, kOtherVotes = 3;
-  enum { kSpill, kLost, kVotes, kUp, kDown, kQuantities };
+  static constexpr float kMostSpills = 4, kSpotsGround = 1.5f;
+  enum { kSpill, kLost, kRegions, kKnown, kUp, kDown, kQuantities };
   struct Limits {
     float low, high;
     bool bind() const { return std::isfinite(low) || std::isfinite(high); }
@@ -100,45 +100,40 @@ class Totals {
   INLINE void hold_and_sum(int row, int word) const {
     const Limits limits = limits_;
     Vec sums[kQuantities][64 / kLanes] = {};
-    for_each_line(
-        row, word,
-        [&](float* result, const float* pixels, const uint8_t* classes)
-            __attribute__((always_inline)) {
-              prefetch_below(pixels, a_.x.row_stride);
-              int32_t kinds[64];
-              for (int i = 0; i < 64; ++i) kinds[i] = classes[i];
-              UNROLL for (int v = 0; v < 64 / kLanes; ++v) {
-                Bits kind;
-                std::memcpy(&kind, kinds + v * kLanes, sizeof kind);
-                const Vec x = load(pixels + v * kLanes), before = load(result + v * kLanes);
-                const Vec held = kind == int(kRegion) ? x : limits.clamped(before),
-                          lost = lost_by(x, held);
-                store(result + v * kLanes, held);
-                sums[kSpill][v] += kind != 0 ? before - held : Vec{};
-                sums[kLost][v] += lost;
-                sums[kVotes][v] += kind == int(kRegion) ? splat(kRegionVotes)
-                                   : x == x             ? splat(-kOtherVotes)
-                                                        : Vec{};
-                sums[kUp][v] += within(lost, limits.high - held);
-                sums[kDown][v] += within(lost, held - limits.low);
-              }
-            });
+    auto add_line = [&](float* result, const float* pixels, const uint8_t* classes) INLINED {
+      prefetch_below(pixels, a_.x.row_stride);
+      int32_t kinds[64];
+      std::copy_n(classes, 64, kinds);
+      UNROLL for (int v = 0; v < 64 / kLanes; ++v) {
+        Bits kind;
+        std::memcpy(&kind, kinds + v * kLanes, sizeof kind);
+        const Bits is_region = kind == int(kRegion);
+        const Vec x = load(pixels + v * kLanes), before = load(result + v * kLanes);
+        const Vec held = is_region ? x : limits.clamped(before), lost = lost_by(x, held);
+        store(result + v * kLanes, held);
+        sums[kSpill][v] += kind != 0 ? before - held : Vec{};
+        sums[kLost][v] += lost;
+        sums[kRegions][v] += is_region ? splat(1) : Vec{};
+        sums[kKnown][v] += x == x ? splat(1) : Vec{};
+        sums[kUp][v] += within(lost, limits.high - held);
+        sums[kDown][v] += within(lost, held - limits.low);
+      }
+    };
+    for_each_line(row, word, add_line);
     UNROLL for (int k = 0; k < kQuantities; ++k) sum_cells(sums_[k].at(row, word), sums[k]);
   }
 
   INLINE void find_shares(float* shares, int row, int word) const {
-    float owed[kWordCells], votes[kWordCells], lost[kWordCells], up[kWordCells], down[kWordCells];
-    sums_[kSpill].around<kAround>(owed, row, word);
-    sums_[kVotes].around<kAround>(votes, row, word);
-    if (above(votes, 0)) {
-      sums_[kLost].around<kAround>(lost, row, word);
-      for (int i = 0; i < kWordCells; i += kLanes)
-        store(owed + i, load(votes + i) > 0.0f ? load(lost + i) : load(owed + i));
-    }
-    sums_[kUp].around<kAround>(up, row, word);
-    sums_[kDown].around<kAround>(down, row, word);
+    float sums[kQuantities][kWordCells], owed[kWordCells];
+    for (int k = 0; k < kQuantities; ++k) sums_[k].around<kAround>(sums[k], row, word);
     for (int i = 0; i < kWordCells; i += kLanes) {
-      const Vec amount = load(owed + i), room = amount > 0.0f ? load(up + i) : load(down + i);
+      auto sum = GET(k) { return load(sums[k] + i); };
+      const Vec bound = kMostSpills * sum(kSpill), lost = sum(kLost);
+      const Vec raised = lost < at_most(bound, 0) ? at_most(bound, 0) : lost;
+      const Vec bounded = raised > at_least(bound, 0) ? at_least(bound, 0) : raised;
+      const Bits are_spots = sum(kRegions) > kSpotsGround * (sum(kKnown) - sum(kRegions));
+      const Vec amount = sum(kRegions) > 0.0f ? (are_spots ? lost : bounded) : sum(kSpill);
+      const Vec room = amount > 0.0f ? sum(kUp) : sum(kDown);
       store(owed + i, room > 0.0f ? at_least(at_most(amount / room, 1), -1) : Vec{});
     }
     repeat_cells(shares, owed);
@@ -181,7 +176,7 @@ class Totals {
   const Limits limits_;
   const int down_, words_;
   const bool marching_;
-  const Cells<Sum> sums_[kQuantities] = {room(), room(), room(), room(), room()};
+  const Cells<Sum> sums_[kQuantities] = {room(), room(), room(), room(), room(), room()};
   // The blocks that may spill, those near them that are not all region, and those near these.
   Marks spills_{down_, words_}, owed_{0, 0}, counted_{0, 0};
 };

@@ -3,8 +3,8 @@
 The value of a constant square is the *ground* around it. All ground is a region, down to the
 slivers of a mask, except where noise takes that value too. This shows in two ways:
 
-- Clipped or rounded noise frays the ground into single pixels, with small steps between them.
-  There only the squares are regions.
+- Clipped or rounded noise frays the ground: into single pixels with small steps between them, or
+  into patches with hardly a step at their edge. There only the squares are regions.
 - Sparse counts dot it with specks, and have squares of zeros by chance. There only large
   rectangles are regions, and none are where the specks lie far apart.
 """
@@ -29,7 +29,7 @@ LARGE = ((33, 33), (17, 65), (65, 17))
 NEAR, BESIDE = 12, 4  # cells to each side: for the ground and its specks, and for its fraying
 # A speck is the one pixel that differs in a square of this side. A mask may have a few.
 SPECK, LONELY_SPECK, MANY_SPECKS = 5, 17, 8
-SMALL_STEP = 3  # in σ
+SMALL_STEP, TINY_STEP = 3, 0.5  # in σ
 FRAYING = 6  # there is more than one frayed pixel to this many of ground outside the squares
 REGION_REACH = (NEAR + BESIDE + 4) * CELL
 GROUND, REGION = 1, 2
@@ -37,11 +37,8 @@ GROUND, REGION = 1, 2
 
 def constant_regions(x: Tensor, sigma: Tensor | float) -> Tensor:
     """Where each channel of `x` (N, c, H, W) lies in a region. `sigma` broadcasts to it."""
-    return classify(x.detach(), like(x, sigma)) == REGION
-
-
-def like(x: Tensor, sigma: Tensor | float) -> Tensor | float:
-    return sigma.detach().to(x) if isinstance(sigma, Tensor) else sigma
+    sigma = sigma.detach().to(x) if isinstance(sigma, Tensor) else sigma
+    return classify(x.detach(), sigma) == REGION
 
 
 def _classify(x: Tensor, sigma: Tensor | float) -> Tensor:
@@ -65,15 +62,16 @@ def _classify(x: Tensor, sigma: Tensor | float) -> Tensor:
         specks = _at(rings, -half, -half) & (as_right ^ 1) & ~x.isnan()
         return pixels(sums_around(specks, NEAR) < MANY_SPECKS)
 
-    def frays(down: int, across: int) -> Tensor:
+    def edge(down: int, across: int, most: float = SMALL_STEP) -> Tensor:
         step = (x - _at(x, down, across, math.nan)).abs()
-        return (ground ^ _at(ground, down, across)) & (step < SMALL_STEP * sigma)
+        return (ground ^ _at(ground, down, across)) & (step < most * sigma)
 
     ground = squares = covered(SQUARE, SQUARE)
     for signed in (x, -x):  # of several values nearby, the highest and the lowest count
         values = signed[..., ::CELL, ::CELL].where(squares[..., ::CELL, ::CELL] > 0, -math.inf)
         ground = ground | (signed == pixels(around(values, NEAR, torch.amax, -math.inf)))
-    frayed = (frays(0, 1) & frays(0, -1)) | (frays(1, 0) & frays(-1, 0))
+    single = (edge(0, 1) & edge(0, -1)) | (edge(1, 0) & edge(-1, 0))
+    frayed = single | edge(0, 1, TINY_STEP) | edge(1, 0, TINY_STEP)
     intact = pixels(sums_around(FRAYING * frayed.char() - (ground ^ squares), BESIDE) <= 0)
     small = (squares | (ground & intact)) & few_specks(SPECK)
     regions = reduce(torch.bitwise_or, (covered(*sides) for sides in LARGE), small)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from retouch_cases import brain, counts, planes
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import binary_opening, gaussian_filter
 from skimage import data
 
 from patchpca import denoise
@@ -59,13 +59,13 @@ def test_nothing_changes_outside_a_masked_brain(how, dtype):
 
 
 @pytest.mark.parametrize("sign", [1, -1], ids=["black", "white"])
-@pytest.mark.parametrize("grain", [0, 0.7])
+@pytest.mark.parametrize("grain", [0, 0.7, 1.5])
 def test_noise_that_is_clipped_beside_a_saturated_area_is_no_region(sign, grain):
     noise = gaussian_filter(np.random.default_rng(0).normal(size=(96, 400)), grain)
     image = (noise / noise.std() + np.linspace(-0.3, 2.5, 400)).clip(0)
     image[:24] = 0
-    found = regions(sign * image, 1)
-    assert found[:24].all() and found[26:].sum() < 0.03 * (image[26:] == 0).sum()
+    found, squares = regions(sign * image, 1), binary_opening(image == 0, np.ones((9, 9)))
+    assert found[squares].all() and found[(image == 0) & ~squares].mean() < 0.03
 
 
 def test_rounded_noise_beside_a_border_of_its_own_level_is_no_region():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from retouch_cases import blurred, counts, glowing_spots, medley, planes
-from scipy.ndimage import maximum_filter
+from scipy.ndimage import gaussian_filter, maximum_filter
 from skimage import data
 
 from patchpca import denoise
@@ -43,6 +43,18 @@ def test_spots_keep_their_total_under_a_plain_sigma(colour, side, sigma, ground,
     result = denoise((ground + spots).astype(dtype), sigma, quality=quality) - float(ground)
     np.testing.assert_allclose(result.sum((0, 1)), spots.sum((0, 1)), rtol=0.01)
     assert not result[maximum_filter(square_spots(side), 17) == 0].any()
+
+
+@pytest.mark.parametrize("width", [3, 6])
+def test_broad_spots_keep_their_total_under_a_sigma_far_above_them(width):
+    spots = gaussian_filter(square_spots(1), width).astype("f4")
+    assert denoise(spots, 100).sum() / spots.sum() == pytest.approx(1, abs=0.03)
+
+
+def test_giving_back_does_not_undo_a_shift_in_tone_beside_a_region():
+    x = 50 + torch.randn(1, 1, 120, 120)
+    x[..., :40, :] = 0
+    assert constrained((x != 0) * 52.0, x)[..., 48:, :].min() == 52
 
 
 def test_dark_spots_on_white_keep_their_total():

@@ -92,7 +92,7 @@ def _patchwork(move: Move, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
     return [move(x), move(random((*shape[:2], 1, shape[3]), 3) / 2)]
 
 
-def _spots(move: Move, shape: Shape, dtype: torch.dtype) -> list[Any]:
+def _results(move: Move, shape: Shape, dtype: torch.dtype) -> list[Any]:
     """A result that has left the regions and the limits, most of all on the left."""
     x, sigma = _patchwork(torch.clone, shape, dtype)
     result = x.nan_to_num().lerp(1 + 3 * random(shape, 4), torch.linspace(1.5, 0, shape[3]))
@@ -101,4 +101,4 @@ def _spots(move: Move, shape: Shape, dtype: torch.dtype) -> list[Any]:
 
 _EXAMPLES = (1, 1, 32, 110), (1, 1, 9, 63), (2, 3, 150, 333), (1, 2, 300, 256)
 PATCHWORK = Check("regions", _patchwork, _EXAMPLES)
-SPOTS = Check("regions", _spots, _EXAMPLES, 16 * EPS)
+RESULTS = Check("regions", _results, _EXAMPLES, 16 * EPS)
