@@ -11,6 +11,8 @@ namespace {
 #include "separable_rule.h"
 #include "separable_line.h"
 #include "separable.h"
+#include "separable_tile.h"
+#include "separable_gradients.h"
 #include "pixels.h"
 #include "block_statistics.h"
 #include "block_features.h"
@@ -20,12 +22,11 @@ namespace {
 #include "cells.h"
 #include "regions.h"
 #include "totals.h"
-#include "fitting.h"
 
 }  // namespace
 
 extern const Kernels PATCHPCA_KERNELS = {
-    stencil, shrink_fixed, shrink_separable, read_in,   write_out,    block_features,
-    network, restore_tone, classify,         constrain, fitting_pass, multiply_add_loop};
+    stencil, shrink_fixed, shrink_separable, read_in,   write_out,           block_features,
+    network, restore_tone, classify,         constrain, separable_gradients, multiply_add_loop};
 
 }  // namespace patchpca

@@ -77,19 +77,6 @@ class Buffer {
   float* data_;
 };
 
-// See patchpca/training/passes.py. All are contiguous.
-struct FittingOperands {
-  float *x, *patch_precision, *component_precision, *analysis, *synthesis, *pool, *hidden,
-      *hidden_bias, *head, *head_bias;
-};
-
-struct FittingArgs {
-  int64_t channels, height, width, batch, top, left, patch_rows, patch_cols;
-  const int32_t *rows, *cols;
-  float *saved, *removed;
-  FittingOperands value, gradient;  // the gradients are null in the forward pass
-};
-
 struct Kernels {
   void (*stencil)(const StencilArgs&, const Pool&);
   void (*shrink_fixed)(const ShrinkArgs<FixedRule>&, const Pool&);
@@ -101,7 +88,7 @@ struct Kernels {
   void (*restore_tone)(const ToneArgs&, const Pool&);
   void (*classify)(const ClassifyArgs&, const Pool&);
   void (*constrain)(const ConstrainArgs&, const Pool&);
-  void (*fitting_pass)(const FittingArgs&, const Pool&);
+  void (*separable_gradients)(const GradientArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };
 

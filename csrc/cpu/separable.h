@@ -63,7 +63,7 @@ class Upcoming {
   }
 
  private:
-  static constexpr int kBatch = kPatchPixels * kVectors;
+  static constexpr int kBatch = kPatchPixels;
   std::vector<const float*> lines_ = std::vector<const float*>(kBatch);
   int count_ = 0, fetched_ = 0;
 };
@@ -101,7 +101,7 @@ class SeparableWorker {
         line_(kCell * cells_),
         analysis_(a.rule.analysis),
         synthesis_(a.rule.synthesis),
-        finder_(a.rule, channels_, 1),
+        finder_(a.rule, channels_, kSide),
         upper_(channels_ * kPlanes, capacity(widest)),
         lower_(channels_ * kPlanes, capacity(widest)),
         sigmas_(1, capacity(widest)),
@@ -245,32 +245,35 @@ class SeparableWorker {
     for (int v = 0; v < kVectors; ++v) {
       above[v] = v ? upper_.next(above[v - 1]) : upper_.place(first);
       below[v] = v ? upper_.next(below[v - 1]) : upper_.place(first + pitch_);
-      finder_.set_sigma(v * kLanes, load(sigmas_.at(0, above[v])));
+      finder_.start(v * kLanes, load(sigmas_.at(0, above[v])));
     }
     const int64_t plane = upper_.pitch();
     for (int c = 0; c < channels_; ++c) {
       for (int v = 0; v < kVectors; ++v) {
-        const auto put = finder_.put(c, v * kLanes);
+        const auto channel = finder_.channel(c, v * kLanes);
         const float* halves[] = {upper_.at(c * kPlanes, above[v]),
                                  upper_.at(c * kPlanes, below[v])};
         NO_UNROLL for (int across = 0; across < kSide; ++across) {
           analysis_.analyse(
               GET(y) { return load(halves[y / kCell] + (across * kCell + y % kCell) * plane); },
               PUT(down, value) {
-                if (down || across) put(down * kSide + across, value);
+                if (down || across) channel.put(across * kSide + down, value);
               });
         }
       }
-      finder_.pool(c);
     }
     finder_.think();
     for (int c = 0; c < channels_; ++c) {
-      const float* noise = finder_.noise(c, upcoming_.fetcher());
-      for (int v = 0; v < kVectors; ++v, noise += kLanes) {
+      for (int v = 0; v < kVectors; ++v) {
+        const auto channel = finder_.channel(c, v * kLanes);
+        const auto fetch = upcoming_.fetcher();
         float* halves[] = {upper_.at(c * kPlanes, above[v]), lower_.at(c * kPlanes, above[v])};
         NO_UNROLL for (int across = 0; across < kSide; ++across) {
           synthesis_.synthesise(
-              GET(down) { return load(noise + (down * kSide + across) * kStrip); },
+              GET(down) {
+                fetch(across * kSide + down);
+                return down || across ? channel.noise(across * kSide + down) : Vec{};
+              },
               PUT(y, value) {
                 store(halves[y / kCell] + (across * kCell + y % kCell) * plane, value);
               });

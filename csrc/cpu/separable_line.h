@@ -57,21 +57,20 @@ class LineWorker {
       mix_lines(spare, mix, pixels_, channels_, kLine, kLine);
       split_cells(phases, kCells, spare, kCells);
       EACH_VECTOR(lane) {
-        const auto put = finder_.put(c, lane);
+        const auto channel = finder_.channel(c, lane);
         analysis_.analyse(
             GET(x) { return load(phases + x % kCell * kCells + x / kCell + lane); },
             PUT(k, value) {
-              if (k) put(k, value * analysis_gain_);
+              if (k) channel.put(k, value * analysis_gain_);
             });
       }
-      finder_.pool(c);
     }
     finder_.think();
     for (int c = 0; c < channels_; ++c) {
-      const float* noise = finder_.noise(c, [](int) {});
       EACH_VECTOR(lane) {
+        const auto channel = finder_.channel(c, lane);
         synthesis_.synthesise(
-            GET(k) { return load(noise + k * kStrip + lane); },
+            GET(k) { return k ? channel.noise(k) : Vec{}; },
             PUT(x, value) { store(phases + x * kCells + lane, value * synthesis_gain_); });
       }
       join_cells(lines_ + int64_t(c) * kLine, phases, kCells, kStrip + 1);
@@ -122,7 +121,7 @@ class LineWorker {
           std::abs(a_.sigma_at(image_, line_.upright ? patch : 0, line_.upright ? 0 : patch));
       if (levels.data) sigma[i] *= std::sqrt((squares[i] + squares[i + 1]) / kSide);
     }
-    EACH_VECTOR(lane) finder_.set_sigma(lane, load(sigma + lane));
+    EACH_VECTOR(lane) finder_.start(lane, load(sigma + lane));
   }
 
   const SeparableArgs& a_;
@@ -131,7 +130,7 @@ class LineWorker {
   const MirroredBasis analysis_, synthesis_;
   NoiseFinder<kSide> finder_;
   // A coarse change of one column has the same memory as one of one row.
-  Enlarger enlarger_{{a_.coarse.data, 1, a_.coarse.height * a_.coarse.width, a_.coarse.scale}};
+  Enlarger enlarger_{{a_.coarse.data, 1, a_.coarse.height* a_.coarse.width, a_.coarse.scale}};
   Buffer pixels_, lines_, phases_;
   const float analysis_gain_, synthesis_gain_;
   int64_t image_ = -1;

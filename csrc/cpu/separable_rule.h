@@ -51,75 +51,119 @@ class MirroredBasis {
   Vec half_[kSide][kCell];
 };
 
-// From a strip's coefficients to the part of each that is noise. For each strip call `set_sigma`,
-// then `put` and `pool` for each channel, then `think`, and then `noise` for each channel.
+// The strips that the network fills. Each may overwrite any but the one before it.
+struct Activations {
+  float* energies;  // of the groups, after a strip of zeros
+  float* pooled;
+  float* layers[kHiddenLayers + 1];
+  float* scores;  // of the groups: t, before each coefficient's bias
+};
+
+// From a strip's coefficients to the part of each that is noise. For each vector of a strip call
+// `start`, and `put` for each channel. Then call `think`, and then `noise`.
 //
-// A channel has `Count` coefficients here: every `step`-th of the rule's. The others must be zero.
+// Coefficients with equal rows of `pool` and equal columns of `head` are a group, and go through
+// both products as one. In a rule with no such ties, each coefficient is a group.
+//
+// A channel has `Count` coefficients here, of which neighbours are `step` apart in the rule. So 64
+// with a step of 8 run down the columns. Any others must be zero.
 template <int Count>
 class NoiseFinder {
  public:
-  NoiseFinder(const SeparableRule& rule, int channels, int step)
+  struct Term {
+    float inverse_profile, head_bias;
+    // Where its group's strip starts, and the strip that its energy is added to: that or zeros.
+    int group, so_far;
+  };
+
+  NoiseFinder(const SeparableRule& rule, int channels, int step, bool finds_ties = true)
       : rule_(rule),
-        channels_(channels),
         step_(step),
-        head_(int64_t(channels) * (kFeatures + 1) * Count, false),
-        inverse_profile_(channels * Count, false),
-        strips_(int64_t(channels) * kChannelPitch),
-        features_(2 * kFeaturePitch, false) {
-    for (int c = 0; c < channels; ++c) {
-      for (int f = 0; f <= kFeatures; ++f) {
-        const float* from =
-            f < kFeatures ? rule.head + int64_t(f) * channels * kPatchPixels : rule.head_bias;
-        for (int j = 0; j < Count; ++j)
-          head_[(c * (kFeatures + 1) + f) * Count + j] = from[c * kPatchPixels + j * step];
-      }
+        terms_(channels * Count),
+        leaders_(grouped(finds_ties)),
+        pool_(groups() * kFeatures, false),
+        head_(groups() * kFeatures, false),
+        coefficients_(int64_t(channels) * Count * kStrip, false),
+        strips_((1 + groups() + 2 * kFeatures) * kStrip) {
+    for (int g = 0, m = channels * kPatchPixels; g < groups(); ++g) {
+      std::copy_n(rule.pool + leaders_[g] * kFeatures, kFeatures, pool_ + g * kFeatures);
+      for (int f = 0; f < kFeatures; ++f) head_[f * groups() + g] = rule.head[f * m + leaders_[g]];
     }
+    float *wide = strips_ + kStrip, *one = wide + groups() * kStrip,
+          *other = one + kFeatures * kStrip;
+    now = {wide, one, {one, other, one}, wide};
   }
+
+  Activations now;
+
+  int groups() const { return int(leaders_.size()); }
+  int leader(int group) const { return leaders_[group]; }  // its first coefficient in the rule
+  int in_rule(int i) const {
+    return i / Count * kPatchPixels + i % kSide * step_ + i % Count / kSide;
+  }
+  const float* pool() const { return pool_; }  // (groups, kFeatures)
+  const float* head() const { return head_; }  // (kFeatures, groups)
 
   void start_image(int64_t image) {
     const float* profile = rule_.profile + image * rule_.profile_stride;
-    for (int j = 0; j < channels_ * Count; ++j) {
-      const float noise = profile[j / Count * kPatchPixels + j % Count * step_];
-      inverse_profile_[j] = 1 / std::max(noise, kSmallestNoise);
-    }
+    for (int i = 0; i < int(terms_.size()); ++i)
+      terms_[i].inverse_profile = 1 / std::max(profile[in_rule(i)], kSmallestNoise);
     bias_ = rule_.hidden_bias + image * rule_.hidden_bias_stride;
   }
 
-  INLINE void set_sigma(int lane, Vec sigma) {
+  INLINE void start(int lane, Vec sigma) {
     store(inverse_sigma_ + lane, 1.0f / at_least(sigma, kSmallestNoise));
-    store(features_ + kFeatures * kStrip + lane, sigma == INFINITY ? splat(0) : splat(1));
+    store(finite_ + lane, sigma == INFINITY ? splat(0) : splat(1));
   }
 
-  // Takes one vector's coefficients of one channel, as `(j, value)`, for j from 1.
-  INLINE auto put(int c, int lane) const {
-    float* to = coefficients(c) + lane;
-    const float* inverse_profile = inverse_profile_ + c * Count;
-    const Vec inverse_sigma = load(inverse_sigma_ + lane), limit = limit_;
-    return [=](int j, Vec value) __attribute__((always_inline)) {
-      const Vec z = value * inverse_sigma * inverse_profile[j];
-      store(to + j * kStrip, value);
-      const Vec energy = z * z;
-      store(to + (Count + j) * kStrip, limit < energy ? limit : energy);
-    };
+  // One vector of one channel. Its functions take the number of a coefficient, from 1.
+  struct Channel {
+    const Term* terms;
+    float *coefficients, *energies, *scores;
+    Vec inverse_sigma, finite, limit;
+
+    INLINE Vec coefficient(int j) const { return load(coefficients + j * kLanes); }
+    INLINE Vec scaled(int j, Vec value) const {
+      return value * inverse_sigma * terms[j].inverse_profile;
+    }
+    INLINE Vec energy(int j, Vec value) const {
+      const Vec z = scaled(j, value), square = z * z;
+      return limit < square ? limit : square;
+    }
+    INLINE void put(int j, Vec value) const {
+      store(energies + terms[j].group, load(energies + terms[j].so_far) + energy(j, value));
+      store(coefficients + j * kLanes, value);
+    }
+    INLINE Vec t(int j) const {
+      return load(scores + terms[j].group) + finite * terms[j].head_bias;
+    }
+    // The share of `value` that coefficient j loses.
+    INLINE Vec share(int j, Vec value) const {
+      return quotient(value, (1.0f + kOwnShare * energy(j, coefficient(j))) + t(j) * t(j));
+    }
+    INLINE Vec noise(int j) const { return share(j, coefficient(j)); }
+  };
+
+  INLINE Channel channel(int c, int lane) const {
+    return {terms_.data() + c * Count,
+            coefficients_ + (int64_t(c) * kStrip + lane) * Count,
+            now.energies + lane,
+            now.scores + lane,
+            load(inverse_sigma_ + lane),
+            load(finite_ + lane),
+            limit_};
   }
 
-  NOINLINE void pool(int c) {
-    float* features = features_;
-    if (c == 0) std::fill_n(features, kFeatures * kStrip, kEnergyFloor);
+  NOINLINE void think() const {
+    const Activations a = now;
     product(
-        rule_.pool + (int64_t(c) * kPatchPixels + step_) * kFeatures, step_ * kFeatures, kFeatures,
-        Count - 1, Strips{coefficients(c) + (Count + 1) * kStrip}, FINISH(f, lane, pooled) {
-          float* at = features + f * kStrip + lane;
-          store(at, load(at) + pooled);
-        });
-  }
-
-  NOINLINE void think() {
-    static_assert(kHiddenLayers % 2 == 0, "the last layer must land in the first buffer");
-    float *from = features_, *to = from + kFeaturePitch;
-    for (int i = 0; i < kFeatures * kStrip; i += kLanes) store(from + i, logarithm(load(from + i)));
-    for (int layer = 0; layer < kHiddenLayers; ++layer, std::swap(from, to)) {
-      const float* bias = bias_ + layer * kFeatures;
+        pool_, kFeatures, kFeatures, groups(), Strips{a.energies},
+        FINISH(f, lane, sum) { store(a.pooled + f * kStrip + lane, sum + kEnergyFloor); });
+    for (int i = 0; i < kFeatures * kStrip; i += kLanes)
+      store(a.layers[0] + i, logarithm(load(a.pooled + i)));
+    for (int layer = 0; layer < kHiddenLayers; ++layer) {
+      const float *bias = bias_ + layer * kFeatures, *from = a.layers[layer];
+      float* to = a.layers[layer + 1];
       product(
           rule_.hidden + layer * kFeatures * kFeatures, kFeatures, kFeatures, kFeatures,
           Strips{from}, FINISH(f, lane, sum) {
@@ -127,44 +171,46 @@ class NoiseFinder {
             store(to + at, load(from + at) + at_least(sum + bias[f], 0));
           });
     }
-    // The feature after the last multiplies the head's bias. All are zero where σ is infinite.
-    EACH_VECTOR(lane) {
-      const Vec finite = load(from + kFeatures * kStrip + lane);
-      for (int f = 0; f < kFeatures; ++f)
-        store(from + f * kStrip + lane, load(from + f * kStrip + lane) * finite);
-    }
-  }
-
-  // `Count` strips, of which the first is zero. `meanwhile(i)` is called for each of their vectors.
-  template <class Meanwhile>
-  NOINLINE const float* noise(int c, Meanwhile meanwhile) {
-    float* strips = coefficients(c);
     product(
-        head_ + c * (kFeatures + 1) * Count, Count, Count, kFeatures + 1, Strips{features_},
-        FINISH(j, lane, t) {
-          float* at = strips + j * kStrip + lane;
-          meanwhile(j * kVectors + lane / kLanes);
-          store(at, quotient(load(at), (1.0f + kOwnShare * load(at + Count * kStrip)) + t * t));
-        });
-    store_zeros(strips);  // a NaN in this strip must not reach the next
-    return strips;
+        head_, groups(), groups(), kFeatures, Strips{a.layers[kHiddenLayers]},
+        FINISH(g, lane, sum) { store(a.scores + g * kStrip + lane, sum * load(finite_ + lane)); });
   }
 
  private:
-  static constexpr int kChannelPitch = 2 * Count * kStrip;  // coefficients, and then energies
-  static constexpr int kFeaturePitch = (kFeatures + 1) * kStrip;
-
-  INLINE float* coefficients(int c) const { return strips_ + int64_t(c) * kChannelPitch; }
-  static INLINE void store_zeros(float* strip) {
-    EACH_VECTOR(lane) store(strip + lane, Vec{});
+  // A coefficient may join the group of the one above it, to its left, or in the channel before.
+  std::vector<int> grouped(bool finds_ties) {
+    const int m = int(terms_.size()) / Count * kPatchPixels;
+    auto tied = [&](int a, int b) {
+      for (int f = 0; f < kFeatures; ++f)
+        if (rule_.head[f * m + a] != rule_.head[f * m + b] ||
+            rule_.pool[a * kFeatures + f] != rule_.pool[b * kFeatures + f])
+          return false;
+      return true;
+    };
+    std::vector<int> leaders;
+    for (int i = 0; i < int(terms_.size()); ++i) {
+      if (i % Count == 0) continue;
+      int group = int(leaders.size()) * kStrip;
+      for (const int other : {i - 1, i - kSide, i - Count})
+        if (finds_ties && other > 0 && other % Count && tied(in_rule(i), in_rule(other))) {
+          group = terms_[other].group;
+          break;
+        }
+      const bool leads = group == int(leaders.size()) * kStrip;
+      if (leads) leaders.push_back(in_rule(i));
+      terms_[i] = {0, rule_.head_bias[in_rule(i)], group, leads ? -kStrip : group};
+    }
+    return leaders;
   }
 
   const SeparableRule rule_;
-  const int channels_, step_;
-  Buffer head_, inverse_profile_, strips_, features_;
+  const int step_;
+  std::vector<Term> terms_;
+  const std::vector<int> leaders_;
+  Buffer pool_, head_, coefficients_, strips_;
   const float* bias_ = nullptr;
   Vec limit_ = splat(kEnergyLimit);  // with a constant, GCC takes two instructions for a minimum
-  alignas(64) float inverse_sigma_[kStrip];
+  alignas(64) float inverse_sigma_[kStrip], finite_[kStrip];
 };
 
 // to = Σ_c factors[c] · lines[c], for `count` floats rounded up to whole vectors.

@@ -63,4 +63,17 @@ struct ConstrainArgs {
   const float* limits;
 };
 
+// See patchpca/ops/steps/gradients.py. `out` gets the gradient in the image, and nothing is fused.
+struct GradientArgs : SeparableArgs {
+  Source grad;  // of the result, and zero around it
+  // Each image's patches are cut into tiles, and all the tiles are dealt into shares.
+  int64_t down, across, shares;
+  int64_t sums_ties;  // a group's gradient in `pool` and `head` goes to its first coefficient
+  float* of_sigma;    // for each patch
+  // Zeros, with room for each tile if the field is per image, and otherwise for each share. The
+  // first two, the next two or the last six may be null.
+  float *of_mix, *of_unmix, *of_analysis, *of_synthesis, *of_profile, *of_pool, *of_hidden,
+      *of_hidden_bias, *of_head, *of_head_bias;
+};
+
 }  // namespace patchpca

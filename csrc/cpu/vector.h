@@ -24,6 +24,7 @@ INLINE Vec load(const float* from) {
   return v;
 }
 INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+INLINE void add(float* to, Vec v) { store(to, load(to) + v); }
 INLINE Vec splat(float value) { return value - Vec{}; }
 // Both pass on a NaN in `a`.
 INLINE Vec at_most(Vec a, float limit) { return splat(limit) < a ? splat(limit) : a; }

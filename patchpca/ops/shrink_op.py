@@ -1,5 +1,6 @@
 """The `shrink` operator: projection, gain and overlap averaging of patches in one pass."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,16 +12,19 @@ from patchpca.geometry import Crop, covering_axis, gather, scatter_add, source_i
 from patchpca.ops import checks, dispatch, exportable
 from patchpca.ops.backends import ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
+from patchpca.ops.steps import gradients
 from patchpca.resampling import patch_rms
-from patchpca.rules import RULES, Rule
+from patchpca.rules import RULES, Rule, SeparableRule
 from patchpca.torch_private import example_shape, exporting, tracer_paused
 
 _ARGUMENTS = (
     "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] weights, int stride, "
-    "SymInt[] crop, str rule"
+    "SymInt[] crop, str rule, str backend"
 )
-torch.library.define("patchpca::shrink", f"({_ARGUMENTS}, str backend) -> Tensor")
-torch.library.define("patchpca::shrink_backward", f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]")
+torch.library.define("patchpca::shrink", f"({_ARGUMENTS}) -> Tensor")
+torch.library.define(
+    "patchpca::shrink_backward", f"(Tensor grad, bool[] wanted, {_ARGUMENTS}) -> Tensor[]"
+)
 _shrink = torch.ops.patchpca.shrink.default
 
 
@@ -163,7 +167,7 @@ def check(call: ShrinkCall) -> None:
 
 def _as_call(*arguments: Any) -> ShrinkCall:
     """The registered operators' `_ARGUMENTS`, with their types."""
-    x, rows, cols, sigma, weights, stride, crop, name = arguments
+    x, rows, cols, sigma, weights, stride, crop, name, _ = arguments
     checks.choice("rule", name, RULES)
     if len(weights) != len(fields := RULES[name].fields()):
         raise ValueError(f"the {name} rule takes {len(fields)} tensors, not {len(weights)}")
@@ -172,11 +176,11 @@ def _as_call(*arguments: Any) -> ShrinkCall:
 
 
 def _fake(*arguments: Any) -> Tensor:
-    return allocate(_as_call(*arguments[:-1]))
+    return allocate(_as_call(*arguments))
 
 
 def _run(*arguments: Any) -> Tensor:
-    call, backend = _as_call(*arguments[:-1]), arguments[-1]
+    call, backend = _as_call(*arguments), arguments[-1]
     out = allocate(call)
     chosen = dispatch.for_shrink(backend, call.x, call.rule, call.stride)
     if out.numel():
@@ -184,16 +188,19 @@ def _run(*arguments: Any) -> Tensor:
     return out
 
 
-def _zero_grads(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    call = _as_call(*arguments)
+def _only_wanted(grads: list[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    pairs = zip(grads, (True, True, *wanted), strict=True)
+    return [grad if wants else grad.new_empty(0) for grad, wants in pairs]
+
+
+def _zero_grads(call: ShrinkCall) -> list[Tensor]:
     return [tensor.new_zeros(tensor.shape) for tensor in (call.x, call.sigma, *call.rule)]
 
 
-def _recompute(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    """The gradients in x, σ and the rule, by running each tile again in plain torch."""
-    x, rows, cols, sigma, rule, stride, crop = _as_call(*arguments)
-    grads = _zero_grads(grad, *arguments)
-    grad_x, grad_sigma, *grad_rule = grads
+def _recompute(grad: Tensor, call: ShrinkCall, wanted: Sequence[bool]) -> list[Tensor]:
+    """The gradients in x, σ and the `wanted` fields, by running each tile again in plain torch."""
+    x, rows, cols, sigma, rule, stride, crop = call
+    grad_x, grad_sigma, *grad_rule = grads = _zero_grads(call)
 
     def run(crop: Crop, extended: Tensor, sigma: Tensor, *weights: Tensor) -> Tensor:
         return unfold.shrink_whole(extended, sigma, type(rule)(*weights), stride, crop)
@@ -207,25 +214,41 @@ def _recompute(grad: Tensor, *arguments: Any) -> list[Tensor]:
         tile.sigma(grad_sigma).add_(of_sigma)
         for total, part in zip(tile.rule(type(rule)(*grad_rule)), of_rule, strict=True):
             total.add_(part)
-    return grads
+    return _only_wanted(grads, wanted)
+
+
+_separable_gradients = dispatch.Step("gradients", _recompute, gradients.KERNELS, gradients.CHECK)
+
+
+def _fake_gradients(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    return _only_wanted(_zero_grads(_as_call(*arguments)), wanted)
+
+
+def _gradients(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    call, backend = _as_call(*arguments), arguments[-1]
+    checks.operand("the gradient", grad, call.x, allocate(call).shape)
+    has_kernel = isinstance(call.rule, SeparableRule) and backend != "torch"
+    return (_separable_gradients if has_kernel else _recompute)(grad, call, wanted)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, weights, ctx.stride, ctx.crop, ctx.rule, _ = inputs
-    ctx.save_for_backward(*tensors, *weights)
+    ctx.save_for_backward(*inputs[:4], *inputs[4])
+    ctx.settings = inputs[5:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, rows, cols, sigma, *weights = ctx.saved_tensors
-    grad_x, grad_sigma, *grad_rule = torch.ops.patchpca.shrink_backward(
-        grad, x, rows, cols, sigma, weights, ctx.stride, ctx.crop, ctx.rule
+    wanted = list(ctx.needs_input_grad[4])
+    grad_x, grad_sigma, *grads = torch.ops.patchpca.shrink_backward(
+        grad, wanted, x, rows, cols, sigma, weights, *ctx.settings
     )
+    grad_rule = [one if wants else None for one, wants in zip(grads, wanted, strict=True)]
     return grad_x, None, None, grad_sigma, grad_rule, None, None, None, None
 
 
 torch.library.impl("patchpca::shrink", "default", _run)
 torch.library.register_fake("patchpca::shrink", _fake)
 torch.library.register_autograd("patchpca::shrink", _backward, setup_context=_remember)
-torch.library.impl("patchpca::shrink_backward", "default", _recompute)
-torch.library.register_fake("patchpca::shrink_backward", _zero_grads)
+torch.library.impl("patchpca::shrink_backward", "default", _gradients)
+torch.library.register_fake("patchpca::shrink_backward", _fake_gradients)
 torch.library.register_autograd("patchpca::shrink_backward", checks.refuse_second_derivative)

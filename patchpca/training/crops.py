@@ -54,7 +54,7 @@ class Crops:
             crops.append(crop.mT if pose < 0.5 else crop)
         striped = (torch.rand(count, generator=self.generator) < _STRIPED_SHARE).tolist()
         crops = [self._with_stripes(c) if s else c for c, s in zip(crops, striped, strict=True)]
-        return torch.stack(crops).permute(1, 2, 3, 0).contiguous()
+        return torch.stack(crops).permute(1, 2, 3, 0)
 
     def _with_stripes(self, crop: Tensor) -> Tensor:
         """Lay a bent grating over a crop. A small set of images holds too few periodic textures

@@ -54,7 +54,7 @@ def white_noise_loss(model: TrainableCascade, crops: Crops, count: int, turn: bo
     sigma = low * (high / low) ** ((torch.arange(count) + level) / count)
     sigma = torch.where(kind < _FAINT_SHARE, low * 0.002 ** (level**2), sigma)
     sigma = torch.where(kind > 1 - _DROWNED_SHARE, high * 8**level, sigma)
-    noisy = clean + sigma * torch.randn(clean.shape, generator=generator)
+    noisy = clean + sigma * torch.randn(count, *clean.shape[:3], generator=generator).movedim(0, 3)
     clean, sigma, noisy = (tensor.to(model.mix) for tensor in (clean, sigma, noisy))
     errors = squared_errors(model(noisy, sigma**2, turn=turn) - clean).mean(0)
     # The logarithm weighs all levels of noise alike. The usual error at each level is added to it,

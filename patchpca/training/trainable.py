@@ -20,14 +20,29 @@ from patchpca.rules.separable import (
     SeparableRule,
     patch_axis,
 )
-from patchpca.training.passes import Operands, removed_by_pass
+from patchpca.training.passes import shrunk
+
+
+def coefficient_groups(channels: int) -> Tensor:
+    """(m,): the group of each coefficient. A group shares a row of `pool` and a column of `head`.
+
+    The lowest frequencies stand alone, and the rest go in blocks of 2×2. The first channel holds
+    most of the detail, so more of its frequencies stand alone. Chroma's two share their groups.
+    """
+    frequency = torch.arange(ADAPTIVE_PATCH)
+    channel, down, across = torch.cartesian_prod(torch.arange(channels), frequency, frequency).T
+    alone = torch.maximum(down, across) < torch.where(channel == 0, 4, 2)
+    down, across = (torch.where(alone, it, it // 2 * 2) for it in (down, across))
+    channel = channel.clamp_max(1) if channels == 3 else channel
+    return torch.stack([channel, down, across], 1).unique(dim=0, return_inverse=True)[1]
 
 
 class TrainableCascade(nn.Module):
     """Every parameter has a first axis of passes. The constant factors set how fast each learns."""
 
     mix: Tensor
-    varies: Tensor
+    groups: Tensor
+    sizes: Tensor  # of the groups, not counting a patch's mean
     shares: Tensor
 
     def __init__(self, grids: Sequence[Grid], mix: Tensor, generator: torch.Generator) -> None:
@@ -48,20 +63,25 @@ class TrainableCascade(nn.Module):
         distance = torch.cdist(places.expand(count, -1, -1), centres) ** 2
         spread = 1 + centres.norm(dim=2)[:, None] / 2
 
+        groups = coefficient_groups(channels)
+        members = F.one_hot(groups).float()
+        averages = members / members.sum(0)
+
         def learnt(value: Tensor) -> nn.Parameter:
             return nn.Parameter(value.contiguous())
 
         self.register_buffer("mix", mix)
-        self.register_buffer("varies", varies[:, None])
+        self.register_buffer("groups", groups)
+        self.register_buffer("sizes", members.T @ varies[:, None].float())
         self.window = learnt(torch.zeros(count, p // 4))
         self.turn = learnt(torch.zeros(count, p, p))
         self.synthesis_change = learnt(torch.zeros(count, p, p))
-        self.pool = learnt((-distance / spread).clamp_min(-8) / 4)
+        self.pool = learnt((averages.T @ (-distance / spread).clamp_min(-8).exp()).log() / 4)
         shape = (count, HIDDEN_LAYERS, FEATURES, FEATURES)
         self.hidden = learnt(torch.randn(shape, generator=generator) / 14)
         self.hidden_bias = learnt(torch.zeros(shape[:3]))
         self.context = learnt(torch.zeros(count, FEATURES, HIDDEN_LAYERS * FEATURES))
-        self.head = learnt((-distance / 4).softmax(2).mT / 2)
+        self.head = learnt((-distance / 4).softmax(2).mT @ averages / 2)
         self.head_bias = learnt(refines[:, None].expand(-1, m))
         self.channel_noise = learnt(-0.25 * refines[:, None].expand(-1, channels))
         self.component_noise = learnt(torch.zeros(count, m))
@@ -85,7 +105,8 @@ class TrainableCascade(nn.Module):
         return analysis, torch.linalg.inv_ex(analysis)[0].mT * window + change
 
     def pools(self) -> Tensor:
-        return (4 * self.pool).masked_fill(~self.varies, -math.inf).softmax(1)
+        shares = (4 * self.pool + self.sizes.log()).softmax(1) / self.sizes.clamp_min(1)
+        return shares.index_select(1, self.groups)
 
     def white_profiles(self) -> Tensor:
         own = (4 * self.channel_noise).repeat_interleave(ADAPTIVE_PATCH**2, 1)
@@ -101,63 +122,52 @@ class TrainableCascade(nn.Module):
         ]
         self.shares = torch.stack(shares).to(self.mix)
 
+    def rules(self, turn: bool, spectrum: Tensor | None = None) -> list[SeparableRule]:
+        """Each pass's rule, for white noise or for a `spectrum` (B, C, BANDS).
+
+        The bases get a gradient only if they may `turn`.
+        """
+        with torch.set_grad_enabled(turn and torch.is_grad_enabled()):
+            bases = [basis[..., : ADAPTIVE_PATCH // 2] for basis in self.bases()]
+        pool, head = self.pools(), self.head.index_select(2, self.groups)
+        profile, bias = self.white_profiles()[:, None], self.hidden_bias[:, None]
+        if spectrum is not None:
+            relative = torch.einsum("pjk,bck->pbcj", self.shares, spectrum).flatten(2)
+            profile = profile * relative.sqrt()
+            bias = bias + (noise_code(relative, pool) @ self.context).unflatten(2, bias.shape[2:])
+        fields = *bases, profile, pool, self.hidden, bias, head, self.head_bias
+        colours = self.mix[None], self.mix.T[None]
+        return [SeparableRule(*colours, *each) for each in zip(*fields, strict=True)]
+
     def forward(
         self, noisy: Tensor, variance: Tensor, shape: NoiseShape | None = None, turn: bool = True
     ) -> Tensor:
-        """Denoise crops (C, H, W, B). The bases get a gradient only if they may `turn`.
-
-        `variance` is (B,), or (H/4, W/4, B) with one for each cell.
-        """
-        with torch.set_grad_enabled(turn and torch.is_grad_enabled()):
-            analysis, synthesis = self.bases()
-        pool, batch = self.pools(), noisy.shape[3]
-        precision = (self.white_profiles() ** -2)[..., None].expand(-1, -1, batch)
-        hidden_bias = self.hidden_bias[..., None].expand(-1, -1, -1, batch)
-        head_bias = self.head_bias[..., None].expand(-1, -1, batch)
-        gains = noisy.new_ones(()) if shape is None else shape.gains.T[:, None, None]
-        if shape is not None:
-            relative = torch.einsum("pjk,bck->pbcj", self.shares, shape.spectrum).flatten(2)
-            precision = precision / relative.mT
-            shift = noise_code(relative, pool) @ self.context
-            hidden_bias = hidden_bias + shift.mT.reshape(hidden_bias.shape)
-
-        x = rotated = torch.einsum("dc,chwb->dhwb", self.mix, noisy / gains)
-        rules = precision, analysis, synthesis, pool, self.hidden, hidden_bias, self.head, head_bias
-        for grid, refines, feedback, *rule in zip(
-            self.grids, self.refines, self.feedback, *rules, strict=True
+        """Denoise crops (C, H, W, B). `variance` is (B,), or (H/4, W/4, B) for each cell."""
+        noisy, variance = noisy.movedim(-1, 0).contiguous(), variance.movedim(-1, 0)
+        rules = self.rules(turn, None if shape is None else shape.spectrum)
+        x = noisy = noisy if shape is None else noisy / shape.gains[..., None, None]
+        for grid, refines, feedback, rule in zip(
+            self.grids, self.refines, self.feedback, rules, strict=True
         ):
             if refines:
-                x = torch.lerp(x, rotated, feedback)
+                x = torch.lerp(x, noisy, feedback)
             seen = x if grid.scale == 1 else _reduced(x, grid.scale)
-            operands = Operands(seen, 1 / _patch_variance(variance, seen, grid), *rule)
-            removed = removed_by_pass(operands, grid.offset)
-            x = x - (removed if grid.scale == 1 else _enlarged(removed, grid.scale, x))
-        return torch.einsum("dc,dhwb->chwb", self.mix, x) * gains
+            result = shrunk(seen, _patch_variance(variance, seen, grid).sqrt(), rule, grid.offset)
+            x = result if grid.scale == 1 else x + _enlarged(result - seen, grid.scale, x)
+        return (x if shape is None else x * shape.gains[..., None, None]).movedim(0, -1)
 
     @torch.no_grad()
     def passes(self) -> list[Pass]:
         """The fitted passes, as `AdaptivePatchPCA` takes them."""
-        analysis, synthesis = (basis[..., : ADAPTIVE_PATCH // 2] for basis in self.bases())
-        profile, bias = self.white_profiles()[:, None], self.hidden_bias[:, None]
-        rules = (
-            analysis,
-            synthesis,
-            profile,
-            self.pools(),
-            self.hidden,
-            bias,
-            self.head,
-            self.head_bias,
-        )
         return [
-            Pass(
-                grid,
-                SeparableRule(self.mix[None], self.mix.T[None], *rule),
-                feedback if refines else None,
-                context if context.any() else None,
-            )
-            for grid, refines, feedback, context, *rule in zip(
-                self.grids, self.refines, self.feedback, self.context, *rules, strict=True
+            Pass(grid, rule, feedback if refines else None, context if context.any() else None)
+            for grid, rule, refines, feedback, context in zip(
+                self.grids,
+                self.rules(False),
+                self.refines,
+                self.feedback,
+                self.context,
+                strict=True,
             )
         ]
 
@@ -167,14 +177,9 @@ def _with_parity(rows: Tensor) -> Tensor:
     return (rows + signs[:, None] * rows.flip(2)) / 2
 
 
-def _along_both(down: Tensor, x: Tensor, across: Tensor) -> Tensor:
-    """Multiply the two image axes of `x` (..., H, W, B) by a matrix each."""
-    return (down @ (across @ x).flatten(-2)).unflatten(-1, (len(across), -1))
-
-
 def _reduced(x: Tensor, scale: int) -> Tensor:
-    down, across = (F.avg_pool1d(torch.eye(size).to(x), scale).T for size in x.shape[1:3])
-    return _along_both(down, x, across)
+    down, across = (F.avg_pool1d(torch.eye(size).to(x), scale).T for size in x.shape[2:])
+    return down @ (x @ across.T)
 
 
 def _enlarged(small: Tensor, scale: int, like: Tensor) -> Tensor:
@@ -182,20 +187,20 @@ def _enlarged(small: Tensor, scale: int, like: Tensor) -> Tensor:
         place = ((torch.arange(size).to(like) + 0.5) / scale - 0.5).clamp(0, cells - 1)
         return (1 - (place[:, None] - torch.arange(cells).to(like)).abs()).relu()
 
-    down, across = (interpolation(small.shape[dim], like.shape[dim]) for dim in (1, 2))
-    return _along_both(down, small, across)
+    down, across = (interpolation(small.shape[dim], like.shape[dim]) for dim in (2, 3))
+    return down @ small @ across.T
 
 
 def _patch_variance(variance: Tensor, seen: Tensor, grid: Grid) -> Tensor:
     """The mean of the cells' variance under each patch."""
-    axes = [patch_axis(seen, dim, offset) for dim, offset in enumerate(grid.offset, 1)]
     if variance.ndim == 1:
-        return variance.expand(axes[0][0].patches, axes[1][0].patches, -1)
+        return variance[:, None, None]
+    axes = [patch_axis(seen, dim, offset) for dim, offset in enumerate(grid.offset, 2)]
     down, across = (
         F.one_hot(pixels.long() * grid.scale // CELL, cells)
         .to(seen)
         .unfold(0, ADAPTIVE_PATCH, SEPARABLE_STRIDE)
         .mean(2)
-        for (_, pixels), cells in zip(axes, variance.shape, strict=False)
+        for (_, pixels), cells in zip(axes, variance.shape[1:], strict=True)
     )
-    return _along_both(down, variance, across)
+    return down @ variance @ across.T

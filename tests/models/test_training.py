@@ -7,47 +7,48 @@ import torch
 from patchpca import AdaptivePatchPCA
 from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
 from patchpca.ops.backends import simd
-from patchpca.rules.separable import patch_axis
 from patchpca.training import scenes
 from patchpca.training.examples import _spectrum
 from patchpca.training.loop import grids_for
-from patchpca.training.passes import Operands, removed_by_pass, removed_in_torch
 from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import KINDS, Simulator
 from patchpca.training.trainable import TrainableCascade
 
 
-@pytest.mark.parametrize(("shape", "offset"), [((3, 13, 18), (2, 1)), ((1, 8, 9), (0, 3))])
-def test_the_native_gradients_are_autograds(shape, offset, monkeypatch):
+def shaken(channels, grids):
+    model = TrainableCascade(grids, colour_axes(channels), torch.Generator().manual_seed(0))
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.measure_bands()
+    return model
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(1, 28), (3, 47), (4, 85)])
+def test_tied_weights_get_the_gradients_that_plain_torch_finds(channels, groups, monkeypatch):
     if reason := simd.unavailable():
         pytest.skip(reason)
-    x, m = torch.randn(*shape, 16), 64 * shape[0]
-    grid = [patch_axis(x, dim, start)[0].patches for dim, start in enumerate(offset, 1)]
-    precisions = torch.rand(*grid, 16) + 0.5, torch.rand(m, 16) + 0.5
-    bases = torch.randn(8, 8) / 3, torch.randn(8, 8) / 3
-    hidden = torch.rand(m, 32) / m, torch.randn(2, 32, 32) / 6, torch.randn(2, 32, 16)
-    operands = Operands(x, *precisions, *bases, *hidden, torch.randn(32, m) / 8, torch.randn(m, 16))
-    for operand in operands:
-        operand.requires_grad_()
+    model = shaken(channels, grids_for(3, "balanced"))
+    for one in model.passes():
+        assert len(torch.cat([one.rule.pool, one.rule.head.T], 1).unique(dim=0)) == groups
+    x, variance = torch.rand(channels, 16, 20, 3), 0.01 + 0.1 * torch.rand(4, 5, 3)
+    shape = NoiseShape(torch.rand(3, channels, BANDS), torch.rand(3, channels) + 0.5)
 
-    def results(function):
-        removed = function(operands, offset)
-        return removed, *torch.autograd.grad(removed, operands, x.detach().flip(1))
+    def results(dtype):
+        inputs = [one.to(dtype).requires_grad_() for one in (x, variance, *shape[:2])]
+        result = model.to(dtype)(*inputs[:2], NoiseShape(*inputs[2:]))
+        leaves = [*inputs, *model.parameters()]
+        return result, *torch.autograd.grad(result, leaves, x.flip(1).to(dtype) - 0.5)
 
-    expected = results(removed_in_torch)
+    expected = results(torch.float64)
     for instruction_set in simd.instruction_sets():
         monkeypatch.setattr(simd, "instruction_set", instruction_set)
-        for found, wanted in zip(results(removed_by_pass), expected, strict=True):
+        for found, wanted in zip(results(torch.float32), expected, strict=True):
             assert (found - wanted).norm() < 1e-5 * wanted.norm()
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_model_that_is_saved_is_the_one_that_was_fitted(channels):
-    grids = grids_for(channels, "balanced")
-    fitted = TrainableCascade(grids, colour_axes(channels), torch.Generator().manual_seed(0))
-    for parameter in fitted.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    fitted.measure_bands()
+    fitted = shaken(channels, grids_for(channels, "balanced"))
     x, variance = torch.rand(channels, 32, 40, 16), 0.1 * torch.rand(8, 10, 16)
     shape = NoiseShape(torch.rand(16, channels, BANDS), torch.rand(16, channels) + 0.5)
     sigma = (

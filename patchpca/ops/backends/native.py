@@ -25,14 +25,13 @@ def sigma_strides(sigma: Tensor) -> list[int]:
     return [step if size > 1 else 0 for size, step in zip(sigma.shape, sigma.stride(), strict=True)]
 
 
+def source_fields(x: Tensor, rows: Tensor, cols: Tensor) -> tuple[int, ...]:
+    indices = rows.data_ptr(), cols.data_ptr(), rows.shape[0], cols.shape[0]
+    return x.data_ptr(), *x.shape, *x.stride(), *indices
+
+
 def _pack(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, *rest: int) -> bytes:
-    return pack(
-        f"{16 + len(rest)}q",
-        x.data_ptr(), *x.shape, *x.stride(),
-        rows.data_ptr(), cols.data_ptr(), rows.shape[0], cols.shape[0],
-        out.data_ptr(), *out.shape[2:],
-        *rest,
-    )  # fmt: skip
+    return packed(*source_fields(x, rows, cols), out.data_ptr(), *out.shape[2:], *rest)
 
 
 def stencil_args(

@@ -27,7 +27,7 @@ def _stencil(move: Move, shape: Shape, _: torch.dtype, side: int) -> list[Any]:
     return [move(unset(*shape)), *image, *map(move, weights)]
 
 
-def _shrink(
+def shrink_inputs(
     move: Move, shape: Shape, _: torch.dtype, p: int, stride: int, kind: type[Rule]
 ) -> list[Any]:
     n, channels, height, width = shape
@@ -48,5 +48,5 @@ def _shrink(
 # Pixels run from 0 to 1. A rule's kernel may round to the 8 bits of bfloat16 on tensor cores.
 CHECKS = {
     "stencil": Check("", _stencil, [(2, 1, 9, 21)], on_gpu=1e-4, in_float64=True),
-    "shrink": Check("", _shrink, [(2, 1, 9, 21)], on_gpu=1e-2, in_float64=True),
+    "shrink": Check("", shrink_inputs, [(2, 1, 9, 21)], on_gpu=1e-2, in_float64=True),
 }
