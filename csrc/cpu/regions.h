@@ -53,7 +53,7 @@ class Regions {
  private:
   static constexpr int kSquare = 9, kNear = 12, kBeside = 4;
   static constexpr int kSpeck = 5, kLonelySpeck = 17, kManySpecks = 8, kFraying = 6;
-  static constexpr float kSmallStep = 3, kTinyStep = 0.5f;
+  static constexpr float kSmallStep = 4, kTinyStep = 0.5f;
   static constexpr std::pair<int, int> kLarge[] = {{33, 33}, {17, 65}, {65, 17}};
 
   const float* line(int64_t y) const { return pixels_ + y * a_.x.row_stride; }

@@ -29,7 +29,7 @@ LARGE = ((33, 33), (17, 65), (65, 17))
 NEAR, BESIDE = 12, 4  # cells to each side: for the ground and its specks, and for its fraying
 # A speck is the one pixel that differs in a square of this side. A mask may have a few.
 SPECK, LONELY_SPECK, MANY_SPECKS = 5, 17, 8
-SMALL_STEP, TINY_STEP = 3, 0.5  # in σ
+SMALL_STEP, TINY_STEP = 4, 0.5  # in σ
 FRAYING = 6  # there is more than one frayed pixel to this many of ground outside the squares
 REGION_REACH = (NEAR + BESIDE + 4) * CELL
 GROUND, REGION = 1, 2

@@ -54,10 +54,10 @@ def _constrain(result: Tensor, x: Tensor, sigma: Tensor | float, low: float, hig
         spill, lost = (result - held).where(classes > 0, 0), (x - held).nan_to_num(0, 0, 0)
         up, down = (lost.abs().fmin(room).relu() for room in (high - held, held - low))
         parts = spill, lost, regions, ~(regions | x.isnan()), up, down
-        spill, lost, ground, others, *rooms = (sums_around(part, AROUND) for part in parts)
+        spill, lost, ground, others, rise, fall = (sums_around(part, AROUND) for part in parts)
         bounded = lost.clamp(MOST_SPILLS * spill.clamp_max(0), MOST_SPILLS * spill.clamp_min(0))
         owed = lost.where(ground > SPOTS_GROUND * others, bounded).where(ground > 0, spill)
-        shares = (owed / torch.where(owed > 0, *rooms)).nan_to_num().clamp(-1, 1)
+        shares = (owed / rise.where(owed > 0, fall)).nan_to_num().clamp(-1, 1)
         shares = repeated(shares, CELL, *x.shape[2:])
         given = shares * up.where(shares > 0, down)
     result.copy_(held.where(given == 0, (held + given).clamp(low, high)))

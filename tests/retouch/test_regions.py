@@ -68,6 +68,12 @@ def test_noise_that_is_clipped_beside_a_saturated_area_is_no_region(sign, grain)
     assert found[squares].all() and found[(image == 0) & ~squares].mean() < 0.03
 
 
+def test_noise_that_seldom_reaches_black_leaves_no_dots_beside_a_border():
+    image = np.random.default_rng(0).normal(2.8, 1, (56, 3000)).clip(0)
+    image[:12] = 0
+    assert (image[13:] == 0).sum() > 200 and regions(image, 1)[13:].sum() < 10
+
+
 def test_rounded_noise_beside_a_border_of_its_own_level_is_no_region():
     image = np.random.default_rng(0).normal(16, 2, (96, 200)).round()
     image[:12] = 16
