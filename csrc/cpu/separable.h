@@ -41,31 +41,30 @@ class Ring {
 // and asking for them all at once would stall it, so they are fetched one by one amid arithmetic.
 class Upcoming {
  public:
-  void clear() { count_ = fetched_ = 0; }
+  void clear() { count_ = 0; }
   void add(const float* from, int count) {
     if (count == 0) return;
     const int lines = ceil_div(count, 16);
-    if (int(lines_.size()) < count_ + lines + 1 + kBatch)
-      lines_.resize(count_ + lines + 1 + kBatch);
+    if (int(lines_.size()) < count_ + lines + 1) lines_.resize(count_ + lines + 1);
     const float** to = lines_.data() + count_;
     for (int i = 0; i < lines; ++i) to[i] = from + 16 * i;
     to[lines] = from + count - 1;
     count_ += lines + 1;
   }
 
-  // A function that fetches line i of the next kBatch. Beyond the list it fetches stale addresses,
-  // which does no harm.
-  auto fetcher() {
-    const float* const* lines = lines_.data() + fetched_;
-    const int step = fetched_ < count_;
-    fetched_ = std::min(fetched_ + kBatch, count_);
-    return [=](int i) __attribute__((always_inline)) { __builtin_prefetch(lines[i * step], 0, 2); };
-  }
+  // Fetches the next line, or the last one again.
+  struct Fetcher {
+    const float *const *next, *const *last;
+    INLINE void operator()() {
+      __builtin_prefetch(*next, 0, 2);
+      next += next < last;
+    }
+  };
+  Fetcher fetcher() const { return {lines_.data(), lines_.data() + std::max(count_ - 1, 0)}; }
 
  private:
-  static constexpr int kBatch = kPatchPixels;
-  std::vector<const float*> lines_ = std::vector<const float*>(kBatch);
-  int count_ = 0, fetched_ = 0;
+  std::vector<const float*> lines_{&kOwnShare};  // an address that is not mapped would be slow
+  int count_ = 0;
 };
 
 // The cells of the result, cut into tiles. Each patch and each sum is computed alike in any tile,
@@ -107,8 +106,8 @@ class SeparableWorker {
         sigmas_(1, capacity(widest)),
         columns_(a.in),
         enlarger_(a.coarse),
-        pixels_(int64_t(kCell) * channels_ * kept_pixels(widest), false),
-        lines_(int64_t(channels_ + 1) * line_),
+        pixels_(int64_t(kCell) * channels_ * kept_pixels(widest) + kLanes, false),
+        lines_(int64_t(channels_) * line_),
         phases_(kSide * cells_),
         squares_(3 * cells_) {}
 
@@ -127,6 +126,7 @@ class SeparableWorker {
       if (a_.levels.data) sum_levels(row);
       if (row > 0) find_sigmas(row - 1);
       foresee(row);
+      fetch_ = upcoming_.fetcher();
       const int ready = row * pitch_;
       for (; row == rows + 1 ? done < ready : done + kStrip <= ready; done += kStrip) shrink(done);
       for (; written <= rows && (written + 1) * pitch_ <= done; ++written) write(written);
@@ -158,6 +158,7 @@ class SeparableWorker {
               first = upper_.place(row * pitch);
     const int64_t frequency = kCell * upper_.pitch();
     float* phases = phases_;
+    const MirroredBasis basis = analysis_;
     for (int y = 0; y < kCell; ++y) {
       const int64_t at = int64_t(top_ + row) * kCell + y;
       float* lines = pixels(row, y);
@@ -175,7 +176,7 @@ class SeparableWorker {
         split_cells(phases, cells, lines_, ceil_div(pitch, kLanes) * kLanes);
         for (int col = 0, place = first; col < pitch; col += kLanes, place = upper_.next(place)) {
           float* to = upper_.at(c * kPlanes + y, place);
-          analysis_.analyse(
+          basis.analyse(
               GET(x) { return load(phases + x % kCell * cells + x / kCell + col); },
               PUT(k, value) { store(to + k * frequency, value); });
         }
@@ -191,6 +192,14 @@ class SeparableWorker {
     const int width = int(std::min<int64_t>(kCell * (pitch_ - 2), a_.out.width - left));
     if (width < 64) return;  // then the rows follow each other in memory, or are few
     for (int c = 0; c < channels_; ++c) {
+      if (const Coarse& coarse = a_.coarse; coarse.data) {
+        const int64_t y = std::min<int64_t>(kCell * (top_ + row + 2), a_.in.row_count) - 1;
+        const int64_t at = (image_ * channels_ + c) * coarse.height +
+                           coarse.between(a_.in.rows[y], int(coarse.height)).second;
+        const int first = coarse.between(source_begin_, int(coarse.width)).first;
+        const int last = coarse.between(source_end_ - 1, int(coarse.width)).second;
+        upcoming_.add(coarse.data + at * coarse.width + first, last - first + 1);
+      }
       for (int y = 0; y < kCell; ++y) {
         const auto [pixels, count] = columns_.run(image_, c, int64_t(top_ + row + 1) * kCell + y);
         upcoming_.add(pixels, count);
@@ -248,13 +257,14 @@ class SeparableWorker {
       finder_.start(v * kLanes, load(sigmas_.at(0, above[v])));
     }
     const int64_t plane = upper_.pitch();
+    const MirroredBasis analysis = analysis_;
     for (int c = 0; c < channels_; ++c) {
       for (int v = 0; v < kVectors; ++v) {
         const auto channel = finder_.channel(c, v * kLanes);
         const float* halves[] = {upper_.at(c * kPlanes, above[v]),
                                  upper_.at(c * kPlanes, below[v])};
         NO_UNROLL for (int across = 0; across < kSide; ++across) {
-          analysis_.analyse(
+          analysis.analyse(
               GET(y) { return load(halves[y / kCell] + (across * kCell + y % kCell) * plane); },
               PUT(down, value) {
                 if (down || across) channel.put(across * kSide + down, value);
@@ -262,18 +272,15 @@ class SeparableWorker {
         }
       }
     }
-    finder_.think();
+    fetch_ = finder_.think(fetch_);
+    const MirroredBasis synthesis = synthesis_;
     for (int c = 0; c < channels_; ++c) {
       for (int v = 0; v < kVectors; ++v) {
         const auto channel = finder_.channel(c, v * kLanes);
-        const auto fetch = upcoming_.fetcher();
         float* halves[] = {upper_.at(c * kPlanes, above[v]), lower_.at(c * kPlanes, above[v])};
         NO_UNROLL for (int across = 0; across < kSide; ++across) {
-          synthesis_.synthesise(
-              GET(down) {
-                fetch(across * kSide + down);
-                return down || across ? channel.noise(across * kSide + down) : Vec{};
-              },
+          synthesis.synthesise(
+              GET(down) { return down || across ? channel.noise(across * kSide + down) : Vec{}; },
               PUT(y, value) {
                 store(halves[y / kCell] + (across * kCell + y % kCell) * plane, value);
               });
@@ -291,7 +298,8 @@ class SeparableWorker {
     const int64_t frequency = kCell * upper_.pitch(), origin = int64_t(left_) * kCell - a_.left;
     const int begin = int(std::max<int64_t>(kCell, -origin));
     const int end = int(std::min<int64_t>(kCell * (pitch - 1), a_.out.width - origin));
-    float *phases = phases_, *removed = lines_ + int64_t(channels_) * line_;
+    float* phases = phases_;
+    const MirroredBasis basis = synthesis_;
     for (int y = 0; y < kCell; ++y) {
       const int64_t at = int64_t(top_ + row) * kCell + y - a_.top;
       if (at < 0 || at >= a_.out.height) continue;
@@ -299,7 +307,7 @@ class SeparableWorker {
         for (int col = 0, own = first_own, above = first_above; col < pitch - 1;
              col += kLanes, own = upper_.next(own), above = upper_.next(above)) {
           const float *a = upper_.at(c * kPlanes + y, own), *b = lower_.at(c * kPlanes + y, above);
-          synthesis_.synthesise(
+          basis.synthesise(
               GET(k) { return load(a + k * frequency) + load(b + k * frequency); },
               PUT(x, value) { store(phases + x * cells + col, value); });
         }
@@ -308,9 +316,8 @@ class SeparableWorker {
       }
       for (int c = 0; c < channels_; ++c) {
         const int64_t to = ((image_ * channels_ + c) * a_.out.height + at) * a_.out.width + origin;
-        mix_lines(removed, unmix + c * channels_, lines_, channels_, line_, end);
-        write_result(a_, to + begin, pixels(row, y) + int64_t(c) * line + begin, removed + begin,
-                     end - begin);
+        write_result(a_, to + begin, pixels(row, y) + int64_t(c) * line + begin,
+                     unmix + c * channels_, lines_ + begin, line_, end - begin);
       }
     }
   }
@@ -323,6 +330,7 @@ class SeparableWorker {
   Columns columns_;
   Enlarger enlarger_;
   Upcoming upcoming_;
+  Upcoming::Fetcher fetch_;
   Buffer pixels_, lines_, phases_, squares_;
   std::vector<float> column_sums_;
   int64_t image_ = 0;

@@ -161,7 +161,7 @@ class GradientWorker {
     const Record record(records_ + recorded_ * record_pitch_, groups_);
     finder_.now = record.values;
     analyse(first);
-    finder_.think();
+    finder_.think([] {});
     to_scores(first, record);
     through_network(record);
     to_coefficients(first, record.values.scores);

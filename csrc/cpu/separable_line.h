@@ -65,7 +65,7 @@ class LineWorker {
             });
       }
     }
-    finder_.think();
+    finder_.think([] {});
     for (int c = 0; c < channels_; ++c) {
       EACH_VECTOR(lane) {
         const auto channel = finder_.channel(c, lane);
@@ -81,9 +81,8 @@ class LineWorker {
     const int end = int(std::min<int64_t>(kCell * kStrip, line_.length - start));
     for (int c = 0; c < channels_; ++c) {
       const float* unmix = a_.rule.unmix + image * a_.rule.unmix_stride + c * channels_;
-      mix_lines(spare, unmix, lines_, channels_, kLine, end);
       write_result(a_, (image * channels_ + c) * line_.length + start + begin,
-                   pixels_ + int64_t(c) * kLine + begin, spare + begin, end - begin);
+                   pixels_ + int64_t(c) * kLine + begin, unmix, lines_ + begin, kLine, end - begin);
     }
   }
 

@@ -71,7 +71,7 @@ template <int Count>
 class NoiseFinder {
  public:
   struct Term {
-    float inverse_profile, head_bias;
+    float inverse_profile, own_scale, head_bias;
     // Where its group's strip starts, and the strip that its energy is added to: that or zeros.
     int group, so_far;
   };
@@ -85,9 +85,12 @@ class NoiseFinder {
         head_(groups() * kFeatures, false),
         coefficients_(int64_t(channels) * Count * kStrip, false),
         strips_((1 + groups() + 2 * kFeatures) * kStrip) {
-    for (int g = 0, m = channels * kPatchPixels; g < groups(); ++g) {
-      std::copy_n(rule.pool + leaders_[g] * kFeatures, kFeatures, pool_ + g * kFeatures);
-      for (int f = 0; f < kFeatures; ++f) head_[f * groups() + g] = rule.head[f * m + leaders_[g]];
+    const int count = groups(), *leaders = leaders_.data();
+    for (int g = 0; g < count; ++g)
+      std::copy_n(rule.pool + leaders[g] * kFeatures, kFeatures, pool_ + g * kFeatures);
+    for (int f = 0; f < kFeatures; ++f) {
+      const float* row = rule.head + f * channels * kPatchPixels;
+      std::transform(leaders, leaders + count, head_ + f * count, [&](int j) { return row[j]; });
     }
     float *wide = strips_ + kStrip, *one = wide + groups() * kStrip,
           *other = one + kFeatures * kStrip;
@@ -106,8 +109,10 @@ class NoiseFinder {
 
   void start_image(int64_t image) {
     const float* profile = rule_.profile + image * rule_.profile_stride;
-    for (int i = 0; i < int(terms_.size()); ++i)
+    for (int i = 0; i < int(terms_.size()); ++i) {
       terms_[i].inverse_profile = 1 / std::max(profile[in_rule(i)], kSmallestNoise);
+      terms_[i].own_scale = terms_[i].inverse_profile * std::sqrt(kOwnShare);
+    }
     bias_ = rule_.hidden_bias + image * rule_.hidden_bias_stride;
   }
 
@@ -120,26 +125,25 @@ class NoiseFinder {
   struct Channel {
     const Term* terms;
     float *coefficients, *energies, *scores;
-    Vec inverse_sigma, finite, limit;
+    Vec inverse_sigma, finite, limit, own_limit;
 
     INLINE Vec coefficient(int j) const { return load(coefficients + j * kLanes); }
     INLINE Vec scaled(int j, Vec value) const {
       return value * inverse_sigma * terms[j].inverse_profile;
     }
-    INLINE Vec energy(int j, Vec value) const {
-      const Vec z = scaled(j, value), square = z * z;
-      return limit < square ? limit : square;
-    }
     INLINE void put(int j, Vec value) const {
-      store(energies + terms[j].group, load(energies + terms[j].so_far) + energy(j, value));
+      const Vec z = scaled(j, value), energy = limit < z * z ? limit : z * z;
+      store(energies + terms[j].group, load(energies + terms[j].so_far) + energy);
       store(coefficients + j * kLanes, value);
     }
     INLINE Vec t(int j) const {
       return load(scores + terms[j].group) + finite * terms[j].head_bias;
     }
-    // The share of `value` that coefficient j loses.
+    // `value` times the share of coefficient j that is noise.
     INLINE Vec share(int j, Vec value) const {
-      return quotient(value, (1.0f + kOwnShare * energy(j, coefficient(j))) + t(j) * t(j));
+      const Vec own = coefficient(j) * inverse_sigma * terms[j].own_scale;
+      const Vec total = (1.0f + t(j) * t(j)) + own * own;
+      return quotient(value, own_limit < total ? own_limit : total);
     }
     INLINE Vec noise(int j) const { return share(j, coefficient(j)); }
   };
@@ -151,11 +155,20 @@ class NoiseFinder {
             now.scores + lane,
             load(inverse_sigma_ + lane),
             load(finite_ + lane),
-            limit_};
+            limit_,
+            limit_ * kOwnShare};
   }
 
-  NOINLINE void think() const {
+  // `meanwhile` is called some hundreds of times amid the products, and is then returned.
+  template <class Meanwhile>
+  NOINLINE Meanwhile think(Meanwhile meanwhile) const {
     const Activations a = now;
+    auto strips = [&](const float* first) {
+      return [&, first ](int i) __attribute__((always_inline)) {
+        meanwhile();
+        return first + i * kStrip;
+      };
+    };
     product(
         pool_, kFeatures, kFeatures, groups(), Strips{a.energies},
         FINISH(f, lane, sum) { store(a.pooled + f * kStrip + lane, sum + kEnergyFloor); });
@@ -166,14 +179,15 @@ class NoiseFinder {
       float* to = a.layers[layer + 1];
       product(
           rule_.hidden + layer * kFeatures * kFeatures, kFeatures, kFeatures, kFeatures,
-          Strips{from}, FINISH(f, lane, sum) {
+          strips(from), FINISH(f, lane, sum) {
             const int at = f * kStrip + lane;
             store(to + at, load(from + at) + at_least(sum + bias[f], 0));
           });
     }
     product(
-        head_, groups(), groups(), kFeatures, Strips{a.layers[kHiddenLayers]},
+        head_, groups(), groups(), kFeatures, strips(a.layers[kHiddenLayers]),
         FINISH(g, lane, sum) { store(a.scores + g * kStrip + lane, sum * load(finite_ + lane)); });
+    return meanwhile;
   }
 
  private:
@@ -198,7 +212,7 @@ class NoiseFinder {
         }
       const bool leads = group == int(leaders.size()) * kStrip;
       if (leads) leaders.push_back(in_rule(i));
-      terms_[i] = {0, rule_.head_bias[in_rule(i)], group, leads ? -kStrip : group};
+      terms_[i] = {0, 0, rule_.head_bias[in_rule(i)], group, leads ? -kStrip : group};
     }
     return leaders;
   }
@@ -213,40 +227,56 @@ class NoiseFinder {
   alignas(64) float inverse_sigma_[kStrip], finite_[kStrip];
 };
 
-// to = Σ_c factors[c] · lines[c], for `count` floats rounded up to whole vectors.
-INLINE void mix_lines(float* to, const float* factors, const float* lines, int channels, int pitch,
-                      int count) {
+// Calls `body` with a function of x that gives a vector of Σ_c factors[c] · lines[c].
+template <class Body>
+INLINE void with_mixed(const float* factors, const float* lines, int channels, int64_t pitch,
+                       Body body) {
   if (channels == 3) {
     const float a = factors[0], b = factors[1], c = factors[2];
-    for (int x = 0; x < count; x += kLanes)
-      store(to + x,
-            a * load(lines + x) + b * load(lines + pitch + x) + c * load(lines + 2 * pitch + x));
-    return;
+    return body(GET(x) {
+      return a * load(lines + x) + b * load(lines + pitch + x) + c * load(lines + 2 * pitch + x);
+    });
   }
-  for (int c = 0; c < channels; ++c) {
-    const float factor = factors[c];
-    const float* line = lines + int64_t(c) * pitch;
-    for (int x = 0; x < count; x += kLanes)
-      store(to + x, (c ? load(to + x) : Vec{}) + factor * load(line + x));
-  }
+  const float first = factors[0];
+  body(GET(x) {
+    Vec sum = first * load(lines + x);
+    for (int c = 1; c < channels; ++c) sum += factors[c] * load(lines + c * pitch + x);
+    return sum;
+  });
 }
 
-// Writes `count` pixels of the result from offset `at`, given what was read and what is removed.
-INLINE void write_result(const SeparableArgs& a, int64_t at, const float* __restrict read,
-                         const float* __restrict removed, int count) {
-  float* __restrict out = a.out.data + at;
-  if (a.change_only) {
-    for (int x = 0; x < count; ++x) out[x] = -removed[x];
-  } else if (a.noisy) {
-    const float* __restrict noisy = a.noisy + at;
-    const float share = *a.feedback;
-    for (int x = 0; x < count; ++x) {
-      const float result = read[x] - removed[x];
-      out[x] = result + share * (noisy[x] - result);
-    }
-  } else {
-    for (int x = 0; x < count; ++x) out[x] = read[x] - removed[x];
+// The same sum for `count` floats, rounded up to whole vectors.
+INLINE void mix_lines(float* to, const float* factors, const float* lines, int channels, int pitch,
+                      int count) {
+  with_mixed(
+      factors, lines, channels, pitch, [&](auto mixed) __attribute__((always_inline)) {
+        for (int x = 0; x < count; x += kLanes) store(to + x, mixed(x));
+      });
+}
+
+// Writes `count` pixels of the result from offset `at`. What is removed from those that were read
+// is a mix of `lines`. Both may be read a vector beyond their end.
+INLINE void write_result(const SeparableArgs& a, int64_t at, const float* read, const float* unmix,
+                         const float* lines, int pitch, int count) {
+  float* out = a.out.data + at;
+  const float* noisy = a.noisy ? a.noisy + at : nullptr;
+  const float share = noisy ? *a.feedback : 0;
+  const bool change_only = a.change_only;
+  float few[kLanes];
+  if (count < kLanes) {
+    std::fill_n(few, kLanes, 0.0f);
+    if (noisy) std::copy_n(noisy, count, few), noisy = few;
+    out = few;
   }
+  with_mixed(
+      unmix, lines, int(a.in.channels), pitch, [&](auto removed) __attribute__((always_inline)) {
+        for (int next = 0, last = std::max(count - kLanes, 0); next < count; next += kLanes) {
+          const int x = std::min(next, last);
+          const Vec result = change_only ? -removed(x) : load(read + x) - removed(x);
+          store(out + x, noisy ? result + share * (load(noisy + x) - result) : result);
+        }
+      });
+  if (count < kLanes) std::copy_n(few, count, a.out.data + at);
 }
 
 // A cell's four pixels go to four lines, so that the same pixel of neighbouring cells is one load.
