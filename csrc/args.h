@@ -151,6 +151,13 @@ constexpr int kSurveyBox = 64;
 constexpr int kFlatSide = 6, kFlatStep = 4;
 constexpr float kLargestValue = 1e30f;
 enum Finding : uint8_t { kHole = 1, kColour = 2, kFlat = 4 };
+constexpr float kSpreads = 8, kWildShare = 1.0f / 4194304;  // see `prominence`
+constexpr int kFindingBits = 3, kDroppedBits = 19;
+
+// What a box's findings hold above their bits: the leading bits of a float, rounded up.
+PATCHPCA_SHARED uint32_t prominence_finding(uint32_t float_bits) {
+  return (float_bits + (1 << kDroppedBits) - 1) >> kDroppedBits << kFindingBits;
+}
 
 // The outputs are contiguous. The blocks are whole, but no larger than the image: there are
 // max(height / scale, 1) × max(width / scale, 1) of them.
@@ -161,7 +168,7 @@ struct ReadInArgs {
   float* means;         // of the blocks of in + coarse; if null, there is no output but `findings`
   float* planar;        // in + coarse, or null
   float* levels;        // one for each block, or null
-  uint8_t* findings;    // one for each box, or null. They need a scale of 4, and no `coarse`.
+  int16_t* findings;    // one for each box, or null. They need a scale of 4, and no `coarse`.
   const float* curves;  // (2, knots) for each image: brightness, ascending, and then variance
   int64_t curve_stride, knots;
 

@@ -14,6 +14,9 @@ BOX = tl.constexpr(fused.SURVEY_BOX)
 FLAT_SIDE, FLAT_STEP = tl.constexpr(fused.FLAT_SIDE), tl.constexpr(fused.FLAT_STEP)
 HOLE, COLOUR, FLAT = (tl.constexpr(bit) for bit in (fused.HOLE, fused.COLOUR, fused.FLAT))
 LARGEST_VALUE = tl.constexpr(fused.LARGEST_VALUE)
+SPREADS, WILD_SHARE = tl.constexpr(fused.SPREADS), tl.constexpr(fused.WILD_SHARE)
+FINDING_BITS, DROPPED_BITS = tl.constexpr(fused.FINDING_BITS), tl.constexpr(fused.DROPPED_BITS)
+ROUNDING_UP = tl.constexpr(2**fused.DROPPED_BITS - 1)
 DITHER_LEVELS, DITHER_FADE = tl.constexpr(fused.DITHER_LEVELS), tl.constexpr(fused.DITHER_FADE)
 DITHER_SHIFT = tl.constexpr(33 - fused.DITHER_LEVELS.bit_length())
 DITHER_BOX, DITHER_TURNS = tl.constexpr(fused.DITHER_BOX), tl.constexpr(fused.DITHER_TURNS)
@@ -53,6 +56,28 @@ def _has_flat_square(
         pixels += channel_stride
         c += 1
     return tl.max(found.to(tl.int32))
+
+
+@triton.jit
+def _prominence(
+    plane: tl.tuple, y: tl.tensor, x: tl.tensor, shown: tl.tensor, BFLOAT: tl.constexpr
+) -> tl.tensor:
+    pixels, height, width, row_stride, col_stride = plane
+    value = tl.zeros(shown.shape, tl.float32)
+    highest, lowest = value - LARGEST_VALUE, value + LARGEST_VALUE
+    high, low = highest, lowest
+    for k in tl.static_range(9):
+        row = tl.minimum(tl.maximum(y + (k // 3 - 1), 0), height - 1)
+        col = tl.minimum(tl.maximum(x + (k % 3 - 1), 0), width - 1)
+        near = values_at(pixels + row * row_stride + col * col_stride, shown, BFLOAT)
+        near = tl.where(tl.abs(near) < LARGEST_VALUE, near, 0.0)
+        if k == 4:
+            value = near
+        else:
+            high, highest = tl.maximum(high, tl.minimum(highest, near)), tl.maximum(highest, near)
+            low, lowest = tl.minimum(low, tl.maximum(lowest, near)), tl.minimum(lowest, near)
+    beyond = tl.maximum(value - high, low - value)
+    return tl.maximum(beyond - SPREADS * (high - low), tl.abs(value) * WILD_SHARE)
 
 
 @triton.jit
@@ -101,6 +126,7 @@ def read_in_kernel(
     down, across = tl.maximum(height // scale, 1), tl.maximum(width // scale, 1)
     count = (tl.minimum(scale, height) * tl.minimum(scale, width)).to(tl.float32)
     blocks, found = down.to(tl.int64) * across, tl.zeros([STRIP_ROWS, LANES], tl.int32)
+    most = tl.zeros(found.shape, tl.float32)
 
     while rounds > 0:
         y, columns = strip[None, :] * scale + row, x[None, :]
@@ -117,6 +143,9 @@ def read_in_kernel(
             found |= tl.where(tl.abs(values) < LARGEST_VALUE, 0, HOLE) | tl.where(
                 differs, COLOUR, 0
             )
+            if has_findings > 0:
+                own = pixels + c * channel_stride, height, width, row_stride, col_stride
+                most = tl.maximum(most, _prominence(own, y, columns, shown, BFLOAT))
             if change_scale > 0:
                 coarse = change, change_height, change_width, change_scale
                 values += tl.where(shown, enlarged(coarse, plane, y, columns), 0.0)
@@ -140,7 +169,9 @@ def read_in_kernel(
         whole = pixels, channels, height, width, channel_stride, row_stride, col_stride
         bits = tl.max(found & HOLE) | tl.max(found & COLOUR)
         bits |= FLAT * _has_flat_square(whole, top, left, BFLOAT)
-        tl.store(findings + tl.program_id(0), bits.to(tl.uint8))
+        tallest = tl.max(most).to(tl.int32, bitcast=True) + ROUNDING_UP
+        bits |= tallest >> DROPPED_BITS << FINDING_BITS
+        tl.store(findings + tl.program_id(0), bits.to(tl.int16))
 
 
 @triton.jit

@@ -141,18 +141,95 @@ bool has_flat_square(const Pixels& p, const Chunk& box) {
 
 // Adds what a few rows of a chunk hold to the findings of its boxes.
 template <class T>
-NOINLINE void survey(const Pixels& p, const Chunk& strip, uint8_t* findings) {
+NOINLINE void survey(const Pixels& p, const Chunk& strip, int16_t* findings) {
   // Whole rows are the quickest to read, and holes are rare.
   const bool holes = std::is_same_v<T, float> && has_hole(p, strip);
   for (Chunk box = strip; box.left < strip.left + strip.cols; box.left += kSurveyBox) {
     box.cols = std::min(kSurveyBox, strip.left + strip.cols - box.left);
-    uint8_t found = box.top % kSurveyBox ? *findings : 0;
+    int16_t found = box.top % kSurveyBox ? *findings : 0;
     if (holes && !(found & kHole) && has_hole(p, box)) found |= kHole;
     if (p.channels > 1 && !(found & kColour) && has_colour<T>(p, box)) found |= kColour;
     if (!(found & kFlat) && has_flat_square<T>(p, box)) found |= kFlat;
     *findings++ = found;
   }
 }
+
+// The two highest and the two lowest of some values.
+struct Ends {
+  Vec highest, high, low, lowest;
+};
+
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE Ends ends_of(const float* first, const float* second) {
+  const Vec high = larger(load(first), load(second)), low = smaller(load(first), load(second));
+  return {high, low, high, low};
+}
+
+INLINE Ends merged(const Ends& a, const Ends& b) {
+  return {larger(a.highest, b.highest),
+          larger(smaller(a.highest, b.highest), larger(a.high, b.high)),
+          smaller(larger(a.lowest, b.lowest), smaller(a.low, b.low)), smaller(a.lowest, b.lowest)};
+}
+
+// Finds the greatest prominence in each box of a chunk, from three rows at a time.
+template <class T>
+class Peaks {
+ public:
+  explicit Peaks(const Pixels& p)
+      : p_(p),
+        pitch_((std::min<int64_t>(p.width, kChunkCols) / kLanes + 3) * kLanes),
+        rows_(3 * p.channels * pitch_) {}
+
+  void add_to(int16_t* findings, const Chunk& chunk) {
+    Vec best[kChunkCols / kSurveyBox] = {}, lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    for (int y = chunk.top - 1; y <= chunk.top + chunk.rows; ++y) {
+      read(chunk, y);
+      for (int c = 0; y > chunk.top && c < p_.channels; ++c) {
+        const float *up = row(y - 2, c), *own = row(y - 1, c), *down = row(y, c);
+        for (int x = 0; x < chunk.cols; x += kLanes) {
+          const Ends around =
+              merged(merged(ends_of(up + x - 1, up + x), ends_of(up + x + 1, own + x - 1)),
+                     merged(ends_of(own + x + 1, down + x - 1), ends_of(down + x, down + x + 1)));
+          const Vec value = load(own + x), beyond = larger(value - around.high, around.low - value);
+          const Vec found =
+              larger(beyond - kSpreads * (around.high - around.low), magnitude(value) * kWildShare);
+          Vec& most = best[x / kSurveyBox];
+          most = lanes < float(chunk.cols - x) ? larger(most, found) : most;
+        }
+      }
+    }
+    for (int box = 0; box * kSurveyBox < chunk.cols; ++box) {
+      int32_t most = 0;  // positive floats are ordered as their bits are
+      for (int lane = 0; lane < kLanes; ++lane) most = std::max(most, ((Bits)best[box])[lane]);
+      findings[box] |= prominence_finding(most);
+    }
+  }
+
+ private:
+  INLINE float* row(int y, int c) {
+    return rows_ + ((y + 3) % 3 * p_.channels + c) * pitch_ + kLanes;
+  }
+
+  // With a pixel more on each side, and with 0 for the holes.
+  void read(Chunk chunk, int y) {
+    const int before = chunk.left > 0, cols = chunk.cols, after = chunk.left + cols < p_.width;
+    chunk.left -= before, chunk.cols += before + after;
+    read_row<T>(row(y, 0) - before, pitch_, p_, chunk, std::clamp(y, 0, int(p_.height) - 1));
+    for (int c = 0; c < p_.channels; ++c) {
+      float* own = row(y, c);
+      for (int x = -kLanes; std::is_same_v<T, float> && x <= cols; x += kLanes)
+        store(own + x, magnitude(load(own + x)) < kLargestValue ? load(own + x) : Vec{});
+      own[-1] = own[-before], own[cols] = own[cols - 1 + after];
+    }
+  }
+
+  const Pixels& p_;
+  const int64_t pitch_;
+  Buffer rows_;
+};
 
 // `ReadInArgs::variance_at` for a row of blocks, and then its root.
 void apply_curve(const ReadInArgs& a, int64_t image, const float* brightness, float* levels,
@@ -179,6 +256,7 @@ class ReadInWorker {
         tall_(int(std::min(a.scale, a.in.height))),
         wide_(int(std::min(a.scale, a.in.width))),
         enlarger_(a.coarse),
+        peaks_(a.in),
         sums_(a.means ? (a.in.channels + 2) * kChunkCols : 0) {}
 
   // The survey looks at each strip while it is still in the cache.
@@ -193,6 +271,7 @@ class ReadInWorker {
       if (a_.means) read(strip);
       if (a_.findings) survey<T>(p, strip, a_.findings + box);
     }
+    if (a_.findings) peaks_.add_to(a_.findings + box, chunk);
   }
 
  private:
@@ -252,6 +331,7 @@ class ReadInWorker {
   const ReadInArgs& a_;
   const int tall_, wide_;
   Enlarger enlarger_;
+  Peaks<T> peaks_;
   Buffer sums_;
 };
 

@@ -93,6 +93,38 @@ __device__ __forceinline__ bool is_flat(const Pixels& in, int64_t image, int c, 
   return flat;
 }
 
+// The greatest prominence among some pixels of a column, as a finding.
+template <class Pixel>
+__device__ __forceinline__ uint32_t prominence(const Pixels& in, int64_t image, int c, int top,
+                                               int rows, int x) {
+  float near[kStripRows + 2][3], most = 0;
+  PATCHPCA_EACH(i, kStripRows + 2)
+    PATCHPCA_EACH(j, 3) {
+      const float value =
+          value_at<Pixel>(in, image, c, min(max(top + i - 1, 0), int(in.height) - 1),
+                          min(max(x + j - 1, 0), int(in.width) - 1));
+      near[i][j] = Pixel::kWhole || fabsf(value) < kLargestValue ? value : 0;
+    }
+  PATCHPCA_EACH(i, kStripRows) {
+    float highest = -kLargestValue, high = highest, lowest = kLargestValue, low = lowest;
+    PATCHPCA_EACH(k, 9) {
+      if (k == 4) continue;
+      const float other = near[i + k / 3][k % 3];
+      high = fmaxf(high, fminf(highest, other)), highest = fmaxf(highest, other);
+      low = fminf(low, fmaxf(lowest, other)), lowest = fminf(lowest, other);
+    }
+    const float value = near[i + 1][1], beyond = fmaxf(value - high, low - value);
+    if (i < rows)
+      most = fmaxf(most, fmaxf(beyond - kSpreads * (high - low), fabsf(value) * kWildShare));
+  }
+  return prominence_finding(__float_as_uint(most));
+}
+
+// The bits of either, and the greater prominence.
+__device__ __forceinline__ uint32_t joined(uint32_t a, uint32_t b) {
+  return (a > b ? a : b) | ((a | b) & ((1 << kFindingBits) - 1));
+}
+
 // Reads one column of a strip. Under `Surveys` it adds what it sees there to `found`.
 template <class Pixel, bool Surveys>
 __device__ __forceinline__ void read_column(const ReadInArgs& a, int64_t image, int strip, int x,
@@ -123,6 +155,7 @@ __device__ __forceinline__ void read_column(const ReadInArgs& a, int64_t image, 
         level &= value == values[0];
       }
       if (level && is_flat<Pixel>(a.in, image, c, top, x, values[0])) found |= kFlat;
+      found = joined(found, prominence<Pixel>(a.in, image, c, top, rows, x));
     }
     PATCHPCA_EACH(i, kStripRows) {
       if (i >= rows) break;
@@ -159,13 +192,14 @@ __global__ void __launch_bounds__(kPixelThreads, 4)
     read_column<Pixel, true>(a, blockIdx.x / across / down, strip, x, found);
 
   PATCHPCA_EACH(i, 5)
-    found |= __float_as_uint(from_lane(__uint_as_float(found), threadIdx.x % 32 ^ 1 << i));
+    found = joined(found,
+                   __float_as_uint(from_lane(__uint_as_float(found), threadIdx.x % 32 ^ 1 << i)));
   auto* of_warps = reinterpret_cast<uint32_t*>(shared_memory());
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = found;
   __syncthreads();
   if (threadIdx.x) return;
-  PATCHPCA_EACH(warp, kPixelThreads / 32) found |= of_warps[warp];
-  a.findings[blockIdx.x] = uint8_t(found);
+  PATCHPCA_EACH(warp, kPixelThreads / 32) found = joined(found, of_warps[warp]);
+  a.findings[blockIdx.x] = int16_t(found);
 }
 
 template <class Pixel>

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +18,11 @@ from patchpca.ops import checks, dispatch, shrink_op
 from patchpca.ops.backends import Coarse, Fusion, Rounding, ShrinkCall, torch_eager
 from patchpca.ops.backends.torch_eager.fused import COLOUR as COLOUR
 from patchpca.ops.backends.torch_eager.fused import DITHER_BOX as DITHER_BOX
+from patchpca.ops.backends.torch_eager.fused import DROPPED_BITS, FINDING_BITS
 from patchpca.ops.backends.torch_eager.fused import FLAT as FLAT
 from patchpca.ops.backends.torch_eager.fused import HOLE as HOLE
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX as SURVEY_BOX
+from patchpca.ops.backends.torch_eager.fused import prominence as prominence
 from patchpca.rules import Rule
 from patchpca.rules.separable import SEPARABLE_STRIDE, patch_axis
 
@@ -46,7 +49,7 @@ class ReadIn(NamedTuple):
     planar: Tensor  # contiguous float32; the input itself if nothing had to change
     means: Tensor  # of whole blocks
     levels: Tensor | None  # (N, 1, h, w): each block's noise, as a multiple of σ
-    findings: Tensor | None  # a byte for each box, with the bits `HOLE`, `COLOUR` and `FLAT`
+    findings: Tensor | None  # int16 for each box: `HOLE`, `COLOUR`, `FLAT` and its top prominence
 
 
 def read_in(
@@ -94,9 +97,14 @@ def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
     return findings
 
 
+def top_prominence(findings: np.ndarray) -> np.ndarray:
+    """No pixel in each box has a greater `prominence` than this."""
+    return (findings.astype(np.int32) >> FINDING_BITS << DROPPED_BITS).view(np.float32)
+
+
 def _room_for_findings(pixels: Tensor) -> Tensor:
     boxes = (-(-size // SURVEY_BOX) for size in pixels.shape[2:])
-    return pixels.new_empty((len(pixels), *boxes), dtype=torch.uint8)
+    return pixels.new_empty((len(pixels), *boxes), dtype=torch.int16)
 
 
 def shrink(

@@ -99,8 +99,8 @@ def work_of(counted, x, *arguments, **options):
 
 
 def boxes(x):
-    """The survey's findings are a byte for each 64×64 pixels."""
-    return -(-x.shape[-2] // 64) * -(-x.shape[-1] // 64)
+    """The survey's findings are two bytes for each 64×64 pixels."""
+    return 2 * -(-x.shape[-2] // 64) * -(-x.shape[-1] // 64)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def plan_read_in(
         programs = findings.shape[1] * findings.shape[2]
     arguments = (
         *(means if output is None else output for output in (means, planar, levels)),
-        means.view(torch.uint8) if findings is None else findings,
+        means.view(torch.int16) if findings is None else findings,
         *(data, *pixels.shape[1:], *pixels.stride()),
         *coarse_arguments(coarse, means),
         *((means, 0, 0) if curve is None else (curve, native.batch_stride(curve), curve.shape[2])),

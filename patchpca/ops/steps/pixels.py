@@ -31,10 +31,11 @@ def _laid_out(x: Tensor, layout: str) -> Tensor:
 
 
 def _pixels(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Mostly small values, where the dither is strongest, with a grey part and flat squares."""
+    """Mostly small values, where the dither is strongest, with a grey part, flat squares and peaks."""
     x = 250 * random(shape, 0) ** 2 - 20 * dtype.is_signed
     x[..., :SURVEY_BOX] = x[:, :1, :, :SURVEY_BOX].clone()
     x[0, -1, 4:10, 68:74], x[-1, :, 60:66, 4:10], x[-1, :, 4:10, 4:9] = 7, 9, 11
+    x[0, :, 10:19, 59:70], x[0, -1, 11:13, 63:64], x[0, 0, 16:17, 65:66] = 30, 200, 0
     return x.to(dtype)
 
 
@@ -57,7 +58,7 @@ def _survey(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) 
     if dtype.is_floating_point:  # a block with a hole has no defined level
         x[-1, -1, -1, -1], x[0, :, 0, 0], levels, others[-1] = -math.inf, math.nan, None, None
     boxes = (math.ceil(size / SURVEY_BOX) for size in shape[2:])
-    findings = move(torch.full((len(x), *boxes), 99, dtype=torch.uint8))
+    findings = move(torch.full((len(x), *boxes), 99, dtype=torch.int16))
     return [means, planar, levels, findings, x, *others]
 
 

@@ -18,6 +18,27 @@ DITHER_LEVELS, DITHER_FADE = 1024, 128
 DITHER_BOX, DITHER_TURNS = 16, 64
 KEPT_SHARE, KEPT_CHANGE = 1 / 64, 1 / 8
 HOLE, COLOUR, FLAT = 1, 2, 4
+SPREADS, WILD_SHARE = 8, 2**-22
+FINDING_BITS, DROPPED_BITS = 3, 19
+
+
+def prominence(x: Tensor) -> Tensor:
+    """How far each pixel lies outside the range of its eight neighbours, less 8 times that range.
+
+    The range leaves out the highest and the lowest of them, which may be outliers too. Edges, lines
+    and stars have a wide one. It is never less than 2⁻²² of the pixel, which is what float32 loses.
+    """
+    height, width = x.shape[-2:]
+    padded = F.pad(x.reshape(-1, 1, height, width), (1,) * 4, "replicate")
+    places = [(top, left) for top in range(3) for left in range(3) if (top, left) != (1, 1)]
+    first, second, *others = (padded[..., y : y + height, at : at + width] for y, at in places)
+    highest, lowest = first.maximum(second), first.minimum(second)
+    high, low = lowest, highest
+    for near in others:
+        high, highest = high.maximum(highest.minimum(near)), highest.maximum(near)
+        low, lowest = low.minimum(lowest.maximum(near)), lowest.minimum(near)
+    high, low = high.view(x.shape), low.view(x.shape)
+    return ((x - high).maximum(low - x) - SPREADS * (high - low)).fmax(x.abs() * WILD_SHARE)
 
 
 def _survey(findings: Tensor, pixels: Tensor) -> None:
@@ -27,9 +48,14 @@ def _survey(findings: Tensor, pixels: Tensor) -> None:
     COLOUR  A pixel's channels differ. Two NaNs count as equal here.
     FLAT    A square of 6×6 starts in the box, at multiples of 4, lies inside the image, and has
             one value in some channel. Every constant square of 9×9 holds such a square.
+
+    Above them comes the box's greatest `prominence`, with holes taken as 0. It is a float32 without
+    its last 19 bits, rounded up.
     """
-    x = as_signed(pixels)
-    findings.zero_()
+    x, values = as_signed(pixels), pixels.float()
+    peaks = prominence(values.where(values.abs() < LARGEST_VALUE, 0)).amax(1)
+    peaks = F.max_pool2d(peaks, SURVEY_BOX, ceil_mode=True).view(torch.int32)
+    findings.copy_((peaks + 2**DROPPED_BITS - 1) >> DROPPED_BITS << FINDING_BITS)
 
     def note(bit: int, where: Tensor, side: int = SURVEY_BOX) -> None:
         rows, cols = findings.shape[1:]
