@@ -154,6 +154,12 @@ enum Finding : uint8_t { kHole = 1, kColour = 2, kFlat = 4 };
 constexpr float kSpreads = 8, kWildShare = 1.0f / 4194304;  // see `prominence`
 constexpr int kFindingBits = 3, kDroppedBits = 19;
 
+// For an index at most one beyond an end. Any other stays in range.
+PATCHPCA_SHARED int reflected(int index, int size) {
+  index = index < 0 ? 1 : index;
+  return index < size ? index : size > 1 ? size - 2 : 0;
+}
+
 // What a box's findings hold above their bits: the leading bits of a float, rounded up.
 PATCHPCA_SHARED uint32_t prominence_finding(uint32_t float_bits) {
   return (float_bits + (1 << kDroppedBits) - 1) >> kDroppedBits << kFindingBits;

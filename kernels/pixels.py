@@ -67,8 +67,8 @@ def _prominence(
     highest, lowest = value - LARGEST_VALUE, value + LARGEST_VALUE
     high, low = highest, lowest
     for k in tl.static_range(9):
-        row = tl.minimum(tl.maximum(y + (k // 3 - 1), 0), height - 1)
-        col = tl.minimum(tl.maximum(x + (k % 3 - 1), 0), width - 1)
+        row = tl.maximum(height - 1 - tl.abs(height - 1 - tl.abs(y + (k // 3 - 1))), 0)
+        col = tl.maximum(width - 1 - tl.abs(width - 1 - tl.abs(x + (k % 3 - 1))), 0)
         near = values_at(pixels + row * row_stride + col * col_stride, shown, BFLOAT)
         near = tl.where(tl.abs(near) < LARGEST_VALUE, near, 0.0)
         if k == 4:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from patchpca import diffusion, ops, stacks
-    from patchpca.arrays import denoise, estimate_noise
+    from patchpca.denoising import denoise, estimate_noise
     from patchpca.models.adaptive import AdaptivePatchPCA
     from patchpca.models.fixed import PatchPCA
     from patchpca.noise.description import Noise
@@ -29,8 +29,8 @@ _HOMES = {
     "Noise": "noise.description",
     "PatchPCA": "models.fixed",
     "available_backends": "ops.dispatch",
-    "denoise": "arrays",
-    "estimate_noise": "arrays",
+    "denoise": "denoising",
+    "estimate_noise": "denoising",
 }
 
 

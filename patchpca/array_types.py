@@ -59,7 +59,15 @@ def in_byte_order_of(image: Array, result: Array) -> Array:
     return result.byteswap(inplace=True).view(image.dtype)
 
 
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    return array.expand(shape) if isinstance(array, Tensor) else np.broadcast_to(array, shape)
+
+
 def move_axis(array: Array, source: int, destination: int) -> Array:
+    if source == destination:
+        return array
     if isinstance(array, Tensor):
         return array.movedim(source, destination)
     return np.moveaxis(array, source, destination)

@@ -1,6 +1,7 @@
 """The precision that the package computes in, whatever the caller's tensors and settings."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 # Beyond this a sum over a patch could overflow float32. Such pixels count as missing data.
 LARGEST_VALUE = 1e30
+CPU = torch.device("cpu")
 # Apple's GPUs refuse even to hold a float64 tensor.
 _WITHOUT_FLOAT64 = ("mps",)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -19,7 +21,7 @@ def has_float64(device: torch.device) -> bool:
 
 def float64_device(device: torch.device) -> torch.device:
     """Where to do the float64 work for data on `device`."""
-    return device if has_float64(device) else torch.device("cpu")
+    return device if has_float64(device) else CPU
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -33,3 +35,14 @@ def as_signed(x: Tensor) -> Tensor:
 
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+@contextmanager
+def plain_torch(device: torch.device, gradient: bool = False) -> Iterator[None]:
+    """Without the caller's autocast and default device, and without gradients unless asked."""
+    with torch.set_grad_enabled(gradient), ExitStack() as modes:  # only those needed: they are slow
+        for kind in filter(torch.is_autocast_enabled, {"cpu", device.type} - {"meta"}):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        if not torch.empty(0).is_cpu:
+            modes.enter_context(CPU)
+        yield

@@ -217,12 +217,13 @@ class Peaks {
   void read(Chunk chunk, int y) {
     const int before = chunk.left > 0, cols = chunk.cols, after = chunk.left + cols < p_.width;
     chunk.left -= before, chunk.cols += before + after;
-    read_row<T>(row(y, 0) - before, pitch_, p_, chunk, std::clamp(y, 0, int(p_.height) - 1));
+    read_row<T>(row(y, 0) - before, pitch_, p_, chunk, reflected(y, int(p_.height)));
     for (int c = 0; c < p_.channels; ++c) {
       float* own = row(y, c);
       for (int x = -kLanes; std::is_same_v<T, float> && x <= cols; x += kLanes)
         store(own + x, magnitude(load(own + x)) < kLargestValue ? load(own + x) : Vec{});
-      own[-1] = own[-before], own[cols] = own[cols - 1 + after];
+      if (!before) own[-1] = own[p_.width > 1];
+      if (!after) own[cols] = own[cols - 2];
     }
   }
 

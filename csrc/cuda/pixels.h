@@ -100,9 +100,8 @@ __device__ __forceinline__ uint32_t prominence(const Pixels& in, int64_t image, 
   float near[kStripRows + 2][3], most = 0;
   PATCHPCA_EACH(i, kStripRows + 2)
     PATCHPCA_EACH(j, 3) {
-      const float value =
-          value_at<Pixel>(in, image, c, min(max(top + i - 1, 0), int(in.height) - 1),
-                          min(max(x + j - 1, 0), int(in.width) - 1));
+      const float value = value_at<Pixel>(in, image, c, reflected(top + i - 1, int(in.height)),
+                                          reflected(x + j - 1, int(in.width)));
       near[i][j] = Pixel::kWhole || fabsf(value) < kLargestValue ? value : 0;
     }
   PATCHPCA_EACH(i, kStripRows) {

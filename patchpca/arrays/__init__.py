@@ -1,5 +1,4 @@
-"""Denoising arrays as people have them: NumPy, torch or Dask, of any type, layout and size."""
+"""The one pipeline around the kernels, for NumPy, torch and Dask arrays of any type and size.
 
-from patchpca.arrays.public import denoise, estimate_noise
-
-__all__ = ["denoise", "estimate_noise"]
+axes → noise → for each tile: prepare → method → finish
+"""

@@ -1,89 +1,77 @@
-"""Which axis of an array is what, and which channels belong together."""
+"""The form in which the pipeline holds an image, and the boxes by which it names its parts."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
+from patchpca.array_types import Array
 
-from patchpca.array_types import Array, move_axis
-from patchpca.ops import checks
-
-ChannelAxis = int | Literal["auto"] | None
-Color = bool | Literal["auto", "spectral"]
+# A slice along each leading axis, then the rows and the columns. A box holds all channels.
+Box = tuple[slice, ...]
 
 
-class Axes(NamedTuple):
-    """How an array splits into planes. A plane is (c, H, W): channels denoised together."""
+class Planes(NamedTuple):
+    """A plane is (c, H, W): channels that are denoised together.
 
-    channel: int | None
-    joint: int  # c
-    has_alpha: bool
+    The last of the leading axes runs through the layers, which are a volume's slices, a video's
+    frames, a spectrum's bands or the pictures of a batch.
+    """
 
-    def planes(self, array: Array) -> Array:
-        """A view (*batch, groups, c, H, W) of everything but alpha."""
-        channels = self._channels_first(array)
-        if self.has_alpha:
-            channels = channels[..., :-1, :, :]
-        return channels[..., None, :, :] if self.joint == 1 else channels[..., None, :, :, :]
+    pixels: Array  # (..., layers, c, H, W)
+    visible: Array | None = None  # (..., layers, 1 or c, H, W), 0 where a pixel is no part of it
+    sigma_map: Array | None = None  # (..., layers, 1, H, W), which multiplies each layer's noise
 
-    def alpha(self, array: Array) -> Array:
-        return self._channels_first(array)[..., -1:, :, :]
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The length of each axis of a box."""
+        return (*self.pixels.shape[:-3], *self.pixels.shape[-2:])
 
-    def visibility(self, array: Array) -> Array | None:
-        """The alpha channel if there is one. Pixels under alpha 0 are not part of the picture."""
-        return self.alpha(array) if self.has_alpha else None
+    def map(self, function: Callable[[Array], Array]) -> "Planes":
+        return Planes(*(None if one is None else function(one) for one in self))
 
-    def assemble(self, planes: Array, original: Array) -> Array:
-        """The inverse of `planes`, with the alpha of `original`."""
-        channels = planes[..., 0, :, :] if self.joint == 1 else planes[..., 0, :, :, :]
-        if self.has_alpha:
-            channels = np.concatenate([channels, self.alpha(original)], -3)
-        if self.channel is None:
-            return channels[..., 0, :, :]
-        return move_axis(channels, -3, self.channel)
+    def at(self, index: Any) -> "Planes":
+        return self.map(lambda one: one[index])
 
-    def _channels_first(self, array: Array) -> Array:
-        if self.channel is None:
-            return array[..., None, :, :]
-        return move_axis(array, self.channel, -3)
+    def part(self, box: Box) -> "Planes":
+        return self.at(with_channels(box))
 
 
-def read_axes(
-    image: Array, channel_axis: ChannelAxis, color: Color, model_channels: int | None = None
-) -> Axes:
-    """`model_channels` is that of a caller's own model, which settles what belongs together."""
-    if color not in ("auto", True, False):
-        raise ValueError(f"color must be 'auto', 'spectral', True or False, not {color!r}")
-    channel = _channel_position(image, channel_axis)
-    count = 1 if channel is None else image.shape[channel]
-    has_alpha = bool(color) and count == 4 and channel_axis == "auto" and model_channels != 4
-    colours = count - has_alpha
-    if model_channels is None:
-        if color is True and colours != 3:
-            raise ValueError(f"color=True needs 3 channels and the image has {count}")
-        return Axes(channel, 3 if color and colours == 3 else 1, has_alpha)
-    if model_channels not in (1, colours):
-        raise ValueError(f"the model has {model_channels} channels and the image has {count}")
-    if model_channels > 1 and not color:
-        raise ValueError(f"color=False needs a model of 1 channel, not {model_channels}")
-    return Axes(channel, model_channels, has_alpha)
+def with_channels(box: Box) -> tuple[slice, ...]:
+    return (*box[:-2], slice(None), *box[-2:])
 
 
-def _channel_position(image: Array, channel_axis: ChannelAxis) -> int | None:
-    shape = tuple(image.shape)
-    if len(shape) < 2:
-        raise ValueError(f"an image needs at least 2 axes, and this one has shape {shape}")
-    if channel_axis is None or (channel_axis == "auto" and len(shape) == 2):
-        return None
-    if channel_axis == "auto":
-        usual, most_axes = (-3, 4) if isinstance(image, Tensor) else (-1, 3)
-        if len(shape) > most_axes or shape[usual] > 4:
-            raise ValueError(
-                f"cannot tell which axis of shape {shape} holds the channels: "
-                "pass channel_axis, or channel_axis=None if there are none"
-            )
-        return usual
-    if len(shape) == 2:
-        raise ValueError(f"shape {shape} leaves no room for channel_axis={channel_axis!r}")
-    checks.whole_number("channel_axis", channel_axis, -len(shape), len(shape) - 1)
-    return int(channel_axis)
+def area(box: Box) -> tuple[Any, ...]:
+    """The index of these rows and columns in every plane."""
+    return (..., *box)
+
+
+def whole_box(extent: tuple[int, ...]) -> Box:
+    return tuple(slice(0, size) for size in extent)
+
+
+def extent_of(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from the start of `outer`."""
+    pairs = zip(box, outer, strict=True)
+    return tuple(slice(part.start - own.start, part.stop - own.start) for part, own in pairs)
+
+
+def placed(box: Box, outer: Box) -> Box:
+    """The inverse of `within`."""
+    pairs = zip(box, outer, strict=True)
+    return tuple(slice(part.start + own.start, part.stop + own.start) for part, own in pairs)
+
+
+def widened(part: slice, margin: int, period: int, bounds: slice) -> slice:
+    """`part` and `margin` around it, out to the lines of a grid that starts where `bounds` do."""
+    start = part.start - margin
+    stop = part.stop + margin
+    start, stop = start - (start - bounds.start) % period, stop + (bounds.start - stop) % period
+    return overlap(slice(start, stop), bounds)
+
+
+def overlap(part: slice, other: slice) -> slice:
+    start = max(part.start, other.start)
+    return slice(start, max(min(part.stop, other.stop), start))

@@ -1,91 +1,78 @@
 """Finding out what special pixels there are, so that an image without any pays nothing for them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.array_types import Array, as_tensor
+from patchpca.array_types import Array, is_lazy
+from patchpca.arrays.planes import Box, Planes, widened
 from patchpca.geometry import spans
-from patchpca.ops import fused
-from patchpca.ops.fused import SURVEY_BOX
-
-
-class Findings(NamedTuple):
-    """The survey's bits for each box of some planes."""
-
-    boxes: np.ndarray  # (..., rows, columns)
-    origin: tuple[int, int] = (0, 0)  # the pixel at which the first box starts
-
-    def within(self, planes: list[tuple[int, ...]], down: slice, across: slice) -> "Findings":
-        """Those of a tile of some of the planes, counted from the tile's first pixel."""
-        rows, cols = (
-            slice(part.start // SURVEY_BOX, -(-part.stop // SURVEY_BOX)) for part in (down, across)
-        )
-        boxes = np.stack([self.boxes[index][rows, cols] for index in planes])
-        return Findings(boxes, (-(down.start % SURVEY_BOX), -(across.start % SURVEY_BOX)))
-
-    def has(self, bit: int) -> bool:
-        return bool((self.boxes & bit).any())
-
-    def around(self, bit: int, margin: int) -> tuple[slice, ...]:
-        """The rows and the columns that lie within `margin` of a box with this bit."""
-        found = np.nonzero(self.boxes & bit)[-2:]
-        return tuple(
-            slice(
-                max(start + int(boxes.min()) * SURVEY_BOX - margin, 0),
-                start + (int(boxes.max()) + 1) * SURVEY_BOX + margin,
-            )
-            for start, boxes in zip(self.origin, found, strict=True)
-        )
+from patchpca.noise.sampling import BLOCK
+from patchpca.ops.fused import SURVEY_BOX, top_prominence
+from patchpca.precision import as_signed
 
 
 class Survey:
-    """A survey of `planes` (..., c, H, W), under way. A pixel under alpha 0 counts as a hole.
+    """The findings of `fused.survey` for planes of `size`, which a GPU sends without a wait."""
 
-    A GPU sends the findings to the host without a wait. If the noise estimate waits for the GPU
-    in the meantime, `findings` does not have to.
-    """
+    def __init__(self, findings: Tensor, size: tuple[int, ...]) -> None:
+        self.size, self._arrived = size, None
+        self._findings = findings.to("cpu", non_blocking=findings.is_cuda)
+        if findings.is_cuda:
+            self._arrived = torch.cuda.current_stream(findings.device).record_event()
 
-    def __init__(self, planes: Tensor, alpha: Tensor | None, backend: str) -> None:
-        parts = [fused.survey(part, backend) for part in _batches(planes.detach())]
-        boxes = parts[0] if len(parts) == 1 else torch.cat(parts)
-        boxes = boxes.view(*planes.shape[:-3], *boxes.shape[1:])
-        if alpha is not None:
-            boxes |= fused.HOLE * (alpha == 0).any((-2, -1))[..., None].to(torch.uint8)
-        self._boxes = boxes.to("cpu", non_blocking=boxes.is_cuda)
-        self._arrived = None
-        if boxes.is_cuda:
-            self._arrived = torch.cuda.current_stream(boxes.device).record_event()
+    def is_under_way(self) -> bool:
+        return self._arrived is not None and not self._arrived.query()
 
-    def findings(self) -> Findings:
-        if self._arrived is not None and not self._arrived.query():
+    @cached_property
+    def _boxes(self) -> np.ndarray:
+        if self._arrived is not None and self.is_under_way():
             self._arrived.synchronize()
-        return Findings(np.array(self._boxes.tolist(), np.uint8))
+        return np.array(self._findings.tolist(), np.int32)
+
+    def has(self, bit: int) -> np.ndarray:
+        """(N, rows, columns): which boxes have this bit."""
+        return self._boxes & bit != 0
+
+    def prominence(self) -> np.ndarray:
+        """(N, rows, columns): the greatest `prominence` of a pixel in each box."""
+        return top_prominence(self._boxes)
+
+    def around(self, boxes: np.ndarray, margin: int = 0) -> Box:
+        """The rows and the columns that lie within `margin` of the chosen `boxes`."""
+        ends = ((int(one.min()), int(one.max()) + 1) for one in np.nonzero(boxes)[-2:])
+        return tuple(
+            widened(slice(first * SURVEY_BOX, last * SURVEY_BOX), margin, BLOCK, slice(0, size))
+            for (first, last), size in zip(ends, self.size, strict=True)
+        )
+
+    def strips(self, boxes: np.ndarray) -> Iterator[Box]:
+        """`around` for each row of the chosen `boxes`."""
+        rows = np.arange(boxes.shape[1])[:, None]
+        return (self.around(boxes & (rows == row)) for row in np.flatnonzero(boxes.any((0, 2))))
 
 
-def _batches(planes: Tensor) -> Iterator[Tensor]:
-    """Views (N, c, H, W) of all the planes in order, as few as their layout allows."""
-    try:
-        yield planes.view(-1, *planes.shape[-3:])
-    except RuntimeError:
-        for part in planes:
-            yield from _batches(part)
+def grey_planes(planes: Planes) -> Array:
+    """(..., 1, 1, 1): which of `planes` repeat one channel wherever they are visible."""
+    if is_lazy(planes.pixels):
+        return ~_have_colour(planes)
+    height, width = planes.pixels.shape[-2:]
+    glance = np.s_[..., :: height // 8 + 1, :: width // 8 + 1]
+    strips = (np.s_[..., span.write, :] for span in spans(height, 2**20 // width + 1))
+    grey = np.ones((*planes.pixels.shape[:-3], 1, 1, 1), bool)
+    for part in (glance, *strips):
+        if grey.any():
+            grey &= ~np.array(_have_colour(planes.at(part)).tolist())
+    return grey
 
 
-def grey_planes(planes: Array, alpha: Array | None) -> np.ndarray:
-    """Which of `planes` (..., c, H, W) repeat one channel wherever `alpha` is not 0."""
-    batch, (height, width) = planes.shape[:-3], planes.shape[-2:]
-    glance = np.s_[:, :: height // 8 + 1, :: width // 8 + 1]
-    parts = [glance, *(np.s_[:, span.write] for span in spans(height, 2**20 // width + 1))]
-
-    def repeats(index: tuple[int, ...], part: tuple[slice, ...]) -> bool:
-        x = as_tensor(planes[index][part])
-        x = x if x.is_floating_point() else x.long()  # few operators take the wider unsigned types
-        same = (x[1:] == x[:1]) | (x[1:].isnan() & x[:1].isnan())
-        return bool((same if alpha is None else same | (as_tensor(alpha[index][part]) == 0)).all())
-
-    grey = [all(repeats(index, part) for part in parts) for index in np.ndindex(batch)]
-    return np.reshape(grey, batch)
+def _have_colour(planes: Planes) -> Array:
+    x: Array = as_signed(planes.pixels) if isinstance(planes.pixels, Tensor) else planes.pixels
+    first, others = x[..., :1, :, :], x[..., 1:, :, :]
+    differ = (others != first) & ((others == others) | (first == first))  # two NaNs are alike
+    if planes.visible is not None:
+        differ &= planes.visible[..., :1, :, :] != 0
+    return differ.any((-3, -2, -1), keepdims=True)

@@ -123,6 +123,13 @@ def denoise(
     grain: Annotated[
         float, Option(help="The share of what was removed that is mixed back in, from 0 to 1.")
     ] = 0.0,
+    remove_outliers: Annotated[
+        bool,
+        Option(
+            "--remove-outliers",
+            help="Replace hot pixels, cosmic rays and fireflies, which are otherwise kept.",
+        ),
+    ] = False,
     quality: Annotated[
         Quality,
         Option(
@@ -238,7 +245,15 @@ def denoise(
     profile = noise_profile.load(reference, read_options) if reference else None
     given = profile if noise else sigma
     options = DenoiseOptions(
-        given, strength, quality.value, _load(model), device, backend.value, chroma, grain
+        given,
+        strength,
+        quality.value,
+        _load(model),
+        device,
+        backend.value,
+        chroma,
+        grain,
+        remove_outliers,
     )
     if not cluster and (device or backend != Backend.auto):
         options.check()

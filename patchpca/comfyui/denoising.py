@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import patchpca
-from patchpca.arrays.tiling import GPU_TILE
+from patchpca.arrays.pictures import GPU_TILE
 from patchpca.comfyui.node import Inputs, Node, field, number, tracked
 from patchpca.models.adaptive import QUALITIES
 

@@ -9,10 +9,9 @@ import numpy as np
 
 import patchpca
 from patchpca.files import comparison
-from patchpca.files.document import Document, Raster, without
+from patchpca.files.document import Document, Raster
+from patchpca.files.formats.sample_block import Scaling
 from patchpca.files.noise_profile import NoiseProfile, channels_of_planes
-
-_LAYOUT = ("channel_axis", "color", "z_axis", "time_axis")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class DenoiseOptions:
     backend: str = "auto"
     chroma: float = 1.0
     grain: float = 0.0
+    remove_outliers: bool = False
 
     def arguments(self) -> dict[str, Any]:
         from patchpca.ops.dispatch import best_device
@@ -101,23 +101,51 @@ class Denoised:
 
     def _clean(self, pixels: Any, samples: slice, raster: Raster) -> Any:
         """One run of the samples, denoised."""
-        options = self._options.arguments() | self._options.channel_arguments(raster, samples)
-        values = pixels[..., samples]
-        has_gaps = raster.nodata is not None and (values == raster.nodata).any()
-        given = self._given(raster, samples)
-        if raster.is_rgba and options["color"] and not (has_gaps or raster.along):
-            # `denoise` takes a fourth channel as alpha only in a single picture.
-            options["channel_axis"] = "auto"
-            cleaned = []
-            for index in np.ndindex(raster.shape[:-3]):
-                picture, sigma = pixels[index], _of_plane(given, index)
-                cleaned.append(self._denoise(picture, picture, sigma, raster, options)[..., :3])
-            result = (np.stack(cleaned) if len(cleaned) > 1 else cleaned[0]).reshape(values.shape)
+        from patchpca import denoising
+        from patchpca.arrays.axes import read_axes
+        from patchpca.arrays.settings import checked_settings
+        from patchpca.arrays.source import Source
+
+        values, visible = pixels[..., samples], raster.visible(pixels, samples)
+        # Scaled values are denoised as the integers that they are stored in, and so rounded alike.
+        scaling = raster.scaling or Scaling(raster.dtype)
+        stored = scaling.store(values) if raster.scaling else values
+        layout, options = (
+            self._options.channel_arguments(raster, samples),
+            self._options.arguments(),
+        )
+        # Bands take the place of a pixel's one sample.
+        is_spectral = layout["color"] == "spectral" and raster.shape[-1] == 1
+        bands = raster.along.axis if raster.along and is_spectral else -1
+        image, visible = (
+            None if one is None else one.swapaxes(bands, -1) for one in (stored, visible)
+        )
+        axes = read_axes(
+            image, **layout, model_channels=getattr(options["model"], "channels", None)
+        )
+
+        if (noise := self._given(raster, samples)) is None:
+            noise = denoising.estimate_source(Source.of(image, axes, None, visible))
+        elif isinstance(noise, patchpca.Noise):
+            in_units = np.frompyfunc(
+                lambda one: one.in_units(scaling.intercept, scaling.slope), 1, 1
+            )
+            noise = replace(noise, planes=in_units(noise.planes.swapaxes(bands, -1)))
         else:
-            known = without(values, values == raster.nodata) if has_gaps else values
-            measured = raster.measurable(pixels, samples) if given is None else None
-            result = self._denoise(known, measured, given, raster, options)
-            result = _with_nodata(result, values, raster.nodata) if has_gaps else result
+            noise /= abs(scaling.slope)
+        if raster.scale == 1:
+            self._variance += (getattr(noise, "sigma", noise) * scaling.slope) ** 2 * values.size
+            self._samples += values.size
+
+        del options["sigma"]
+        source, settings = (
+            Source.of(image, axes, noise, visible),
+            checked_settings(image, **options),
+        )
+        result = denoising.denoise_source(source, settings).swapaxes(bands, -1)
+        result = scaling.values(result) if raster.scaling else result
+        if raster.nodata is not None:  # no other pixel may get the mark
+            result = np.where(result == raster.nodata, values, result)
         return np.minimum(result, raster.largest) if raster.largest else result
 
     def _given(self, raster: Raster, samples: slice) -> Any:
@@ -131,34 +159,3 @@ class Denoised:
         if given is None or (raster.scale < 1 and raster.dtype != self._noisy.full_size[0].dtype):
             return None
         return given * raster.scale  # reducing an image averages its noise down by as much
-
-    def _denoise(
-        self, pixels: Any, measured: Any, sigma: Any, raster: Raster, options: dict[str, Any]
-    ) -> Any:
-        # Bands take the place of a pixel's one sample.
-        is_spectral = options["color"] == "spectral" and raster.shape[-1] == 1
-        bands = raster.along.axis if raster.along and is_spectral else -1
-        if sigma is None:
-            layout = {name: options[name] for name in _LAYOUT if name in options}
-            sigma = patchpca.estimate_noise(measured.swapaxes(bands, -1), **layout)
-        elif isinstance(sigma, patchpca.Noise):
-            sigma = replace(sigma, planes=sigma.planes.swapaxes(bands, -1))
-        if raster.scale == 1:
-            level = sigma.sigma if isinstance(sigma, patchpca.Noise) else sigma
-            self._variance += level * level * pixels.size
-            self._samples += pixels.size
-        result = patchpca.denoise(pixels.swapaxes(bands, -1), **options | {"sigma": sigma})
-        return result.swapaxes(bands, -1)
-
-
-def _of_plane(sigma: Any, index: tuple[int, ...]) -> Any:
-    is_noise = isinstance(sigma, patchpca.Noise)
-    return replace(sigma, planes=sigma.planes[index]) if is_noise else sigma
-
-
-def _with_nodata(result: np.ndarray, pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    """`result` in the type of `pixels`, with the mark on the missing pixels and on no others."""
-    if pixels.dtype.kind != "f":
-        limits = np.iinfo(pixels.dtype)
-        result = np.rint(result).clip(limits.min, limits.max)
-    return np.where((pixels == nodata) | (result == nodata), pixels, result).astype(pixels.dtype)

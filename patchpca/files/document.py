@@ -41,12 +41,9 @@ class Raster:
     inverted: bool = False  # 0 is white
     largest: int | None = None  # where the samples have fewer bits than their type
     nodata: float | None = None  # marks pixels that were not measured
+    scaling: Any = None  # the `Scaling` of values that are stored as integers
     scale: float = 1.0  # below 1 for a reduced copy of another raster
     along: Along | None = None
-
-    @property
-    def is_rgba(self) -> bool:
-        return (self.color, self.shape[-1], self.alpha) == ("rgb", 4, (3,))
 
     @property
     def has_bands(self) -> bool:
@@ -78,16 +75,11 @@ class Raster:
             samples = list(run)
             yield name, slice(samples[0], samples[-1] + 1)
 
-    def measurable(self, pixels: Any, samples: slice) -> Any:
-        """These samples of its `pixels`, with NaN where they have no data or are transparent."""
-        values = pixels[..., samples]
-        if self.nodata is not None:
-            values = without(values, values == self.nodata)
-        return without(values, pixels[..., self.alpha[0], None] == 0) if self.alpha else values
-
-
-def without(values: Any, missing: Any) -> Any:
-    return np.where(missing, np.float32(np.nan), values) if missing.any() else values
+    def visible(self, pixels: Any, samples: slice) -> Any:
+        """Where these samples of its `pixels` have data and are not transparent. None for all."""
+        masks = [pixels[..., first, None] != 0 for first in self.alpha[:1]]
+        masks += [] if self.nodata is None else [pixels[..., samples] != self.nodata]
+        return masks[0] & masks[-1] if masks else None
 
 
 @dataclass(frozen=True)

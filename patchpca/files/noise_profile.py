@@ -81,12 +81,15 @@ def measure(path: Path, options: ReadOptions) -> NoiseProfile:
 
 
 def _estimate(raster: Raster, index: tuple[int, ...]) -> "Noise":
+    from patchpca.arrays.axes import read_axes
+    from patchpca.arrays.source import Source
+    from patchpca.denoising import estimate_source
+
     (role, samples), *_ = raster.groups()
     pixels = raster.load()[index]
-    if raster.is_rgba and raster.nodata is None:
-        return patchpca.estimate_noise(pixels)
-    values = raster.measurable(pixels, samples)
-    return patchpca.estimate_noise(values, channel_axis=-1, color=role == "color")
+    values = pixels[..., samples]
+    axes = read_axes(values, -1, role == "color")
+    return estimate_source(Source.of(values, axes, None, raster.visible(pixels, samples)))
 
 
 def load(path: Path, options: ReadOptions) -> NoiseProfile:

@@ -5,6 +5,7 @@ from functools import cache
 from math import inf, lcm, nan
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_te
 from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks, exportable, fused
+from patchpca.ops.fused import ReadIn
 from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.torch_private import exporting, untraced
@@ -66,14 +68,17 @@ class AdaptivePatchPCA(Denoiser):
     def period(self) -> int:
         return lcm(*(grid.scale * grid.stride for grid in self.grids))
 
-    def units(self, pixels: Tensor, sigma: float) -> Units:
-        exact = pixels.itemsize < 4 or pixels.dtype == torch.float32
-        if exact and _PLAIN_SIGMAS[0] < sigma < _PLAIN_SIGMAS[1]:
+    def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
+        exact, noisy = pixels.itemsize < 4 or pixels.dtype == torch.float32, sigma[sigma > 0]
+        if exact and ((_PLAIN_SIGMAS[0] < noisy) & (noisy < _PLAIN_SIGMAS[1])).all():
             return Units(0, 1, torch.float32)
         # The kernels are float32, and the rule sees only differences over σ, which survive that.
+        scale = np.where((sigma > 0) & (sigma < inf), sigma, 1)
         glance = pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1].double()
-        middle = glance.masked_fill(~(glance.abs() < LARGEST_VALUE * sigma), nan).nanmedian()
-        return Units(middle.nan_to_num().item(), sigma if sigma < inf else 1, torch.float32)
+        glance = glance.reshape(len(sigma), -1).cpu()
+        known = glance.abs() / LARGEST_VALUE < torch.from_numpy(scale)[:, None]
+        middle = glance.where(known, nan).nanmedian(1)[0].nan_to_num()
+        return Units(np.array(middle.tolist()), scale, torch.float32)
 
     def settings(self) -> dict[str, Any]:
         return {"rule": self.rule_type.name, "grids": self.grids}
@@ -96,31 +101,26 @@ class AdaptivePatchPCA(Denoiser):
         like = passes[0].rule.mix
         if not self._on_host:
             host = [conditioning.on_host(one) for one in self.passes()]
-            self._on_host = [(one, conditioning.shares_of(one)) for one in host]
-        spectrum, gains = shape.spectrum.to(dtype), shape.gains.to(dtype)
-        if like.is_cuda and spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
-            # On a GPU these small products would take more launches than the denoising does.
-            shape = NoiseShape(spectrum, gains, shape.chroma)
+            self._on_host = [(one, conditioning.shares_of(one).double()) for one in host]
+        if shape.spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
+            # On a GPU these small products would take more launches than the denoising does. In
+            # float64, their rounding does not show how many images there are.
+            shape = NoiseShape(shape.spectrum.double(), shape.gains.double(), shape.chroma)
             host = [conditioning.for_spectrum(*each, shape) for each in self._on_host]
             return conditioning.uploaded(host, passes)
-        shape = NoiseShape(spectrum.to(like.device), gains.to(like.device), shape.chroma)
+        spectrum, gains = (one.to(dtype).to(like.device) for one in shape[:2])
+        shape = NoiseShape(spectrum, gains, shape.chroma)
         return [
-            conditioning.for_spectrum(one, shares.to(like), shape)
+            conditioning.for_spectrum(one, shares.to(dtype).to(like.device), shape)
             for one, (_, shares) in zip(passes, self._on_host, strict=True)
         ]
 
-    def on_pixels(
-        self, pixels: Tensor, sigma: Sigma, shape: NoiseShape | None, curve: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        level = sigma_tensor(checked_sigma(sigma, pixels), pixels)
-        with no_autocast(pixels):
-            passes = self.passes_for(shape, torch.float32)
-            if pixels.dtype == torch.float64 or not self._fuses(passes, pixels, level):
-                return super().on_pixels(pixels, sigma, shape, curve)
-            if curve is not None:
-                curve = curve.float().to(pixels.device, non_blocking=pixels.is_cuda)
-            read = fused.read_in(pixels, curve=curve, backend=self.backend)
-            return read.planar, run_fused(read, level, passes, self.backend)
+    def on_read(self, read: ReadIn, sigma: Sigma, shape: NoiseShape | None) -> Tensor:
+        x, passes = read.planar, self.passes_for(shape, torch.float32)
+        level = sigma if isinstance(sigma, Tensor) else sigma_tensor(sigma, x)
+        if x.device == passes[0].rule.mix.device and self._fuses(passes, x, level):
+            return run_fused(read, level, passes, self.backend)
+        return super().on_read(read, sigma, shape)
 
     def forward(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,9 @@ from patchpca import ops, reference
 from patchpca.noise.bands import NoiseShape
 from patchpca.noise.description import CELL
 from patchpca.ops import checks, dispatch
+from patchpca.ops.fused import ReadIn
 from patchpca.precision import no_autocast, working_dtype
-from patchpca.resampling import levels_of, reduced, repeated
+from patchpca.resampling import repeated
 from patchpca.rules import Rule
 from patchpca.torch_private import FullPrecisionModule, example_shape, transformed
 
@@ -24,15 +26,29 @@ Sigma = float | Tensor
 
 
 class Units(NamedTuple):
-    """A model is shown (pixel − offset) / scale, as `dtype`."""
+    """A model is shown (pixel − offset) / scale, as `dtype`. Arrays hold one for each image."""
 
-    offset: float
-    scale: float
+    offset: Any
+    scale: Any
     dtype: torch.dtype
 
     @property
     def rescales(self) -> bool:
-        return self[:2] != (0, 1)
+        return isinstance(self.offset, np.ndarray) or self[:2] != (0, 1)
+
+    def to_model(self, pixels: Tensor) -> Tensor:
+        if self.rescales:
+            offset, scale = self._tensors(pixels)
+            pixels = (pixels.double() - offset).div_(scale)
+        return pixels.to(self.dtype, memory_format=torch.contiguous_format)
+
+    def from_model(self, x: Tensor, base: Tensor | None = None) -> Tensor:
+        """`x` in the pixels' units, as float64. With a `base`, `x` is a change to those pixels."""
+        offset, scale = self._tensors(x)
+        return x.double().mul(scale).add_(offset if base is None else base.double())
+
+    def _tensors(self, like: Tensor) -> Tensor:
+        return like.new_tensor(np.reshape(self[:2], (2, -1, 1, 1, 1)), dtype=torch.float64)
 
 
 class Denoiser(FullPrecisionModule, ABC):
@@ -62,26 +78,25 @@ class Denoiser(FullPrecisionModule, ABC):
         """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
 
     @abstractmethod
-    def units(self, pixels: Tensor, sigma: float) -> Units:
-        """How to show the model `pixels` (N, C, H, W) of any real type, under noise of `sigma`."""
+    def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
+        """How to show the model `pixels` (N, C, H, W) of any real type, under noise of `sigma`.
+
+        If that is one number and not N, the images share their units.
+        """
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """All that defines the model besides its tensors."""
 
-    def on_pixels(
-        self, pixels: Tensor, sigma: Sigma, shape: NoiseShape | None, curve: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Finite `pixels` of any type and layout as planar floats, and their denoised copy.
-
-        `curve` multiplies σ² according to each cell's brightness, as in `resampling.levels_of`.
-        It may lie on the CPU, and has no part in the gradient.
-        """
-        x = pixels.to(working_dtype(pixels.dtype)).contiguous()
-        if curve is not None:
-            cells = levels_of(reduced(x.detach(), CELL), curve.to(x.dtype).to(x.device))
-            sigma = sigma * repeated(cells, CELL, *x.shape[2:])
-        return x, self(x, sigma, noise_shape=shape)
+    def on_read(self, read: ReadIn, sigma: Sigma, shape: NoiseShape | None) -> Tensor:
+        """Denoise what `fused.read_in` gave, which may lie on the CPU. Its levels multiply σ."""
+        x, device = read.planar, next(self.buffers()).device
+        if read.levels is not None:
+            sigma = sigma * repeated(read.levels, CELL, *x.shape[2:]).to(x.dtype)
+        if x.device == device:
+            return self(x, sigma, noise_shape=shape)
+        sigma = sigma.float() if isinstance(sigma, Tensor) else sigma  # the device has no float64
+        return self(x.float().to(device), sigma, noise_shape=shape).cpu().to(x.dtype)
 
     def get_extra_state(self) -> Tensor:
         """The settings as the bytes of JSON, since safetensors holds nothing but tensors."""

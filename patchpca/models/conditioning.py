@@ -46,16 +46,18 @@ def for_spectrum(one: Pass, shares: Tensor, shape: NoiseShape) -> Pass:
 
 
 def on_host(one: Pass) -> Pass:
-    """A copy on the CPU, with no gradient."""
-    rule = type(one.rule)(*(tensor.detach().cpu() for tensor in one.rule))
-    return Pass(one.grid, rule, context=None if one.context is None else one.context.detach().cpu())
+    """A copy on the CPU in float64, with no gradient."""
+    rule = type(one.rule)(*(tensor.detach().cpu().double() for tensor in one.rule))
+    context = None if one.context is None else one.context.detach().cpu().double()
+    return Pass(one.grid, rule, context=context)
 
 
 def uploaded(adapted: list[Pass], passes: list[Pass]) -> list[Pass]:
     """`passes` with what `for_spectrum` changed in their copies on the host, sent in one piece."""
     names, device = passes[0].rule.per_image, passes[0].rule.mix.device
     changed = [getattr(one.rule, name) for one in adapted for name in names]
-    sent = torch.cat([tensor.flatten() for tensor in changed]).to(device, non_blocking=True)
+    sent = torch.cat([tensor.flatten() for tensor in changed]).float()
+    sent = sent.to(device, non_blocking=device.type == "cuda")
     parts = sent.split([tensor.numel() for tensor in changed])
     views = (part.view(tensor.shape) for part, tensor in zip(parts, changed, strict=True))
     return [

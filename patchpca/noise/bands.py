@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.dct import dct_matrix
@@ -37,8 +36,8 @@ def colour_axes(channels: int) -> Tensor:
     return torch.from_numpy(dct_matrix(channels)).float()
 
 
-def white_spectrum(channels: int) -> Tensor:
-    return F.pad(torch.ones(channels, len(RINGS), device="cpu"), (0, 2))
+def white_spectrum(channels: int) -> np.ndarray:
+    return np.array([[1.0] * len(RINGS) + [0, 0]] * channels)
 
 
 def ring_weights(radius: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -28,6 +29,9 @@ class Curve(NamedTuple):
 
     def in_units(self, offset: float, scale: float) -> "Curve":
         """The same for pixels that are given as (value − offset) / scale."""
+        if scale < 0:
+            brightness, variance = self.knots()[:, ::-1]
+            return Curve((brightness - offset) / scale, variance)
         return Curve((self.brightness - offset) / scale, self.variance, self.slope * scale)
 
     def is_uneven(self) -> bool:
@@ -35,7 +39,7 @@ class Curve(NamedTuple):
         inner = self.variance[1:-1]
         return bool(self.slope or (inner.size and inner.max() > _UNEVEN * inner.min()))
 
-    def knots(self) -> Tensor:
+    def knots(self) -> np.ndarray:
         """(2, knots), for a model. The slope becomes one more knot, very far away."""
         knots = np.array(self[:2], float)
         if self.slope:
@@ -43,7 +47,7 @@ class Curve(NamedTuple):
             knots = np.column_stack(
                 [knots, np.add(knots[:, -1], (distance, distance * self.slope))]
             )
-        return torch.from_numpy(knots)
+        return knots
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,20 +63,20 @@ class PlaneNoise:
     limits: tuple[float, float] | None = None  # at which the noise of a colour photo was clipped
 
     @property
-    def largest_sigma(self) -> float:
-        """That at the noisiest knot of the curve."""
-        return self.sigma * (1 if self.curve is None else math.sqrt(self.curve.variance.max()))
+    def largest_level(self) -> float:
+        """The multiple of σ at the noisiest knot of the curve."""
+        return 1 if self.curve is None else math.sqrt(self.curve.variance.max())
 
-    def shape(self, channels: int, chroma: float = 1) -> NoiseShape | None:
-        """For a model, with the colour noise multiplied by `chroma`. None if it is white."""
-        if self.spectrum is None and self.gains is None and (chroma == 1 or channels == 1):
-            return None
-        spectrum = white_spectrum(channels) if self.spectrum is None else self.spectrum
-        gains = np.ones(channels) if self.gains is None else self.gains
-        parts = [
-            torch.tensor(np.asarray(one, float)[None], device="cpu") for one in (spectrum, gains)
-        ]
-        return NoiseShape(parts[0], parts[1], chroma)
+    @property
+    def is_grey(self) -> bool:
+        """Whether the channels share one noise, as those of grey stored as RGB do."""
+        return self.spectrum is not None and len(self.spectrum) > 1 and not self.spectrum[1:].any()
+
+    def in_units(self, offset: float, scale: float) -> "PlaneNoise":
+        """The same for pixels that are given as (value − offset) / scale."""
+        limits = self.limits and tuple(sorted((one - offset) / scale for one in self.limits))
+        curve = self.curve and self.curve.in_units(offset, scale)
+        return PlaneNoise(self.sigma / abs(scale), self.spectrum, self.gains, curve, limits)  # type: ignore[arg-type]
 
     def of_channel(self, index: int) -> "PlaneNoise":
         if self.spectrum is None:
@@ -156,6 +160,35 @@ class Noise:
         traits = set().union(*(plane.traits() for plane in planes))
         names = sorted(traits) if traits & {"correlated", "striped"} else ["white", *traits]
         return f"Noise({level}, {', '.join(names)})"
+
+
+def shape_of(noises: Sequence[PlaneNoise], channels: int, chroma: float = 1) -> NoiseShape | None:
+    """For a model, with the colour noise multiplied by `chroma`. None if all of them are white."""
+    is_white = all(noise.spectrum is None and noise.gains is None for noise in noises)
+    if is_white and (chroma == 1 or channels == 1):
+        return None
+    white, equal = white_spectrum(channels), np.ones(channels)
+    spectra = np.array([white if one.spectrum is None else one.spectrum for one in noises], float)
+    gains = np.array([equal if one.gains is None else one.gains for one in noises], float)
+    return NoiseShape(torch.from_numpy(spectra), torch.from_numpy(gains), chroma)
+
+
+def mean_shape(noises: Iterable[PlaneNoise], channels: int, chroma: float = 1) -> NoiseShape | None:
+    """One shape for layers that are mixed: the mean over those that have any noise."""
+    if (
+        each := shape_of([one for one in noises if one.sigma] or [PlaneNoise(1)], channels, chroma)
+    ) is None:
+        return None
+    return NoiseShape(each.spectrum.mean(0, True), each.gains.mean(0, True), chroma)
+
+
+def knots_of_curves(curves: Sequence[Curve | None]) -> Tensor | None:
+    """(N, 2, knots), for `fused.read_in`. None if there are no curves."""
+    if not any(curves):
+        return None
+    each = [curve.knots() if curve else np.array([[0.0], [1]]) for curve in curves]
+    places = np.arange(max(one.shape[1] for one in each))
+    return torch.from_numpy(np.array([one.take(places, 1, mode="clip") for one in each])).float()
 
 
 def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -145,7 +145,7 @@ def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
     if (grey := pending & summary.is_grey).any():
         noises[grey] = [
             replace(it, spectrum=it.spectrum * [[3], [0], [0]]) if it.sigma else it
-            for it in _of_blocks(_chosen(blocks.mean(2, keepdim=True), grey))
+            for it in _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous())
         ]
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))

@@ -1,12 +1,11 @@
 """Keeping holes and hot pixels out of the estimate. Blocks are (planes, N, C, BLOCK, BLOCK)."""
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.blocks import Statistics, largest_value
 from patchpca.noise.estimator import known_median
+from patchpca.noise.filling import fill_rim
 
 # The log of a block's finest energy over that of its flattest cells, above which it has spikes, and
 # above which they are too tall to be read as single photons.
@@ -51,7 +50,7 @@ def _outliers(blocks: Tensor) -> Tensor:
 
 
 def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.ndarray:
-    """Give each untrusted pixel the mean of its trusted neighbours, or else blank its block.
+    """Guess each untrusted pixel from its trusted neighbours, or else blank its block.
 
     A pixel is untrusted if it is missing, above its plane's ceiling, or an outlier in a plane that
     `is_hot`. Returns the share of trusted pixels in the blocks that each plane has left.
@@ -65,9 +64,7 @@ def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.n
     counts, size = trusted.flatten(2).count_nonzero(2), blocks[0, 0].numel()
     mixed, whole = (counts > 0) & (counts < size), counts == size
     pixels, known = blocks[mixed], trusted[mixed]
-    padded = F.pad(torch.stack([pixels.where(known, 0), known.to(pixels)]), (1, 1, 1, 1))
-    rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]  # quicker than pooling
-    total, count = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
-    blocks[mixed], whole[mixed] = pixels.where(known, total / count), count.amin((1, 2, 3)) > 0
+    whole[mixed] = ~fill_rim(pixels, ~known).flatten(1).any(1)
+    blocks[mixed] = pixels
     blocks[~whole] = 0
     return ((counts * whole).sum(1) / (size * whole.sum(1))).nan_to_num(1).cpu().numpy()

@@ -9,14 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.arrays.planes import Planes
 from patchpca.noise.bands import total_variance
 from patchpca.noise.description import CELL
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
-from patchpca.stacks import samples
-from patchpca.stacks.stack import (
-    WILDEST,
-    Stack,
-)
+from patchpca.stacks import layer_noise, links, samples
 
 # With this many bands, the others predict all of one but its noise, unless what they leave is
 # more than this multiple of the σ that the band shows alone.
@@ -39,12 +36,12 @@ class Components(NamedTuple):
     sources: Tensor  # (bands,), the band whose noise each one has: its own, unless it is a copy
 
 
-def mosaics_of(stack: Stack) -> Stack:
+def mosaics_of(cube: Planes) -> Planes:
     """The components improve with every pixel, so a small cube is its own sample."""
-    down, across = (size // BLOCK for size in stack.pixels.shape[2:])
+    down, across = (size // BLOCK for size in cube.extent[-2:])
     if min(down, across) < _FEWEST_ALONG or down * across > MOST_BLOCKS:
-        return samples.mosaics_of(stack, MOST_BLOCKS)
-    return stack.part(slice(None), slice(down * BLOCK), slice(across * BLOCK))
+        return samples.mosaics_of(cube, MOST_BLOCKS)
+    return Planes(*cube[:2]).at(np.s_[..., : down * BLOCK, : across * BLOCK])
 
 
 def _details(blocks: Tensor) -> Tensor:
@@ -61,7 +58,8 @@ def _scales(noises: np.ndarray) -> Tensor:
 
 def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
     """Each band's own estimate, corrected by how well the other bands predict it."""
-    noises = np.array([samples.estimate_from(band[None], size) for band in blocks])
+    noises = np.array([layer_noise.estimate_from(band[None], size) for band in blocks])
+    samples.fill_outliers(blocks, noises)
     noisy = np.flatnonzero([noise.sigma > 0 for noise in noises])
     pixels = blocks[noisy].flatten(2)
     whole = (pixels.amax(2) > pixels.amin(2)).all(0)  # blocks with no hole and no constant band
@@ -78,7 +76,7 @@ def noises_of(blocks: Tensor, size: tuple[int, ...]) -> np.ndarray:
             finest = (
                 samples.finest(blocks[band, None, whole].double() / noise.sigma).square().mean()
             )
-            ratio = min(ratio, max(math.sqrt(finest / samples.finest_share(noise, 1)), 1))
+            ratio = min(ratio, max(math.sqrt(finest / layer_noise.finest_share(noise, 1)), 1))
             spectrum = noise.spectrum / total_variance(torch.from_numpy(noise.spectrum)).item()
             noises[band] = replace(noise, sigma=noise.sigma * ratio, spectrum=spectrum)
     return noises
@@ -89,7 +87,7 @@ def _have_in_common(first: Tensor, second: Tensor) -> Tensor:
     shared, energy = first @ second.T / first.shape[1], first.square().mean(1)
     own = shared.diagonal().clamp_min(0)
     error = (energy.outer(energy) / first.shape[1]).sqrt()
-    least = (_RELATED * own.outer(own).sqrt()).maximum(samples.STANDARD_ERRORS * error)
+    least = (_RELATED * own.outer(own).sqrt()).maximum(links.STANDARD_ERRORS * error)
     return (shared + shared.T).abs() / 2 > least
 
 
@@ -98,9 +96,8 @@ def components_of(blocks: Tensor, noises: np.ndarray, size: tuple[int, ...]) -> 
     scales = _scales(noises)
     blocks = blocks / scales[:, None, None, None, None]
     blocks -= blocks[..., 0, 0].flatten(1).nanmedian(1)[0].nan_to_num()[:, None, None, None, None]
-    blocks.masked_fill_(blocks.abs() > WILDEST, math.nan)
     noisy = torch.tensor([0 < noise.sigma < math.inf for noise in noises])
-    fine, coarse = (_have_in_common(*pair) for pair in samples.edge_pairs(blocks))
+    fine, coarse = (_have_in_common(*pair) for pair in links.edge_pairs(blocks))
     grain = samples.finest(blocks).flatten(1).nan_to_num_(0, 0, 0)
     sources = _sources(grain, noisy)
     mixed = noisy & (sources == torch.arange(len(noises)))
@@ -165,7 +162,9 @@ def _share_noise(pixels: Tensor, axes: Tensor, crowding: float) -> bool:
 def _levels_of(components: Tensor) -> Tensor:
     """Their noise, estimated anew."""
     count, pixels = len(components), components[0].numel()
-    levels = torch.tensor([samples.estimate_from(one[None], (pixels,)).sigma for one in components])
+    levels = torch.tensor(
+        [layer_noise.estimate_from(one[None], (pixels,)).sigma for one in components]
+    )
     usual = levels.sort(descending=True)[0][count // 8 + 1].item()
     # If the others are empty, the bands are copies of one picture, whose own estimate stands.
     return (levels.clamp_max(_NOISIEST * usual) if usual > _EMPTY else levels).double()

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patchpca.arrays.planes import Planes
 from patchpca.dct import dct_matrix
 from patchpca.noise.bands import BANDS, RINGS, band_shares, total_variance
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.sampling import BLOCK
 from patchpca.stacks import samples
-from patchpca.stacks.stack import Stack
 
 # Frames this far apart are compared, since a codec copies noise from one frame to the next.
 LAG = 4
@@ -56,9 +56,9 @@ class _Blocks(NamedTuple):
     shifted: Tensor  # (count,), the share of the difference that the block's own shift explains
 
 
-def crops_of(stack: Stack) -> Stack:
+def crops_of(frames: Planes) -> Planes:
     """A few large squares of each frame, side by side in the same kind of array."""
-    sizes = stack.pixels.shape[2:]
+    sizes = frames.extent[-2:]
     side = min(_SIDE, min(sizes) // (2 * BLOCK) * 2 * BLOCK)
     starts = []
     for size in sizes:
@@ -67,12 +67,12 @@ def crops_of(stack: Stack) -> Stack:
 
     def joined(planes: Any) -> Any:
         parts = [planes[..., y : y + side, x : x + side] for y, x in product(*starts)]
-        return torch.cat(parts, 3) if isinstance(planes, Tensor) else np.concatenate(parts, 3)
+        return torch.cat(parts, -1) if isinstance(planes, Tensor) else np.concatenate(parts, -1)
 
-    return Stack(*(None if one is None else joined(one) for one in stack[:2]))
+    return Planes(*frames[:2]).map(joined)
 
 
-def corrected(noises: np.ndarray, crops: Stack) -> np.ndarray:
+def corrected(noises: np.ndarray, crops: Planes) -> np.ndarray:
     """The `noises` of the last frames of `crops`, each run of which is checked once."""
     if len(crops.pixels) < 2 or not crops.pixels.shape[2]:
         return noises
@@ -91,11 +91,9 @@ def corrected(noises: np.ndarray, crops: Stack) -> np.ndarray:
     return np.array(found)
 
 
-def _squares(crops: Stack, frames: np.ndarray) -> Tensor:
+def _squares(crops: Planes, frames: np.ndarray) -> Tensor:
     """(count, c, side, side), with NaN in the holes."""
-    blocks = samples.blocks_of(
-        Stack(*(None if one is None else one[frames.tolist()] for one in crops))
-    )
+    blocks = samples.blocks_of(crops.at(frames.tolist()))
     along = crops.pixels.shape[2] // BLOCK
     grid = blocks.unflatten(1, (along, -1, along)).permute(0, 2, 4, 1, 5, 3, 6)
     return grid.reshape(-1, blocks.shape[2], along * BLOCK, along * BLOCK)

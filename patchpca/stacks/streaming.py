@@ -2,19 +2,23 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 import numpy as np
 import torch
 
 from patchpca import array_types
-from patchpca.arrays.arguments import checked_settings
-from patchpca.arrays.inference import Settings
-from patchpca.arrays.planes import Color, read_axes
+from patchpca.arrays import alpha
+from patchpca.arrays.axes import ChannelAxis, Color, read_axes
+from patchpca.arrays.method import Group
+from patchpca.arrays.planes import Planes, whole_box
+from patchpca.arrays.settings import Settings, checked_settings
+from patchpca.arrays.source import Source
+from patchpca.arrays.tile import Job, Tile
 from patchpca.forking import survive_forks
-from patchpca.noise.description import Noise, PlaneNoise, noise_of_planes
-from patchpca.stacks import methods, persistence, samples
-from patchpca.stacks.stack import Stack, plain_torch
+from patchpca.noise.description import Noise
+from patchpca.precision import CPU, plain_torch
+from patchpca.stacks.video import Video
 
 
 def denoise_frames(
@@ -25,6 +29,7 @@ def denoise_frames(
     chroma: float = 1.0,
     grain: float = 0.0,
     quality: str = "balanced",
+    remove_outliers: bool = False,
     color: Color = "auto",
     device: torch.device | str | None = None,
     backend: str = "auto",
@@ -41,8 +46,8 @@ def denoise_frames(
     """
     if color == "spectral":
         raise ValueError("color='spectral' cannot be combined with denoising across frames")
-    settings = checked_settings(None, strength, chroma, grain, quality, None, device, backend)
-    return _denoised(_alike(frames), sigma, color, settings)
+    options = strength, chroma, grain, quality, remove_outliers, None, device, backend
+    return _streamed(_alike(frames), sigma, color, checked_settings(None, *options))
 
 
 def _alike(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -59,71 +64,63 @@ def _alike(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield frame.copy()
 
 
-class _Reader:
-    """Reads one group of frames after another, as `methods.read` reads those of an array."""
-
-    def __init__(self, given: PlaneNoise | None) -> None:
-        self.given = given
-        self.mosaics: list[Stack] = []
-        self.crops: list[Stack] = []
-
-    def read(self, frames: list[Stack]) -> Iterator[tuple[PlaneNoise, np.void]]:
-        """Each frame's noise and link."""
-        has_leader, crops, given = bool(self.mosaics), None, None
-        self.mosaics = [*self.mosaics[-1:], *map(samples.mosaics_of, frames)]
-        if self.given is None:
-            self.crops = [*self.crops[-persistence.LAG :], *map(persistence.crops_of, frames)]
-            crops = _joined(self.crops)
-        else:
-            given = np.full(len(frames), self.given)
-        size = frames[0].pixels.shape[2:]
-        found = methods.read_group(_joined(self.mosaics), crops, size, given, has_leader)
-        return zip(*found, strict=True)
-
-
-def _joined(frames: list[Stack]) -> tuple[np.ndarray | None, ...]:
-    parts = zip(*frames, strict=True)
-    return tuple(None if part[0] is None else np.concatenate(part) for part in parts)
-
-
-def _denoised(
+def _streamed(
     frames: Iterator[np.ndarray], sigma: float | Noise | None, color: Color, settings: Settings
 ) -> Iterator[np.ndarray]:
-    from patchpca.stacks.video import Film
+    from patchpca.stacks.windows import SlidingWindow
 
     if (first := next(frames, None)) is None:
         return
     survive_forks()
-    axes = read_axes(first, -1 if first.ndim == 3 and first.shape[2] > 4 else "auto", color)
-    shape, frames = axes.planes(first).shape, chain([first], frames)
-    given = None if sigma is None else noise_of_planes(sigma, shape)
-    films = [Film(settings) for _ in range(shape[0])]
+    channel_axis: ChannelAxis = -1 if first.ndim == 3 and first.shape[2] > 4 else "auto"
+    clip = Source.of(first[None], read_axes(first[None], channel_axis, color, time_axis=0), sigma)
+    if clip.sigma_map is not None:
+        raise ValueError("denoise_frames takes one sigma or a Noise, and no map")
+    if clip.axes.guessed_alpha:
+        alpha.check(alpha.channel_sample(clip))
+    frames, (groups, _, *size) = chain([first], frames), clip.planes().extent
+    # Channels that are denoised apart each have a window of their own.
+    method, windows = Video(), [SlidingWindow(settings) for _ in range(groups)]
+    sampled: list[list[Planes]] = []
     waiting: deque[np.ndarray] = deque()
-    readers = [_Reader(None if given is None else given[index]) for index in range(len(films))]
+    numbers = count()
 
-    def layer(frame: np.ndarray, channels: int) -> Stack:
-        alpha = axes.visibility(frame)
-        return Stack(axes.planes(frame)[channels][None], None if alpha is None else alpha[None])
+    def planes_of(frame: np.ndarray) -> Planes:
+        return clip._replace(image=frame[None]).planes()
 
     def written() -> Iterator[np.ndarray]:
-        while len(waiting) > len(films[0].frames):
+        while len(waiting) > len(windows[0].frames):
             yield array_types.in_byte_order_of(first, waiting.popleft())
 
-    while group := deque(islice(frames, samples.GROUP)):
-        readings = [
-            reader.read([layer(frame, channels) for frame in group])
-            for channels, reader in enumerate(readers)
-        ]
-        while group:
-            frame = group.popleft()
+    while group := deque(islice(frames, method.group_size)):
+        leaders = sampled[-method.leaders :]
+        sampled = [*leaders, *(method.samples(planes_of(one), sigma is None) for one in group)]
+        joined, layers = [_joined(each) for each in zip(*sampled, strict=True)], []
+        for index in range(groups):
+            given = None if clip.given is None else clip.given[index].repeat(len(group))
+            own = [sample.at(index) for sample in joined]
+            with plain_torch(CPU):
+                layers.append(method.analyse(Group(own, len(leaders), given, tuple(size), False)))
+        for place in range(len(group)):
+            frame, number = group.popleft(), next(numbers)
             waiting.append(out := array_types.empty_like(frame))
-            if axes.has_alpha:
-                axes.alpha(out)[...] = axes.alpha(frame)
-            for channels, (film, reading) in enumerate(zip(films, readings, strict=True)):
+            if clip.axes.has_alpha:
+                out[..., 3] = frame[..., 3]
+            held = (slice(0, groups), slice(number, number + 1), *whole_box(tuple(size)))
+            job = Job(
+                planes_of(frame), held, planes_of(out).pixels, held, settings, (groups, 0, *size)
+            )
+            for index, window in enumerate(windows):
+                box = (slice(index, index + 1), *held[1:])
                 with plain_torch(settings.device):
-                    film.add(layer(frame, channels), *next(reading), layer(out, channels).pixels)
+                    window.add(Tile(job, box, box, layers[index][place : place + 1]))
             yield from written()
     with plain_torch(settings.device):
-        for film in films:
-            film.finish()
+        for window in windows:
+            window.drain()
     yield from written()
+
+
+def _joined(frames: tuple[Planes, ...]) -> Planes:
+    parts = zip(*frames, strict=True)
+    return Planes(*(None if part[0] is None else np.concatenate(part, -4) for part in parts))

@@ -1,47 +1,88 @@
 """Denoising across slices: passes of `shrink` on slabs, cut along z and along y in turn."""
 
-import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise, product
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca import array_types, reference
-from patchpca.arrays import tiling
-from patchpca.arrays.holes import fill_holes
-from patchpca.arrays.inference import Settings
-from patchpca.arrays.survey import Survey, grey_planes
-from patchpca.geometry import Span
+from patchpca import reference
+from patchpca.arrays.finishing import finish
+from patchpca.arrays.method import Group, Method, Reach, picture_sample
+from patchpca.arrays.pictures import Pictures
+from patchpca.arrays.planes import Planes
+from patchpca.arrays.settings import Settings
+from patchpca.arrays.tile import Tile
 from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
-from patchpca.noise.bands import band_shares, colour_axes
-from patchpca.noise.description import PlaneNoise
+from patchpca.noise.bands import NoiseShape, band_shares, colour_axes
+from patchpca.noise.description import PlaneNoise, mean_shape
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
-from patchpca.precision import float64_device
-from patchpca.retouch import RESULT_REACH, constant_regions
-from patchpca.retouch.regions import REGION_REACH
-from patchpca.retouch.tone import TONE_REACH
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
-from patchpca.stacks.stack import (
-    FILL_DEPTH,
-    Shown,
-    Stack,
-    Target,
-    around,
-    cut,
-    mean_shape,
-    strengthened,
-    units_for,
-)
+from patchpca.stacks import samples
+from patchpca.stacks.linked import LinkedLayers
 
 # Numbers in a tile and its most slices, without the halo. Its work holds about six copies of it.
 TILE, TILE_DEPTH = 2**23, 128
+
+
+@dataclass(frozen=True)
+class Volume(LinkedLayers):
+    noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
+
+    def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
+        return [samples.mosaics_of(planes), *([picture_sample(planes)] if estimates else [])]
+
+    def analyse(self, group: Group) -> np.ndarray:
+        layers = super().analyse(group)
+        if min(group.size) < SLAB:
+            layers["related"] = False
+        # A slice that is related to neither neighbour gets the estimate that a picture would.
+        lone = np.flatnonzero(~layers["related"] & ~np.append(layers["related"][1:], False))
+        if group.given is None and len(lone):
+            layers["noise"][lone] = group.picture_noises(
+                group.samples[1].at((lone + group.leaders).tolist())
+            )
+        return layers
+
+    def runs(self, layers: np.ndarray) -> Iterator[tuple[slice, Method]]:
+        layers = layers.ravel()
+        follows = layers["like_noise"] & layers["related"] & layers["like_shading"]
+        starts = np.flatnonzero(~follows | (layers["repeated"] > 0)).tolist()
+        ends = pairwise([*starts, len(layers)])
+        for is_thin, some in groupby(ends, lambda run: run[1] - run[0] < SLAB):
+            runs = [slice(*run) for run in some]
+            if is_thin:
+                yield slice(runs[0].start, runs[-1].stop), Pictures()
+            else:
+                yield from ((run, Volume(tuple(layers["noise"][run]))) for run in runs)
+
+    def reach(self, channels: int, settings: Settings) -> tuple[Reach, Reach]:
+        deep, *sides = (halo_of(settings.quality, axis) for axis in range(3))
+        return Reach(deep, SLAB), Reach(
+            max(sides) + 1, SLAB
+        )  # an outlier is told by its neighbours
+
+    def largest_tile(self, shape: tuple[int, ...], settings: Settings) -> tuple[int, int]:
+        return TILE_DEPTH, TILE // shape[-3] // min(shape[-4], TILE_DEPTH)
+
+    def denoise_tile(self, tile: Tile) -> None:
+        if tile.changes_nothing:
+            finish(tile, None)
+            return
+        x, settings = tile.prepare(shares_units=True), tile.settings
+        shape = mean_shape(self.noises, x.shape[1], max(settings.chroma, 1))
+        inputs = x.to(settings.device), tile.variance().to(settings.device)
+        result = _by_colour_axis(*inputs, shape, settings).to(x.device)
+        del inputs
+        finish(tile, result)
 
 
 @cache
@@ -89,10 +130,11 @@ def _removed(
     return noisy - x
 
 
-def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings) -> Tensor:
+def _by_colour_axis(
+    x: Tensor, variance: Tensor, shape: NoiseShape | None, settings: Settings
+) -> Tensor:
     """(D, c, H, W), one colour axis at a time."""
     channels = x.shape[1]
-    shape = noise.shape(channels, max(settings.chroma, 1))
     gains = x.new_ones(channels, device="cpu") if shape is None else shape.gains[0].float()
     result, rounds = x.clone(), rounds_of(settings.quality)
     for index, axis in enumerate(colour_axes(channels)):
@@ -105,116 +147,3 @@ def _denoised(x: Tensor, variance: Tensor, noise: PlaneNoise, settings: Settings
             removed = _removed(along, variance[:, 0], spectrum, run, settings.backend)
             result.addcmul_(removed[:, None], back, value=-1)
     return result
-
-
-def denoise(
-    stack: Stack, noises: np.ndarray, links: np.ndarray, target: Target, settings: Settings
-) -> None:
-    """`noises` and `links` are those of the whole volume."""
-    follows = links["like_noise"] & links["related"] & links["like_shading"]
-    follows &= links["repeated"] == 0
-    first, (depth, channels, *sizes) = target.origin[0], stack.pixels.shape
-    wanted, *box = target.keep
-    whole = [Span(part, slice(0, size)) for part, size in zip(box, sizes, strict=True)]
-    for start, stop in pairwise([*np.flatnonzero(~follows).tolist(), len(follows)]):
-        part = slice(max(start - first, wanted.start), min(stop - first, wanted.stop))
-        if part.start >= part.stop:
-            continue
-        if min(stop - start, *sizes) < SLAB or not settings.strength:
-            for index in range(part.start, part.stop):
-                one = slice(index, index + 1)
-                alone = target.within(Span(one, one), *whole)
-                _denoise_slice(stack.part(one), noises[first + index], alone, settings)
-            continue
-        # The slabs of a run are counted from its own first slice.
-        begin = start - first if start >= first else (start - first) % SLAB
-        run = slice(begin, min(stop - first, depth))
-        own, sparse = noises[first:][run], links["sparse"][first:][run]
-        shape = mean_shape(noises[start:stop], channels)
-        within = target.within(Span(part, run), *whole)
-        _denoise_run(stack.part(run), own, sparse, shape, within, settings)
-
-
-def _denoise_slice(layer: Stack, noise: PlaneNoise, target: Target, settings: Settings) -> None:
-    grey = np.zeros(1, bool)
-    has_colour_noise = noise.spectrum is None or noise.spectrum[1:].any()
-    if tiling.may_be_grey(layer.pixels, settings) and not has_colour_noise:
-        grey = grey_planes(layer.pixels, layer.alpha)
-    out = array_types.empty_like(layer.pixels)
-    for tile in tiling.denoised_tiles(tiling.Planes(*layer, np.array([noise]), grey), settings):
-        tile.write(out, settings.backend, (target.origin[1], target.origin[2]))
-    target.out[...] = out[..., target.keep[1], target.keep[2]]
-
-
-def _denoise_run(
-    stack: Stack,
-    noises: np.ndarray,
-    sparse: np.ndarray,
-    shape: PlaneNoise,
-    target: Target,
-    settings: Settings,
-) -> None:
-    depth, channels, *size = stack.pixels.shape
-    stronger = {noise: strengthened(noise, settings) for noise in set(noises)}
-    halos = [halo_of(settings.quality, axis) for axis in range(3)]
-    side = math.isqrt(TILE // channels // min(depth, TILE_DEPTH))
-    device = float64_device(settings.device)
-
-    def spans_of(parts: tuple[slice, ...], margin: int) -> list[Span]:
-        margins = (0, margin, margin)
-        return [
-            around(part, length, halo + more, SLAB)
-            for part, length, halo, more in zip(parts, (depth, *size), halos, margins, strict=True)
-        ]
-
-    def tile_at(spans: list[Span]) -> Stack:
-        return stack.part(*(span.read for span in spans)).as_tensors(device)
-
-    # Retouching needs the result around a pixel only for clipped noise and flat parts.
-    is_clipped = any(noise.limits for noise in stronger)
-    retouched = RESULT_REACH + TONE_REACH * is_clipped
-    for parts in product(*map(cut, target.keep, (TILE_DEPTH, side, side))):
-        inner = spans_of(parts, retouched)
-        outer = spans_of(parts, retouched + FILL_DEPTH + REGION_REACH)
-        tile = tile_at(outer)
-        findings = Survey(tile.pixels, tile.alpha, settings.backend).findings()
-        if not is_clipped and not findings.has(fused.HOLE | fused.FLAT):
-            # Most tiles have nothing to fill or to retouch, and need only the passes' own halo.
-            inner = outer = spans_of(parts, 0)
-            tile = tile_at(outer)
-        own = [stronger[noise] for noise in noises[outer[0].read]]
-        shown = Shown(tile, own, units_for(tile, own, settings), settings)
-        box = [
-            Span(near.read, far.read).keep for near, far in zip(inner[1:], outer[1:], strict=True)
-        ]
-        _denoise_tile(shown, box, sparse[outer[0].read], shape, target.within(*outer))
-        del shown  # or it would be held while the next tile is read
-
-
-def _denoise_tile(
-    shown: Shown, box: list[slice], sparse: np.ndarray, shape: PlaneNoise, target: Target
-) -> None:
-    """Only the rows and columns of `box` go through the passes."""
-    x, device, inner = shown.pixels(), shown.settings.device, (..., box[0], box[1])
-    seen, masked = x[inner], None
-    if shown.has_flat_parts:
-        # A mask's edge is no part of the volume, and would keep the noise beside it. The zeros of
-        # sparse counts are no mask, and filling them from the photons around would add light.
-        near = [
-            around(part, size, FILL_DEPTH, 1) for part, size in zip(box, x.shape[2:], strict=True)
-        ]
-        sigma = x.new_tensor([noise.largest_sigma / shown.units.scale for noise in shown.noises])
-        masked = constant_regions(x, sigma.view(-1, 1, 1, 1))[..., near[0].read, near[1].read]
-        masked[np.flatnonzero(sparse).tolist()] = False
-        seen = fill_holes(x[..., near[0].read, near[1].read], masked, FILL_DEPTH)
-        seen, masked = (one[..., near[0].keep, near[1].keep] for one in (seen, masked))
-    seen = seen.contiguous()
-    variance = shown.variance(seen, box).to(device)
-    result = _denoised(seen.to(device), variance, shape, shown.settings).to(x.device)
-    del seen, variance
-    if masked is not None:
-        result = x[inner].where(masked, result)
-    if result.shape != x.shape:
-        result, part = x.clone(), result
-        result[inner] = part
-    shown.write(x, result, target)

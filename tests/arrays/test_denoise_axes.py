@@ -38,7 +38,7 @@ def test_unusual_shapes_ask_for_the_channel_axis(image):
 
 def test_alpha_passes_through():
     rgba = np.dstack([noisy_photo(3, 48), white((48, 48))])
-    result = denoise(rgba)
+    result = denoise(rgba, color=True)
     np.testing.assert_array_equal(result[..., 3], rgba[..., 3])
     np.testing.assert_array_equal(result[..., :3], denoise(rgba[..., :3]))
     assert denoise(rgba, color=False)[..., 3].std() < 0.3

@@ -8,7 +8,7 @@ import torch
 from array_cases import assert_same_to_rounding, blotchy, noisy_photo, photo, psnr, white
 
 from patchpca import AdaptivePatchPCA, Noise, PatchPCA, denoise, estimate_noise
-from patchpca.arrays import tiling
+from patchpca.arrays import pictures
 
 
 def colour(image):
@@ -107,7 +107,7 @@ def test_a_map_leaves_no_seams():
     _, noisy, sigma = (np.tile(part, (2, 1, 1)[: part.ndim]) for part in uneven(300, 100))
     sigma = sigma * np.linspace(1, 2, len(sigma), dtype=np.float32)[:, None]
     whole = denoise(noisy, sigma)
-    with mock.patch.object(tiling, "CPU_TILE", 130**2):
+    with mock.patch.object(pictures, "CPU_TILE", 130**2):
         assert_same_to_rounding(denoise(noisy, sigma), whole)
     chunked = da.from_array(noisy, (290, 60, 2))
     for form in (sigma, da.from_array(sigma, 77)):
@@ -148,7 +148,7 @@ def test_the_gradient_is_the_modules_own_through_tiles(dtype):
     x = torch.from_numpy(noisy_photo(3, 160)[:24]).permute(2, 0, 1).to(dtype)
     model = AdaptivePatchPCA.load("rgb", "fast")
     wanted = gradient(lambda leaf: model(leaf[None].float(), 15)[0], x)
-    with mock.patch.object(tiling, "CPU_TILE", 24 * 80):
+    with mock.patch.object(pictures, "CPU_TILE", 24 * 80):
         found = gradient(lambda leaf: denoise(leaf, 15, quality="fast"), x)
     torch.testing.assert_close(found, wanted, rtol=0, atol=max(1e-4, 4 * torch.finfo(dtype).eps))
 

@@ -8,7 +8,7 @@ import torch
 from array_cases import blotchy, photo
 
 from patchpca import PatchPCA, denoise, estimate_noise
-from patchpca.arrays import tiling
+from patchpca.arrays import pictures
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +46,7 @@ def test_the_estimate_is_alike_on_both_devices(dtype):
 def test_an_array_goes_to_the_gpu_tile_by_tile(side):
     image = camera_photo()
     image[100:160, 90:200] = np.nan
-    with mock.patch.object(tiling, "GPU_TILE", side**2):
+    with mock.patch.object(pictures, "GPU_TILE", side**2):
         result = denoise(image, device="cuda")
     np.testing.assert_allclose(result, denoise(image), rtol=0, atol=TENSOR_CORE_ERROR)
 
@@ -56,7 +56,7 @@ def test_gpu_memory_does_not_grow_with_the_image():
         image = np.tile(camera_photo().astype(np.uint8), (repeats, repeats, 1))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with mock.patch.object(tiling, "GPU_TILE", 600**2):
+        with mock.patch.object(pictures, "GPU_TILE", 600**2):
             denoise(image, 10, device="cuda")
         return torch.cuda.max_memory_allocated() - before
 

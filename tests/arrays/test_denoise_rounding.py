@@ -8,7 +8,7 @@ import torch
 from array_cases import noisy_photo, photo, psnr
 
 from patchpca import denoise
-from patchpca.arrays import tiling
+from patchpca.arrays import pictures
 from patchpca.ops import fused
 
 
@@ -55,7 +55,7 @@ def test_the_dither_follows_the_pixel_through_tiles_and_chunks(photons):
     da = pytest.importorskip("dask.array")
     image = counts(photons, 600)[0][:, :400].astype(np.uint16)
     whole = denoise(image, photons**0.5, quality="fast")
-    with mock.patch.object(tiling, "CPU_TILE", 300**2):
+    with mock.patch.object(pictures, "CPU_TILE", 300**2):
         tiled = denoise(image, photons**0.5, quality="fast")
     chunked = denoise(da.from_array(image, (333, 271)), photons**0.5, quality="fast").compute()
     # A value within float32's rounding of its threshold may still go either way.

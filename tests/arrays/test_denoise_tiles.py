@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchpca import PatchPCA, denoise, estimate_noise
-from patchpca.arrays import tiling
+from patchpca.arrays import pictures
 
 quick = settings(max_examples=8, deadline=None, derandomize=True)
 
@@ -33,7 +33,7 @@ def awkward(channels: int, height: int, width: int) -> np.ndarray:
 )
 def test_tiled_equals_whole(channels, height, width, side, quality, dtype):
     image = awkward(channels, height, width).astype(dtype)
-    with mock.patch.object(tiling, "CPU_TILE", side**2):
+    with mock.patch.object(pictures, "CPU_TILE", side**2):
         tiled = denoise(image, quality=quality)
     assert_same_to_rounding(tiled, denoise(image, quality=quality))
 
@@ -43,7 +43,7 @@ def test_tiled_equals_whole(channels, height, width, side, quality, dtype):
 def test_tiled_equals_whole_for_a_prior(border, stride):
     prior = PatchPCA.load("gray", 7, (0, 255), stride=stride, border=border)
     image = awkward(1, 122, 111)
-    with mock.patch.object(tiling, "CPU_TILE", 40**2):
+    with mock.patch.object(pictures, "CPU_TILE", 40**2):
         tiled = denoise(image, 10, model=prior)
     assert_same_to_rounding(tiled, denoise(image, 10, model=prior))
 
@@ -77,7 +77,7 @@ def _grey_but_for_one_chunk():
 @pytest.mark.parametrize(
     ("image", "chunks", "options"),
     [
-        (white((600, 50, 4)), (290, 20, 2), {}),
+        (white((600, 50, 4)), (290, 20, 2), {"color": True}),
         (white((3, 2, 600, 9)), (2, 1, 100, 4), {"channel_axis": 1}),
         (white((3, 40, 600)), (2, 40, 301), {"channel_axis": None, "sigma": [1, 0, 2]}),
         (np.dstack([white((600, 40))] * 3), 300, {"sigma": 1}),

@@ -28,6 +28,7 @@ WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2
 class Work:
     launches: list = field(default_factory=list)  # of kernels, fills and copies
     waits: int = 0
+    before_wait: list | None = None  # the launches before the first wait; a profile lacks them
     bytes_to_host: int = 0
 
 
@@ -62,6 +63,8 @@ class Card:
 
     def wait(self):
         self.refuse_capture("waiting")
+        if not self.work.waits:
+            self.work.before_wait = list(self.work.launches)
         self.work.waits += 1
         self.finished = len(self.work.launches)
 

@@ -30,10 +30,12 @@ def test_a_curve_and_a_shape_for_each_image_act_as_in_the_reference(backend, siz
     shape = NoiseShape(0.5 + torch.rand(2, 3, BANDS), 0.5 + torch.rand(2, 3))
     curve = torch.tensor([[100.0, 120, 150], [0.2, 1, 4]])
     model.backend = backend
-    x, found = model.on_pixels(pixels, 30.0, shape, curve)
+    read = fused.read_in(pixels, curve=curve, backend=backend)
+    found = model.on_read(read, 30.0, shape)
     model.backend = "reference"
-    expected = model.on_pixels(pixels.double(), 30.0, shape, curve)[1]
-    assert torch.equal(x, pixels.float())
+    plain = fused.read_in(pixels, curve=curve, backend="torch")._replace(planar=pixels.double())
+    expected = model.on_read(plain, 30.0, shape)
+    assert torch.equal(read.planar, pixels.float())
     torch.testing.assert_close(found, expected.float(), rtol=0, atol=1e-3)
 
 

@@ -142,6 +142,37 @@ def test_estimating_a_batch_takes_the_launches_of_one_image(counted):
     assert works[2] == (works[1][0], 1)
 
 
+def test_the_passes_are_launched_before_the_host_waits_for_the_findings(counted):
+    work = work_of(counted, photo(), 10)
+    if counted is profiled:
+        pytest.skip("only the pretend card notes the order")
+    assert work.before_wait.count("shrink_separable") == work.launches.count("shrink_separable")
+    assert work.launches.index("copy to the host") < work.launches.index("shrink_separable")
+
+
+def batch(count):
+    return torch.stack([photo(1)[:, :16, :16] for _ in range(count)])
+
+
+def test_a_sigma_for_each_image_takes_the_launches_of_one_sigma(counted):
+    x = batch(32)
+    one, each = (work_of(counted, x, sigma) for sigma in (10, torch.linspace(5, 20, 32)))
+    assert len(each.launches) == len(one.launches) and each.waits == one.waits <= 1
+
+
+def test_a_batch_without_sigma_waits_once(counted):
+    work = work_of(counted, torch.stack([photo(1) for _ in range(3)]))
+    assert len(work.launches) <= 40 and work.waits <= 1
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("sigma", [10, None])
+def test_under_capture_denoise_names_the_module(counted, sigma):
+    x, graph = photo(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), pytest.raises(RuntimeError, match="AdaptivePatchPCA"):
+        denoise(x, sigma)
+
+
 def test_a_graph_of_the_module_holds_only_sigma_and_the_fused_kernels(counted):
     x = photo(dtype=torch.float32)[None].contiguous()
     model, graph = AdaptivePatchPCA.load("rgb").to(x.device), torch.cuda.CUDAGraph()

@@ -139,7 +139,10 @@ def test_the_shares_of_the_bands_match_measured_coefficients(scale):
 def test_a_white_spectrum_changes_nothing_and_gains_are_units():
     model, x = AdaptivePatchPCA.load("rgb"), torch.rand(2, 3, 30, 30)
     gains = torch.tensor([[1, 30, 0.01]])
-    shape, units = NoiseShape(4 * white_spectrum(3)[None], gains), gains[..., None, None]
+    shape, units = (
+        NoiseShape(torch.from_numpy(4 * white_spectrum(3)[None]), gains),
+        gains[..., None, None],
+    )
     torch.testing.assert_close(model(x * units, 0.05, noise_shape=shape) / units, model(x, 0.1))
 
 

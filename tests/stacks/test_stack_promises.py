@@ -200,8 +200,7 @@ def test_grey_stored_as_rgba_stays_grey_and_keeps_its_alpha(kind, sigma):
 
 def test_chunks_leave_no_seams(kind, monkeypatch):
     da = pytest.importorskip("dask.array")
-    for name in ("FEWEST_SLICES", "FEWEST_FRAMES", "SHORTEST_SIDE"):
-        monkeypatch.setattr(f"patchpca.stacks.chunked.{name}", 1)
+    monkeypatch.setattr("patchpca.arrays.chunks.LAYERS_PER_OVERLAP", 1)
     shape = {"volume": (58, 16, 350), "video": (27, 32, 40), "spectra": (5, 16, 350)}[kind]
     noisy = with_noise(volume(shape))
     noisy[3, 4:9, 170:180], noisy[-1] = np.nan, 0

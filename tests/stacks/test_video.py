@@ -145,9 +145,10 @@ def test_a_spot_in_one_frame_keeps_its_brightness_and_leaves_no_ghost(peak, widt
 def test_a_stream_gives_what_the_array_does(channels, dtype):
     clean = np.multiply.outer(pan(21, 1, 32), np.ones(channels, np.float32))
     noisy = with_noise(clean).clip(0, 255).astype(dtype)
-    frames = list(denoise_frames(iter(noisy), quality="fast"))
+    options = {"quality": "fast", "color": channels == (4,) or "auto"}
+    frames = list(denoise_frames(iter(noisy), **options))
     assert frames[0].dtype == dtype
-    np.testing.assert_array_equal(frames, denoise(noisy, time_axis=0, quality="fast"))
+    np.testing.assert_array_equal(frames, denoise(noisy, time_axis=0, **options))
 
 
 def test_a_stream_holds_few_frames_and_copies_them():

@@ -105,6 +105,7 @@ def _raster(image: Any, axes: str, options: ReadOptions) -> Raster:
 
     axes = axis_letters.resolve(axes, shape)
     raster = axis_letters.to_raster(axes, shape, scaling.dtype, load, options.along)
+    raster = replace(raster, scaling=scaling.of_integers)
     if scaling.stored.kind == "f" or "BLANK" not in image.header:
         return raster
     blank = np.array([image.header["BLANK"]]).astype(scaling.stored)

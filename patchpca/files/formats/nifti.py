@@ -1,5 +1,6 @@
 """NIfTI-1 and NIfTI-2 volumes. Their spatial axes are denoised jointly."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -38,6 +39,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     axes = axis_letters.resolve(options.axes or _axes(shape), shape)
     along = options.along or ("Z" if "Z" in axes else None)
     raster = axis_letters.to_raster(axes, shape, scaling.dtype, block.load, along)
+    raster = replace(raster, scaling=scaling.of_integers)
     options.check_size(raster.shape)
     block.check_whole()
     return Document("NIfTI", [raster], lambda: (axes, shape), original=block, copied=("header",))

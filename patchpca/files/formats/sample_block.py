@@ -30,6 +30,11 @@ class Scaling(NamedTuple):
         return (self.slope, self.intercept) != (1, 0)
 
     @property
+    def of_integers(self) -> "Scaling | None":
+        """Itself, if it makes floats of stored integers."""
+        return self if self.stored.kind in "iu" and self.dtype.kind == "f" else None
+
+    @property
     def dtype(self) -> np.dtype:
         """Of the values. It tells any two stored integers apart."""
         if self._flips_sign:
@@ -50,7 +55,7 @@ class Scaling(NamedTuple):
             values = values ^ self.dtype.type(int(self.intercept))
         elif self._changes:
             values = (values - self.intercept) / self.slope
-            if self.stored.kind in "iu":
+            if self.stored.kind in "iu":  # they lie on whole numbers, but for the division's error
                 limits = np.iinfo(self.stored)
                 largest = np.nextafter(limits.max, 0)  # 2**63 - 1 would round up and overflow
                 values = values.clip(limits.min, largest).round()

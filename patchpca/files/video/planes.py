@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from patchpca.array_types import as_tensor
 from patchpca.dct import dct_matrix
+from patchpca.ops import fused
 
 Denoiser = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 
@@ -22,7 +24,7 @@ class Part(NamedTuple):
     """Samples that make up one sequence for the denoiser."""
 
     take: Callable[[Any], np.ndarray]
-    put: Callable[[Any, np.ndarray], None]
+    put: Callable[[Any, np.ndarray, int], None]  # the frame, its result and its number
 
 
 def bits(frame: Any) -> int:
@@ -73,8 +75,11 @@ def views(frame: Any, rows: slice = slice(None)) -> list[np.ndarray]:
     return found
 
 
-def _store(plane: np.ndarray, values: np.ndarray, depth: int) -> None:
-    plane[...] = (np.rint(values) if values.dtype.kind == "f" else values).clip(0, 2**depth - 1)
+def _store(plane: np.ndarray, values: np.ndarray, frame: Any, number: int) -> None:
+    """Into a `plane` of the frame that has this `number`."""
+    out, result = (as_tensor(one)[None, None] for one in (plane.copy(), values.astype(np.float32)))
+    fused.write_out(out, out.clone(), result, (number, 0, 0), limits=(0, 2 ** bits(frame) - 1))
+    plane[...] = out[0, 0].numpy()
 
 
 def _take_stored(frame: Any, rows: slice, count: int) -> np.ndarray:
@@ -82,9 +87,9 @@ def _take_stored(frame: Any, rows: slice, count: int) -> np.ndarray:
     return np.stack(planes, axis=-1) if count > 1 else planes[0].copy()
 
 
-def _put_stored(frame: Any, clean: np.ndarray, rows: slice) -> None:
+def _put_stored(frame: Any, clean: np.ndarray, number: int, rows: slice) -> None:
     for index, values in enumerate(np.atleast_3d(clean).transpose(2, 0, 1)):
-        _store(views(frame, rows)[index], values, bits(frame))
+        views(frame, rows)[index][...] = np.minimum(values, 2 ** bits(frame) - 1)
 
 
 def _take_chroma(frame: Any, rows: slice) -> np.ndarray:
@@ -98,9 +103,9 @@ def _take_chroma(frame: Any, rows: slice) -> np.ndarray:
     return np.stack([total / (down * across) ** 0.5, u - middle, v - middle], axis=-1) @ _OPPONENT
 
 
-def _put_chroma(frame: Any, clean: np.ndarray, rows: slice) -> None:
+def _put_chroma(frame: Any, clean: np.ndarray, number: int, rows: slice) -> None:
     for plane, axis in zip(views(frame, rows)[1:], _OPPONENT[1:], strict=True):
-        _store(plane, clean @ axis + 2 ** (bits(frame) - 1), bits(frame))
+        _store(plane, clean @ axis + 2 ** (bits(frame) - 1), frame, number)
 
 
 def _parts(frame: Any) -> Iterator[Part]:
@@ -128,8 +133,8 @@ def denoised(first: Any, frames: Iterator[Any], denoise: Denoiser) -> Iterator[A
             yield own.popleft()
 
     results = [denoise(map(part.take, branch(queues[i]))) for i, part in enumerate(parts, 1)]
-    for frame, *cleaned in zip(branch(queues[0]), *results, strict=True):
+    for number, (frame, *cleaned) in enumerate(zip(branch(queues[0]), *results, strict=True)):
         frame.make_writable()  # the decoder may still predict from it
         for part, clean in zip(parts, cleaned, strict=True):
-            part.put(frame, clean)
+            part.put(frame, clean, number)
         yield frame

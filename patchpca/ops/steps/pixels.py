@@ -31,7 +31,7 @@ def _laid_out(x: Tensor, layout: str) -> Tensor:
 
 
 def _pixels(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Mostly small values, where the dither is strongest, with a grey part, flat squares and peaks."""
+    """Mostly small, where the dither is strongest, with a grey part, flat squares and peaks."""
     x = 250 * random(shape, 0) ** 2 - 20 * dtype.is_signed
     x[..., :SURVEY_BOX] = x[:, :1, :, :SURVEY_BOX].clone()
     x[0, -1, 4:10, 68:74], x[-1, :, 60:66, 4:10], x[-1, :, 4:10, 4:9] = 7, 9, 11

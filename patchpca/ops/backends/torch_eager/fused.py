@@ -29,7 +29,12 @@ def prominence(x: Tensor) -> Tensor:
     and stars have a wide one. It is never less than 2⁻²² of the pixel, which is what float32 loses.
     """
     height, width = x.shape[-2:]
-    padded = F.pad(x.reshape(-1, 1, height, width), (1,) * 4, "replicate")
+    padded = x
+    for dim in (-2, -1):  # mirrored, which torch's own padding refuses for a side of one pixel
+        inner = min(x.shape[dim] - 1, 1)
+        padded = torch.cat(
+            [padded.narrow(dim, inner, 1), padded, padded.narrow(dim, -1 - inner, 1)], dim
+        )
     places = [(top, left) for top in range(3) for left in range(3) if (top, left) != (1, 1)]
     first, second, *others = (padded[..., y : y + height, at : at + width] for y, at in places)
     highest, lowest = first.maximum(second), first.minimum(second)
@@ -37,7 +42,6 @@ def prominence(x: Tensor) -> Tensor:
     for near in others:
         high, highest = high.maximum(highest.minimum(near)), highest.maximum(near)
         low, lowest = low.minimum(lowest.maximum(near)), lowest.minimum(near)
-    high, low = high.view(x.shape), low.view(x.shape)
     return ((x - high).maximum(low - x) - SPREADS * (high - low)).fmax(x.abs() * WILD_SHARE)
 
 

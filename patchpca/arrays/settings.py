@@ -1,6 +1,8 @@
-"""Checking the choices of a call to `denoise`."""
+"""The choices of a call to `denoise`."""
 
+import copy
 import math
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -8,10 +10,40 @@ import torch
 from torch import Tensor
 
 from patchpca.array_types import Array
-from patchpca.arrays.inference import Settings
-from patchpca.models.adaptive import QUALITIES
+from patchpca.models.adaptive import QUALITIES, shipped_model
 from patchpca.models.base import MODEL_BACKENDS, Denoiser
 from patchpca.ops import checks
+from patchpca.precision import has_float64
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Small, since Dask sends them to its workers."""
+
+    strength: float
+    chroma: float
+    grain: float
+    quality: str
+    remove_outliers: bool
+    model: Denoiser | None
+    device: torch.device
+    backend: str
+
+    @property
+    def retouches(self) -> bool:
+        return self.model is None or self.model.allows_retouching
+
+    def model_for(self, channels: int) -> Denoiser:
+        if self.model is None:
+            return shipped_model(channels, self.quality, self.backend, self.device)
+        model = self.model
+        if next(model.buffers()).device != self.device:
+            model = copy.deepcopy(model)
+            model = (model if has_float64(self.device) else model.float()).to(self.device)
+        if self.backend not in ("auto", model.backend):
+            model = copy.copy(model)
+            model.backend = self.backend
+        return model
 
 
 def checked_settings(
@@ -20,6 +52,7 @@ def checked_settings(
     chroma: Any,
     grain: Any,
     quality: str,
+    remove_outliers: bool,
     model: Any,
     device: Any,
     backend: str,
@@ -42,4 +75,5 @@ def checked_settings(
         raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return Settings(float(strength), float(chroma), float(grain), quality, model, device, backend)
+    amounts = float(strength), float(chroma), float(grain)
+    return Settings(*amounts, quality, bool(remove_outliers), model, device, backend)

@@ -1,7 +1,4 @@
-"""Reading a Dask array a second time, so that its first reading need not stay in memory.
-
-Dask's own `bind` is meant for this, but it leaves a slice of an array tied to the first reading.
-"""
+"""The one use of Dask's private API, so that a new Dask can break only this file."""
 
 import uuid
 from collections.abc import Sequence
@@ -15,9 +12,17 @@ from dask.graph_manipulation import checkpoint
 from dask.highlevelgraph import HighLevelGraph
 
 
-def read_again(image: da.Array, after: Sequence[Any]) -> da.Array:
-    """`image` from tasks of its own, which start once the collections in `after` are computed."""
-    done, seed = checkpoint(*after), uuid.uuid4().hex
+def read_again(arrays: Sequence[Any], after: da.Array) -> list[Any]:
+    """`arrays`, or None, from tasks of their own that start once `after` is computed.
+
+    Their first reading then need not stay in memory. Dask's own `bind` is meant for this, but it
+    leaves a slice of an array tied to the first reading.
+    """
+    done, seed = checkpoint(after), uuid.uuid4().hex
+    return [None if array is None else _copy(array, done, seed) for array in arrays]
+
+
+def _copy(image: da.Array, done: Any, seed: str) -> da.Array:
     graph = convert_legacy_graph(dict(image.dask))
     names = {key: clone_key(key, seed) for key in graph if not isinstance(graph[key], DataNode)}
     tasks = {}

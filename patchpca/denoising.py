@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -10,15 +10,17 @@ from torch import Tensor
 
 from patchpca import array_types
 from patchpca.array_types import Array
-from patchpca.arrays import eager
-from patchpca.arrays.arguments import checked_settings
-from patchpca.arrays.planes import ChannelAxis, Color, read_axes
-from patchpca.arrays.sigma_map import as_map
+from patchpca.arrays import alpha, in_memory
+from patchpca.arrays.axes import ChannelAxis, Color, read_axes
+from patchpca.arrays.method import Method
+from patchpca.arrays.pictures import Pictures
+from patchpca.arrays.settings import Settings, checked_settings
+from patchpca.arrays.source import Source
 from patchpca.forking import survive_forks
 from patchpca.models.base import Denoiser
-from patchpca.noise.description import Noise, noise_of_planes
-from patchpca.noise.estimation import estimate_planes
+from patchpca.noise.description import Noise
 from patchpca.ops import checks
+from patchpca.precision import CPU, plain_torch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -48,6 +50,7 @@ def denoise(
     chroma: float = 1.0,
     grain: float = 0.0,
     quality: str = "balanced",
+    remove_outliers: bool = False,
     channel_axis: ChannelAxis = "auto",
     color: Color = "auto",
     z_axis: int | None = None,
@@ -72,12 +75,14 @@ def denoise(
             of the colour noise that is removed. It does nothing to a grey image.
         grain: the share of what was removed that is mixed back in, from 0 to 1.
         quality: "fast", "balanced" or "best".
+        remove_outliers: replace hot pixels, cosmic rays and fireflies, which are otherwise kept.
         channel_axis: "auto" reads NumPy and Dask (H, W) and (H, W, C), and torch (H, W), (C, H, W)
             and (N, C, H, W), with C up to 4. Otherwise give the axis, or None for no channels.
             The last two other axes are the image, and the rest are a batch.
         color: "auto" takes three channels as RGB and, under `channel_axis="auto"`, four as RGBA,
-            whose alpha is copied. Other counts, and any under False, are independent channels.
-            "spectral" denoises any number of bands together, each with its own noise.
+            whose alpha is copied. It refuses a fourth channel that is noisy, and True does not.
+            Other counts, and any under False, are independent channels. "spectral" denoises any
+            number of bands together, each with its own noise.
         z_axis: the axis of a volume's slices, which are then denoised together.
         time_axis: the axis of a video's frames, which are then denoised together, following
             motion. `channel_axis="auto"` reads the shape that is left without either axis.
@@ -91,26 +96,12 @@ def denoise(
     True
     """
     array_types.check_image(image)
-    settings = checked_settings(image, strength, chroma, grain, quality, model, device, backend)
-    survive_forks()
-    if (z_axis, time_axis) != (None, None) or color == "spectral":
-        from patchpca.stacks import stack_axes, whole
-
-        found = stack_axes.read_stack_axes(image, channel_axis, color, z_axis, time_axis)
-        return whole.denoise(image, sigma, found, settings)
-    axes = read_axes(image, channel_axis, color, None if model is None else model.channels)
-    if chroma > 1 and axes.joint > 1 and model is not None and not model.adapts_to_noise:
-        raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
-    if (sigma_map := as_map(sigma, image, axes)) is not None:
-        sigma = 1.0
-    if array_types.is_lazy(image) or 0 in image.shape:
-        noises = None if sigma is None else noise_of_planes(sigma, axes.planes(image).shape)
-        if 0 in image.shape:
-            return image.clone() if isinstance(image, Tensor) else image.copy()
-        from patchpca.arrays import lazy
-
-        return lazy.denoise(image, axes, noises, sigma_map, settings)
-    return eager.denoise(image, axes, sigma, sigma_map, settings)
+    options = strength, chroma, grain, quality, remove_outliers, model, device, backend
+    settings = checked_settings(image, *options)
+    axes = read_axes(
+        image, channel_axis, color, z_axis, time_axis, getattr(model, "channels", None)
+    )
+    return denoise_source(Source.of(image, axes, sigma), settings)
 
 
 @_outside_graphs
@@ -133,19 +124,63 @@ def estimate_noise(
     10
     """
     array_types.check_image(image)
+    return estimate_source(
+        Source.of(image, read_axes(image, channel_axis, color, z_axis, time_axis))
+    )
+
+
+def denoise_source(source: Source, settings: Settings) -> Array:
+    image, axes, model = source.image, source.axes, settings.model
+    if axes.kind != "pictures" and model is not None:
+        raise ValueError(
+            "z_axis, time_axis and color='spectral' run the shipped models: omit model"
+        )
+    if axes.kind != "pictures" and source.wants_gradient:
+        raise ValueError(
+            "z_axis, time_axis and color='spectral' give no gradient: detach the tensor first"
+        )
+    if settings.chroma > 1 and axes.joint > 1 and model is not None and not model.adapts_to_noise:
+        raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
+    if 0 in image.shape:
+        return image.clone() if isinstance(image, Tensor) else image.copy()
+    method = _started(source, settings.device)
+    if array_types.is_lazy(image):
+        from patchpca.arrays.chunks import denoise_chunks
+
+        return denoise_chunks(source, method, settings)
+    if axes.guessed_alpha:
+        alpha.check(alpha.channel_sample(source))
+    return in_memory.denoise_in_memory(source, method, settings)
+
+
+def estimate_source(source: Source) -> Noise:
+    image, axes = source.image, source.axes
     if 0 in image.shape:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
-    survive_forks()
-    if (z_axis, time_axis) != (None, None) or color == "spectral":
-        from patchpca.stacks import stack_axes, whole
-
-        found = stack_axes.read_stack_axes(image, channel_axis, color, z_axis, time_axis)
-        return whole.estimate_noise(image, found)
-    axes = read_axes(image, channel_axis, color)
+    method = _started(source, getattr(image, "device", CPU))
+    if axes.guessed_alpha:
+        sample = alpha.channel_sample(source)
+        alpha.check(sample.compute() if array_types.is_lazy(image) else sample)
     if array_types.is_lazy(image):
-        from patchpca.arrays import lazy
+        from patchpca.arrays.chunks import analyse_chunks
 
-        return Noise(
-            lazy.estimate_planes(axes.planes(image), axes.visibility(image)).compute(), axes.joint
+        layers = analyse_chunks(source, method).compute()[..., 0, 0, 0]
+    else:
+        with plain_torch(CPU):
+            layers = in_memory.analyse_in_memory(source, method)
+    return Noise(np.moveaxis(layers["noise"], -1, axes.along).copy(), axes.joint)
+
+
+def _started(source: Source, device: Any) -> Method:
+    """The method for `source`, once it is sure that this process can run it."""
+    if getattr(device, "type", None) == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "denoise and estimate_noise choose their steps by the pixels, so a CUDA graph cannot "
+            "hold them: capture AdaptivePatchPCA.load('rgb').cuda()(x, sigma) in their place"
         )
-    return Noise(estimate_planes(axes.planes(image), axes.visibility(image)), axes.joint)
+    survive_forks()
+    if source.axes.kind == "pictures":
+        return Pictures()
+    from patchpca.stacks import method_for
+
+    return method_for(source.axes.kind)

@@ -1,0 +1,84 @@
+"""Cutting planes into tiles, so that memory on the CPU or a GPU does not grow with them."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from patchpca import retouch
+from patchpca.arrays.method import Method, Reach
+from patchpca.arrays.planes import Box, extent_of, overlap, widened
+from patchpca.arrays.survey import Survey
+from patchpca.arrays.tile import Job, Tile
+from patchpca.ops import fused
+from patchpca.retouch.tone import TONE_REACH
+
+
+def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
+    """Fill `job.out`. `layers` is what `method` found out about the whole array."""
+    *outer, wanted, _, _ = job.wanted
+    most = method.largest_tile(job.planes.pixels.shape, job.settings)[0]
+    room = 0 if method.joins_layers else most // (wanted.stop - wanted.start)
+    batches: list[list[slice]] = []
+    for part in reversed(outer):
+        batches.insert(0, cut(part, max(room, 1)))
+        room //= part.stop - part.start
+    for batch in product(*batches):
+        for run, own in method.runs(layers[batch]):
+            for keep, box in _boxes(job, own, layers, batch, run):
+                own.denoise_tile(Tile(job, keep, box, layers[box[:-2]]))
+
+
+def cut(part: slice, longest: int, period: int = 1) -> list[slice]:
+    """Parts of about equal length, which is a multiple of `period`."""
+    size = part.stop - part.start
+    step = math.ceil(size / math.ceil(size / longest) / period) * period
+    return [slice(at, min(at + step, part.stop)) for at in range(part.start, part.stop, step)]
+
+
+def widest_halo(reach: Reach) -> int:
+    """That of a tile with clipped noise and constant regions."""
+    return max(reach.halo + TONE_REACH + retouch.RESULT_REACH, retouch.REACH)
+
+
+def _boxes(
+    job: Job, method: Method, layers: np.ndarray, batch: Box, run: slice
+) -> Iterator[tuple[Box, Box]]:
+    """The box that each tile of a `run` of layers gives, and the one that goes through `method`."""
+    wanted, plane = overlap(job.wanted[-3], run), job.wanted[-2:]
+    if wanted.start == wanted.stop:
+        return
+    shape = (run.stop - run.start, *job.planes.pixels.shape[-3:])
+    most, pixels = method.largest_tile(shape, job.settings)
+    if wanted == run and plane == job.plane and shape[0] <= most and math.prod(shape[2:]) <= pixels:
+        yield ((*batch, run, *plane),) * 2
+        return
+    is_grey = layers[(*batch, wanted)]["grey"].any()
+    along, sides = method.reach(1 if is_grey else shape[1], job.settings)
+    height, width = extent_of(plane)
+    cuts = [
+        [part]
+        if sides is None
+        else cut(part, max(math.isqrt(pixels), pixels // other), sides.period)
+        for part, other in zip(plane, (width, height), strict=True)
+    ]
+    for some, *part in product([wanted] if along is None else cut(wanted, most), *cuts):
+        near = (*batch, run if along is None else widened(some, *along, run))
+        box = (*near, *part)
+        if sides is not None and tuple(part) != job.plane:
+            box = job.widened(box, _halo(job, box, layers[near].ravel(), sides), sides.period)
+        yield (*batch, some, *part), box
+
+
+def _halo(job: Job, box: Box, layers: np.ndarray, reach: Reach) -> int:
+    """Most tiles have nothing to retouch, and need only the method's own halo."""
+    if job.settings.retouches and not layers["masked"].all():
+        if job.settings.device.type != "cpu":  # looking would keep the GPU waiting
+            return widest_halo(reach)
+        near, backend = job.widened(box, retouch.REACH, reach.period), job.settings.backend
+        pixels = job.read(near, job.settings.device).pixels.detach()
+        pixels = pixels if fused.reads_in_place(pixels, backend) else pixels.float()
+        if Survey(fused.survey(pixels, backend), ()).has(fused.FLAT)[~layers["masked"]].any():
+            return widest_halo(reach)
+    return reach.halo + TONE_REACH * any(noise.limits for noise in layers["noise"])

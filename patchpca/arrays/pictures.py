@@ -1,0 +1,64 @@
+"""The method for pictures, each of which is denoised alone."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca.arrays.finishing import finish
+from patchpca.arrays.method import Group, Method, Reach, picture_sample, reach_of
+from patchpca.arrays.planes import Planes
+from patchpca.arrays.settings import Settings
+from patchpca.arrays.tile import Tile
+
+# Pixels in a tile, without its halo. Its work holds about four copies of it.
+CPU_TILE = 2**21
+GPU_TILE = 2**24
+_MOST_CHANNELS = 4
+
+
+class Pictures(Method):
+    joins_layers = False
+
+    def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
+        return [picture_sample(planes)] if estimates else []
+
+    def analyse(self, group: Group) -> np.ndarray:
+        noises = group.picture_noises(*group.samples) if group.given is None else group.given
+        layers = np.zeros(noises.shape, self.fields)
+        layers["noise"], layers["grey"] = noises, True
+        return layers
+
+    def reach(self, channels: int, settings: Settings) -> tuple[Reach, Reach | None]:
+        model = settings.model or replace(settings, device=torch.device("cpu")).model_for(channels)
+        return Reach(0, 1), reach_of(model)
+
+    def largest_tile(self, shape: tuple[int, ...], settings: Settings) -> tuple[int, int]:
+        most = CPU_TILE if settings.device.type == "cpu" else GPU_TILE
+        # The tiles of a larger picture leave room for their halo.
+        return (layers, most) if (layers := most // math.prod(shape[-2:])) else (1, most * 3 // 4)
+
+    def denoise_tile(self, tile: Tile) -> None:
+        if tile.changes_nothing:
+            finish(tile, None)
+            return
+        tile.read_in()
+        # Most tiles are ordinary, so a GPU starts at once, while its survey is on the way.
+        result = _through_model(tile) if tile.floats.survey.is_under_way() else None
+        if (grey := tile.grey_layers()).all():
+            tile.read_in(as_grey=True)
+        elif grey.any():
+            for part in tile.split(grey):
+                self.denoise_tile(part)
+            return
+        if tile.fill_untrusted() or grey.any() or result is None:
+            result = _through_model(tile)
+        # A lone picture may be one frame of many, each of which comes in a call of its own.
+        finish(tile, result, standalone=max(tile.job.extent[:-2]) <= _MOST_CHANNELS)
+
+
+def _through_model(tile: Tile) -> Tensor:
+    model = tile.settings.model_for(tile.x.shape[1])
+    return model.on_read(tile.floats.read, tile.sigma(), tile.noise_shape)

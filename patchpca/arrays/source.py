@@ -1,0 +1,118 @@
+"""An image with what the caller says about it: its axes, its hidden pixels and its `sigma`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca import array_types
+from patchpca.array_types import Array
+from patchpca.arrays.axes import Axes
+from patchpca.arrays.planes import Planes
+from patchpca.noise.description import Noise, noise_of_planes
+from patchpca.torch_private import transformed
+
+
+class Source(NamedTuple):
+    image: Array
+    axes: Axes
+    visible: Array | None = None  # with the axes of `image`, and all its channels or one
+    given: np.ndarray | None = None  # a `PlaneNoise` for each layer, or None to estimate them
+    sigma_map: Array | None = None  # which multiplies those
+    wants_gradient: bool = False
+
+    @classmethod
+    def of(cls, image: Array, axes: Axes, sigma: Any = None, visible: Array = None) -> "Source":
+        given, sigma_map = _given_noise(sigma, axes.arranged(image), axes)
+        gradient = False
+        if isinstance(image, Tensor):
+            gradient = any(getattr(one, "requires_grad", False) for one in (image, sigma_map))
+            gradient &= torch.is_grad_enabled() and image.is_floating_point()
+            image = (image if gradient or transformed() else image.detach()).resolve_neg()
+        return cls(image, axes, visible, given, sigma_map, gradient)
+
+    def planes(self) -> Planes:
+        axes, image, visible = self.axes, self.axes.arranged(self.image), None
+        if self.visible is not None:
+            visible = axes.grouped(axes.arranged(self.visible))
+        elif axes.has_alpha:
+            visible = axes.alpha(image)[..., None, :, :, :]
+        *leading, _, height, width = (pixels := axes.grouped(image)).shape
+
+        def spread(one: Array) -> Array:
+            return array_types.broadcast(one, (*leading, one.shape[-3], height, width))
+
+        return Planes(pixels, visible, self.sigma_map).map(spread).map(axes.layered)
+
+
+def _given_noise(sigma: Any, image: Array, axes: Axes) -> tuple[np.ndarray | None, Array | None]:
+    if sigma is None:
+        return None, None
+    shape = axes.grouped(image).shape
+    *batch, groups = shape[:-3]
+    # A row holds a σ for each band, unless it may as well hold one for each cube of a batch.
+    if axes.kind == "spectra" and np.shape(sigma) == (groups,) and batch[-1:] != [groups]:
+        sigma = Noise(noise_of_planes(sigma, (groups, 1, *shape[-3:]))[:, 0], 1)
+    # A map that has all of the image's axes, or all but its channels, is arranged as the image is.
+    spare = image.ndim - getattr(sigma, "ndim", 0)
+    if axes.moved is not None and spare in (0, axes.channel is not None):
+        channel_comes_first = bool(spare) and (axes.channel or 0) % image.ndim <= axes.moved
+        sigma = array_types.move_axis(sigma, axes.moved - channel_comes_first, 0)
+    sigma_map = _as_map(sigma, image, axes)
+    noises = noise_of_planes(sigma if sigma_map is None else 1.0, shape)
+    return array_types.move_axis(noises, axes.along, len(batch)), sigma_map
+
+
+def _as_map(sigma: Any, image: Array, axes: Axes) -> Array | None:
+    """`sigma` as (*batch or 1s, 1, 1, H or 1, W or 1), or None if it gives each image one number.
+
+    Where a shape could be read both ways, it is one number for each image. A tensor that requires
+    a gradient always becomes a map, since only a map stays a tensor.
+    """
+    if isinstance(sigma, Noise | float | int):
+        return None
+    if not (isinstance(sigma, Tensor) or array_types.is_lazy(sigma)):
+        sigma = np.asarray(sigma)
+    *batch, _, _, height, width = axes.grouped(image).shape
+    shape = per_image = tuple(sigma.shape)
+    while len(per_image) > len(batch) and per_image[-1] == 1:  # as in (N, 1, 1, 1)
+        per_image = per_image[:-1]
+    if _fits(per_image, batch):
+        if not (isinstance(sigma, Tensor) and sigma.requires_grad and isinstance(image, Tensor)):
+            return None
+        sigma = sigma.reshape(*per_image, 1, 1)
+    else:
+        if axes.channel is not None and len(shape) == image.ndim and shape[axes.channel] == 1:
+            sigma = sigma.squeeze(axes.channel)
+        if tuple(sigma.shape[-2:]) != (height, width) or not _fits(sigma.shape[:-2], batch):
+            raise ValueError(
+                f"sigma has shape {shape}. Give one number, one for each image of the batch "
+                f"{tuple(batch)}, or a map shaped like one channel: {(*batch, height, width)}"
+            )
+    array_types.check_image(sigma, "sigma")
+    if not array_types.is_lazy(image) and array_types.is_lazy(sigma):
+        sigma = sigma.compute()
+    if not array_types.is_lazy(sigma):
+        check_sigma(sigma)
+    if array_types.is_lazy(image) and not array_types.is_lazy(sigma):
+        import dask.array as da
+
+        is_tensor = isinstance(sigma, Tensor)
+        sigma = da.from_array(
+            sigma.detach().cpu().double().numpy() if is_tensor else sigma, name=False
+        )
+    return sigma[(None,) * (len(batch) + 2 - sigma.ndim)][..., None, None, :, :]
+
+
+def _fits(shape: tuple[int, ...], batch: list[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(batch), strict=False)
+    return len(shape) <= len(batch) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def check_sigma(sigma: Array) -> None:
+    """Those on a GPU are not looked at, since that would stall it."""
+    if isinstance(sigma, Tensor) and not (sigma.is_cpu and sigma.dtype.is_signed):
+        return
+    if 0 not in sigma.shape and not (lowest := sigma.min().item()) >= 0:
+        raise ValueError(f"sigma must be zero or more, and it holds {lowest}")

@@ -1,0 +1,176 @@
+"""A tile, and preparing it for a method: finite floats in a model's units, and their noise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchpca.array_types import Array, as_tensor
+from patchpca.arrays import untrusted
+from patchpca.arrays.floats import Conversion, Floats
+from patchpca.arrays.planes import (
+    Box,
+    Planes,
+    area,
+    extent_of,
+    overlap,
+    placed,
+    whole_box,
+    widened,
+    within,
+)
+from patchpca.arrays.settings import Settings
+from patchpca.arrays.survey import Survey, grey_planes
+from patchpca.models.base import Sigma
+from patchpca.noise.bands import NoiseShape
+from patchpca.noise.description import shape_of
+from patchpca.ops import fused
+from patchpca.precision import float64_device
+
+_LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
+
+
+@dataclass
+class Job:
+    """Planes to denoise, which may be a chunk of an array. Boxes are counted in that array."""
+
+    planes: Planes
+    held: Box  # what the planes show
+    out: Array  # (..., layers, c, h, w)
+    wanted: Box  # what that is for
+    settings: Settings
+    extent: tuple[int, ...]  # of the whole array
+    may_replace_out: bool = False  # by a result that is laid out as it is, which saves a copy
+    survey: Survey | None = None  # of all the planes, if it has been started already
+
+    @property
+    def plane(self) -> Box:
+        return whole_box(self.extent[-2:])
+
+    def widened(self, box: Box, margin: int, period: int) -> Box:
+        sides = zip(box[-2:], self.plane, strict=True)
+        return (*box[:-2], *(widened(part, margin, period, whole) for part, whole in sides))
+
+    def read(self, box: Box, device: torch.device) -> Planes:
+        """As tensors (N, c, h, w)."""
+        part = self.planes if box == self.held else self.planes.part(within(box, self.held))
+        part = part.map(lambda one: one if isinstance(one, Tensor) else as_tensor(one))
+        return part.map(lambda one: one.to(device).flatten(0, -4))
+
+
+class Tile:
+    """A `box` of a job, of which the part to `keep` is wanted. It holds nothing until `read_in`."""
+
+    def __init__(self, job: Job, keep: Box, box: Box, layers: np.ndarray) -> None:
+        self.job, self.keep, self.box, self.settings = job, keep, box, job.settings
+        self.layers = layers.ravel()  # what the method found out about each one
+        self.device = float64_device(self.settings.device)  # changing units may take float64
+        self.untrusted: untrusted.Untrusted | None = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        is_noisy = self.settings.strength and any(noise.sigma for noise in self.layers["noise"])
+        return not (is_noisy or self.settings.remove_outliers)
+
+    def split(self, labels: np.ndarray) -> Iterator["Tile"]:
+        """A tile for each run of layers that have the same label."""
+        leading = extent_of(self.box[:-2])
+        for index in np.ndindex(leading[:-1]):
+            layers, stop = self.layers.reshape(leading)[index], 0
+            for _, run in groupby(labels.reshape(leading)[index]):
+                own = slice(stop, stop := stop + len(list(run)))
+                part = placed((*(slice(at, at + 1) for at in index), own), self.box[:-2])
+                keep = (*part[:-1], overlap(part[-1], self.keep[-3]), *self.keep[-2:])
+                yield Tile(self.job, keep, (*part, *self.box[-2:]), layers[own])
+
+    def prepare(self, **options: Any) -> Tensor:
+        """(N, c, h, w): its finite floats. The `options` are those of `Conversion`."""
+        self.read_in(**options)
+        self.fill_untrusted()
+        return self.x
+
+    def read_in(self, **options: Any) -> None:
+        """The first half of `prepare`, which does not wait for a GPU."""
+        self.original, noises = self.job.read(self.box, self.device), self.layers["noise"].tolist()
+        self.conversion = Conversion(self.original, noises, self.settings, **options)
+        self.floats = self.conversion(self.original, self.job.survey if self.is_all else None)
+
+    def fill_untrusted(self) -> bool:
+        """The second half, which puts guesses in their place. True if there may be any."""
+        survey, masked = self.floats.survey, self.layers["masked"]
+        boxes = survey.has(fused.HOLE) | untrusted.may_hold_outliers(self.floats, self.conversion)
+        if not (boxes := boxes | (masked.any() or self._may_have_others())).any():
+            return False
+        self.untrusted_area = inner = survey.around(boxes, 1)
+        box = (*self.box[:-2], *placed(inner, self.box[-2:]))
+        wide = self.job.widened(box, untrusted.reach(bool(masked.any())), untrusted.SQUARE)
+        options = self.conversion, masked, self.settings.remove_outliers
+        if wide == self.box:
+            floats, self.untrusted = untrusted.set_aside(
+                self.floats, self.original.visible, *options
+            )
+            self.floats = floats._replace(survey=survey)
+            return True
+
+        planes = self.job.read(wide, self.device)
+        floats, found = untrusted.set_aside(self.conversion(planes), planes.visible, *options)
+
+        def pasted(part: Any, ground: Any = None) -> Any:
+            if ground is None:
+                ground = part.new_zeros(*part.shape[:2], *self.x.shape[2:])
+            ground[area(inner)] = part[area(within(box[-2:], wide[-2:]))]
+            return ground
+
+        self.untrusted = untrusted.Untrusted._make(
+            None if one is None else pasted(one) for one in found
+        )
+        read = self.conversion.read_in(pasted(floats.read.planar, self.x.clone()))
+        sigma = self.floats.sigma
+        if found.excess is not None and isinstance(sigma, Tensor):
+            sigma = pasted(floats.sigma, sigma.clone())
+        self.floats = Floats(read, survey, sigma)
+        return True
+
+    def _may_have_others(self) -> bool:
+        """Whether there may be untrusted pixels of the kinds that the survey does not see."""
+        visible, sigma_map = self.original[1:]
+        if self.settings.remove_outliers or (visible is not None and not visible.bool().all()):
+            return True
+        if sigma_map is not None and not self.is_all:
+            wide = self.job.widened(self.box, untrusted.SQUARE, untrusted.SQUARE)
+            sigma_map = self.job.read(wide, self.device).sigma_map
+        return sigma_map is not None and untrusted.noisy_pixels(sigma_map.float().abs()) is not None
+
+    def grey_layers(self) -> np.ndarray:
+        """Which layers repeat one channel, if there is a grey model to turn to."""
+        grey = self.layers["grey"] & (self.settings.model is None and self.x.shape[1] > 1)
+        if grey.any() and self.original.visible is not None:
+            return grey & grey_planes(self.original).ravel()
+        return grey & ~self.floats.survey.has(fused.COLOUR).any((1, 2))
+
+    @property
+    def is_all(self) -> bool:
+        return self.box == self.job.held
+
+    @property
+    def x(self) -> Tensor:
+        return self.floats.read.planar
+
+    @property
+    def noise_shape(self) -> NoiseShape | None:
+        return shape_of(self.conversion.noises, self.x.shape[1], max(self.settings.chroma, 1))
+
+    def sigma(self) -> Sigma:
+        """That of `floats`, for the noise that is to be removed."""
+        strength = self.settings.strength
+        return self.floats.sigma if strength == 1 else strength and strength * self.floats.sigma
+
+    def variance(self) -> Tensor:
+        """(N, 1, h, w): that of the noise that is to be removed from each pixel."""
+        return (
+            self.floats._replace(sigma=self.sigma()).sigma_map().clamp_max(_LARGEST_SIGMA).square_()
+        )

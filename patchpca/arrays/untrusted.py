@@ -1,0 +1,142 @@
+"""Pixels that take no part in what the others become.
+
+They are missing or hidden ones, masks, outliers, and those whose σ is far above their neighbours'.
+A method sees a guess in their place, and all but the last kind are copied afterwards.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca import retouch
+from patchpca.arrays import outliers
+from patchpca.arrays.floats import Conversion, Floats
+from patchpca.arrays.planes import area, widened, within
+from patchpca.models.base import Sigma
+from patchpca.noise.description import CELL
+from patchpca.noise.filling import FILL_REACH, filled
+from patchpca.ops import fused
+from patchpca.precision import LARGEST_VALUE
+from patchpca.resampling import repeated
+from patchpca.retouch.regions import REGION_REACH
+
+OUTLIER = 16  # the `prominence` of one, as a multiple of σ
+# A pixel is noisy if its σ is this many times the lowest in each square of this side around it.
+_NOISIER, SQUARE = 4, 8
+
+
+class Untrusted(NamedTuple):
+    """The masks are (N, 1 or c, H, W)."""
+
+    guessed: Tensor
+    copied: Tensor
+    excess: Tensor | None  # what noisy pixels hold beyond their guess and their noise
+
+
+def reach(has_masks: bool) -> int:
+    """No pixel further away decides on a guess."""
+    finding = max(2 * SQUARE, outliers.REACH) + CELL + has_masks * REGION_REACH
+    return FILL_REACH + finding
+
+
+def are_outliers(x: Tensor, sigma: Sigma) -> Tensor:
+    return (fused.prominence(x) > OUTLIER * sigma) & (sigma > 0)
+
+
+def may_hold_outliers(floats: Floats, conversion: Conversion) -> np.ndarray:
+    """For each box of the survey."""
+    sigmas, sigma = [noise.sigma for noise in conversion.noises], floats.sigma
+    if isinstance(sigma, Tensor) and sigma.shape[2:] != (1, 1):
+        lowest = sigma.amin((2, 3))
+        sigmas = (
+            lowest if lowest.all() else sigma.where(sigma > 0, torch.inf).amin((2, 3))
+        ).tolist()
+    levels = np.reshape(sigmas, (-1, 1, 1))
+    return (floats.survey.prominence() / OUTLIER > levels) & (levels > 0)
+
+
+def noisy_pixels(sigma: Tensor) -> Tensor | None:
+    """Where a map of σ is infinite or far above that of the pixels around. None for nowhere."""
+    if sigma.shape[2:] == (1, 1):
+        return None
+    sigma_map, (height, width) = sigma.detach(), sigma.shape[2:]
+    spare = (0, -width % SQUARE, 0, -height % SQUARE)
+    rows = (F.pad(sigma_map, spare, "replicate") if any(spare) else sigma_map).unflatten(
+        2, (-1, SQUARE)
+    )
+    low, high = (
+        end(end(rows, 3).unflatten(3, (-1, SQUARE)), 4) for end in (torch.amin, torch.amax)
+    )
+    limit = (_NOISIER * F.max_pool2d(low, 3, 1, 1)).clamp_max(LARGEST_VALUE)
+    limit = limit.where(limit > 0, LARGEST_VALUE)  # where σ is 0, nothing can be spoilt
+    return sigma_map > repeated(limit, SQUARE, height, width) if (high > limit).any() else None
+
+
+def set_aside(
+    floats: Floats,
+    visible: Tensor | None,
+    conversion: Conversion,
+    masked: np.ndarray,
+    removes_outliers: bool,
+) -> tuple[Floats, Untrusted]:
+    """`floats` with guesses in place. The constant regions of `masked` layers are untrusted too."""
+    x, sigma, excess = floats.read.planar, floats.sigma, None
+
+    def guessing(unknown: Tensor, zeroed: Tensor) -> Floats:
+        return Floats(*conversion.surveyed(filled(x.masked_fill(zeroed, 0), unknown)), sigma)
+
+    missing = torch.zeros_like(x[:, :1], dtype=torch.bool)
+    if visible is not None:
+        missing = visible[:, : x.shape[1]] == 0
+    if (holes := floats.survey.has(fused.HOLE)).any():
+        missing = missing.expand(x.shape).clone()
+        for strip in floats.survey.strips(holes):
+            missing[area(strip)] |= ~(x[area(strip)].abs() < LARGEST_VALUE)
+    if visible is not None or holes.any():  # first, or holes would hide the outliers beside them
+        floats = guessing(missing, missing)
+
+    guessed = copied = missing
+    if (peaks := may_hold_outliers(floats, conversion)).any():
+        guessed = copied = missing | _prominent(floats, peaks)
+    if removes_outliers:
+        found = outliers.find(x.detach().masked_fill(missing, torch.nan), _steady_sigma(floats))
+        guessed, copied = guessed | found, copied & ~found
+    if masked.any():
+        regions = retouch.constant_regions(
+            x.detach().masked_fill(guessed, torch.nan), conversion.largest(sigma)
+        )
+        regions[np.flatnonzero(~masked).tolist()] = False
+        guessed, copied = guessed | regions, copied | regions
+    if isinstance(sigma, Tensor) and (noisy := noisy_pixels(sigma)) is not None:
+        own, sigma = sigma, filled(sigma.clamp_max(LARGEST_VALUE), noisy)
+        floats = guessing(guessed | noisy, guessed)
+        distance = (x - floats.read.planar).where(noisy & ~guessed, 0)
+        excess = distance * (1 - (2 * own / distance).detach() ** 2).nan_to_num(0).clamp_min(0)
+        guessed = guessed | noisy
+    elif guessed is not missing:
+        floats = guessing(guessed, guessed)
+    return floats, Untrusted(guessed, copied, excess)
+
+
+def _steady_sigma(floats: Floats) -> Tensor:
+    """Never less in dark parts, where a lone photon is no outlier."""
+    if (levels := floats.read.levels) is not None:
+        floats = floats._replace(
+            read=floats.read._replace(levels=levels.nan_to_num(1).clamp_min(1))
+        )
+    return floats.sigma_map().detach()
+
+
+def _prominent(floats: Floats, boxes: np.ndarray) -> Tensor:
+    x, sigma = floats.read.planar, _steady_sigma(floats)
+    mask = torch.zeros_like(x, dtype=torch.bool)
+    for strip in floats.survey.strips(boxes):
+        sides = zip(strip, x.shape[2:], strict=True)
+        near = tuple(widened(part, 1, 1, slice(0, size)) for part, size in sides)
+        mask[area(strip)] = are_outliers(x[area(near)], sigma[area(near)])[
+            area(within(strip, near))
+        ]
+    return mask
