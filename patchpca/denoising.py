@@ -149,7 +149,7 @@ def denoise_source(source: Source, settings: Settings) -> Array:
 
         return denoise_chunks(source, method, settings)
     if axes.guessed_alpha:
-        alpha.check(alpha.channel_sample(source))
+        alpha.check(source.alpha_sample())
     return in_memory.denoise_in_memory(source, method, settings)
 
 
@@ -159,8 +159,7 @@ def estimate_source(source: Source) -> Noise:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
     method = _started(source, getattr(image, "device", CPU))
     if axes.guessed_alpha:
-        sample = alpha.channel_sample(source)
-        alpha.check(sample.compute() if array_types.is_lazy(image) else sample)
+        alpha.check(source.alpha_sample())
     if array_types.is_lazy(image):
         from patchpca.arrays.chunks import analyse_chunks
 

@@ -1,10 +1,11 @@
 """Telling alpha from a fourth channel of data, such as a latent's, a Bayer plane or counts."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
-from patchpca.array_types import Array
-from patchpca.arrays.source import Source
+from patchpca.array_types import Array, move_axis
 from patchpca.noise.sampling import mosaic_of
 
 _OPAQUE = (1, 255, 65535)
@@ -12,18 +13,19 @@ _IMAGES, _BLOCKS = 4, 64  # that are looked at
 # In noise, at least a fifth of the pixels that differ from a neighbour are peaks or pits. Masks
 # and gradients have next to none.
 _NOISY = 0.05
+_ADVICE = "pass channel_axis to denoise all four channels, or color=True for RGBA"
 
 
-def channel_sample(source: Source) -> Array:
+def channel_sample(image: Array, channel_axis: Any) -> Array:
     """(..., 4, h, w), in the same kind of array."""
-    image = source.axes.channels_first(source.axes.arranged(source.image))
+    image = move_axis(image, channel_axis, image.ndim - 3)
     some = tuple(slice(None, None, -(-size // _IMAGES)) for size in image.shape[:-3])
     return mosaic_of(image[some], _BLOCKS)
 
 
-def check(sample: Array) -> None:
+def check(sample: Array, advice: str = _ADVICE) -> None:
     """Refuse a `channel_sample` whose last channel is noisy, unless it is a ragged matte."""
-    x = sample.detach().cpu().double().numpy() if isinstance(sample, Tensor) else sample
+    x = sample.detach().cpu().double().numpy() if isinstance(sample, Tensor) else np.asarray(sample)
     if (alpha := x[..., 3, :, :]).min() == alpha.max():
         return
     centre = x[..., 1:-1, 1:-1]
@@ -33,7 +35,4 @@ def check(sample: Array) -> None:
     peaks, varying = (np.count_nonzero(mask, (-2, -1)).reshape(-1, 4).sum(0) for mask in masks)
     is_matte = alpha.min() >= 0 and alpha.max() in _OPAQUE and 2 * peaks[3] < peaks[:3].mean()
     if peaks[3] > _NOISY * varying[3] and not is_matte:
-        raise ValueError(
-            "the fourth channel is noisy, so it may be data and not alpha: pass channel_axis to "
-            "denoise all four channels, or color=True for RGBA"
-        )
+        raise ValueError(f"the fourth channel is noisy, so it may be data and not alpha: {advice}")

@@ -14,7 +14,7 @@ from patchpca.arrays.method import Group, Method
 from patchpca.arrays.pictures import Pictures
 from patchpca.arrays.planes import Planes, widened, with_channels, within
 from patchpca.arrays.settings import Settings
-from patchpca.arrays.source import Source, check_sigma
+from patchpca.arrays.source import Numbering, Source, check_sigma
 from patchpca.arrays.survey import grey_planes
 from patchpca.arrays.tile import Job
 from patchpca.dask_private import read_again
@@ -71,7 +71,7 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     layers = layers.map_blocks(
         _concluded,
         grey_planes(planes).rechunk(-1) if may_be_grey else False,
-        alpha.channel_sample(source).rechunk(-1) if source.axes.guessed_alpha else None,
+        source.alpha_sample().rechunk(-1) if source.axes.guessed_alpha else None,
         meta=np.empty(0, method.fields),
     )
     # Sharing the first reading would hold all of the image in memory until it has been analysed.
@@ -87,7 +87,7 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     planes = planes.map(lambda one: da.asarray(one).rechunk((*chunks[:-2], -1, *chunks[-2:])))
     margins = (*depths[:-2], 0, *depths[-2:])
     result = da.map_blocks(
-        partial(_denoise_chunk, method, settings, depths),
+        partial(_denoise_chunk, method, settings, depths, source.numbering(planes.extent)),
         layers,
         *planes.map(lambda one: overlap(one, margins, "none", allow_rechunk=False)),
         chunks=planes.pixels.chunks,
@@ -120,6 +120,7 @@ def _denoise_chunk(
     method: Method,
     settings: Settings,
     depths: list[int],
+    numbering: Numbering,
     layers: np.ndarray,
     *parts: Any,
     block_info: Any,
@@ -144,6 +145,8 @@ def _denoise_chunk(
     out = array_types.empty_like(planes.part(within(wanted, held)).pixels)
     with plain_torch(settings.device):
         denoise_tiles(
-            Job(planes, held, out, wanted, settings, extent), method, layers[..., 0, 0, 0]
+            Job(planes, held, out, wanted, settings, extent, numbering),
+            method,
+            layers[..., 0, 0, 0],
         )
     return out[with_channels(within(own, wanted))]

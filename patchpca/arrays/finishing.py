@@ -17,11 +17,8 @@ from patchpca.precision import as_signed
 from patchpca.torch_private import untraced
 
 
-def finish(tile: Tile, result: Tensor | None, standalone: bool = False) -> None:
-    """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile.
-
-    `standalone` is that of `fused.write_out`.
-    """
+def finish(tile: Tile, result: Tensor | None) -> None:
+    """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile."""
     job, keep = tile.job, with_channels(within(tile.keep, tile.box))
     out = job.out[with_channels(within(tile.keep, job.wanted))]
     out = out if isinstance(out, Tensor) else as_tensor(out)
@@ -38,7 +35,7 @@ def finish(tile: Tile, result: Tensor | None, standalone: bool = False) -> None:
             near = (
                 out if out.device == values.device else torch.empty_like(out, device=values.device)
             )
-            _round(tile, near, original, values, standalone)
+            _round(tile, near, original, values)
         _copy_back(tile, as_signed(near), as_signed(original))
         if near is not out:
             out.copy_(near)
@@ -103,16 +100,26 @@ def _can_stand_for(values: Tensor, out: Tensor) -> bool:
     return is_alike and values.is_contiguous() and out.is_contiguous() and untraced(values)
 
 
-def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor, standalone: bool) -> None:
+def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
     if not untraced(values):
         limits = torch.finfo(out.dtype)  # an overshoot must not become infinite
         out.copy_(values.clamp(limits.min, limits.max) if out.dtype == torch.float16 else values)
         return
-    first, backend = [part.start for part in tile.keep], tile.settings.backend
+    (outer, axes, standalone), layers = tile.job.numbering, len(tile.keep) - 3
+    along = len(outer) + axes.index(layers) if layers in axes else 0
+    if standalone:  # each layer as if it came alone
+        out, original, values = (one.unsqueeze(-4) for one in (out, original, values))
     for index in np.ndindex(out.shape[:-4]):
-        origin = (*(at + more for at, more in zip(first, index, strict=False)), *first[-3:])
-        parts = out[index], original[index], values[index]
-        fused.write_out(*parts, origin, backend, standalone=standalone)
+        *first, row, col = (
+            part.start + at for part, at in zip(tile.keep, (*index[:layers], 0, 0, 0), strict=True)
+        )
+        parts, origin = (
+            (out[index], original[index], values[index]),
+            (*outer, *(first[axis] for axis in axes), row, col),
+        )
+        fused.write_out(
+            *parts, origin, tile.settings.backend, batch_axis=along, standalone=standalone
+        )
 
 
 def _copy_back(tile: Tile, out: Tensor, original: Tensor) -> None:

@@ -40,7 +40,10 @@ def denoise_in_memory(source: Source, method: Method, settings: Settings) -> Arr
         planes, out = source.planes(), array_types.empty_like(image)
         pixels, box = planes.pixels, whole_box(planes.extent)
         target = axes.layered(axes.grouped(axes.arranged(out)))
-        job = Job(planes, box, target, box, settings, planes.extent, not axes.has_alpha)
+        job = Job(
+            planes, box, target, box, settings, planes.extent, source.numbering(planes.extent)
+        )
+        job.may_replace_out = not axes.has_alpha
         most, largest = method.largest_tile(pixels.shape, settings)
         is_cut = math.prod(pixels.shape[-2:]) > largest
         is_one_tile = not is_cut and math.prod(pixels.shape[:-3]) <= most

@@ -16,7 +16,6 @@ from patchpca.arrays.tile import Tile
 # Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21
 GPU_TILE = 2**24
-_MOST_CHANNELS = 4
 
 
 class Pictures(Method):
@@ -55,8 +54,7 @@ class Pictures(Method):
             return
         if tile.fill_untrusted() or grey.any() or result is None:
             result = _through_model(tile)
-        # A lone picture may be one frame of many, each of which comes in a call of its own.
-        finish(tile, result, standalone=max(tile.job.extent[:-2]) <= _MOST_CHANNELS)
+        finish(tile, result)
 
 
 def _through_model(tile: Tile) -> Tensor:

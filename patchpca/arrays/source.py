@@ -8,10 +8,21 @@ from torch import Tensor
 
 from patchpca import array_types
 from patchpca.array_types import Array
+from patchpca.arrays import alpha
 from patchpca.arrays.axes import Axes
 from patchpca.arrays.planes import Planes
 from patchpca.noise.description import Noise, noise_of_planes
 from patchpca.torch_private import transformed
+
+_MOST_CHANNELS = 4
+
+
+class Numbering(NamedTuple):
+    """How `fused.write_out` counts planes, so that no arrangement of them changes the dither."""
+
+    outer: list[int]  # the array's own index along the axes of a larger whole
+    axes: list[int]  # the leading axes of `Planes` that count, in the array's order
+    standalone: bool
 
 
 class Source(NamedTuple):
@@ -21,6 +32,9 @@ class Source(NamedTuple):
     given: np.ndarray | None = None  # a `PlaneNoise` for each layer, or None to estimate them
     sigma_map: Array | None = None  # which multiplies those
     wants_gradient: bool = False
+    place: tuple[
+        tuple[int, int], ...
+    ] = ()  # its index and the length, along axes of a larger whole
 
     @classmethod
     def of(cls, image: Array, axes: Axes, sigma: Any = None, visible: Array = None) -> "Source":
@@ -31,6 +45,22 @@ class Source(NamedTuple):
             gradient &= torch.is_grad_enabled() and image.is_floating_point()
             image = (image if gradient or transformed() else image.detach()).resolve_neg()
         return cls(image, axes, visible, given, sigma_map, gradient)
+
+    def alpha_sample(self) -> Array:
+        """For `alpha.check`."""
+        return alpha.channel_sample(self.axes.arranged(self.image), self.axes.channel)
+
+    def numbering(self, extent: tuple[int, ...]) -> Numbering:
+        *others, layers = range(len(extent) - 2)
+        others.insert(self.axes.along, layers)
+        outer = [(index, length) for index, length in self.place if length > 1]
+        lengths = (*extent[:-2], *(length for _, length in outer))
+        if self.axes.kind == "pictures" and max(lengths) <= _MOST_CHANNELS:
+            return Numbering(
+                [], [], True
+            )  # it may be one frame of many that come in separate calls
+        axes = [axis for axis in others if extent[axis] > 1]
+        return Numbering([index for index, _ in outer], axes, False)
 
     def planes(self) -> Planes:
         axes, image, visible = self.axes, self.axes.arranged(self.image), None

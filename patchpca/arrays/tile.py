@@ -24,6 +24,7 @@ from patchpca.arrays.planes import (
     within,
 )
 from patchpca.arrays.settings import Settings
+from patchpca.arrays.source import Numbering
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.models.base import Sigma
 from patchpca.noise.bands import NoiseShape
@@ -44,6 +45,7 @@ class Job:
     wanted: Box  # what that is for
     settings: Settings
     extent: tuple[int, ...]  # of the whole array
+    numbering: Numbering
     may_replace_out: bool = False  # by a result that is laid out as it is, which saves a copy
     survey: Survey | None = None  # of all the planes, if it has been started already
 

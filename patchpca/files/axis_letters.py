@@ -48,6 +48,17 @@ def resolve(axes: str | None, shape: tuple[int, ...], along: str | None = None) 
     return axes
 
 
+def of_array(axes: str | None, array: Any, along: str | None) -> str:
+    """`resolve`, for an array whose fourth sample may be data and not alpha."""
+    letters = resolve(axes, array.shape, along)
+    if axes is None and array.shape[2:] == (4,) and array.dtype.kind in "uif":
+        from patchpca.arrays import alpha
+
+        advice = "pass --axes YXC to denoise all four channels, or --axes YXS for RGBA"
+        alpha.check(alpha.channel_sample(array, -1), advice)
+    return letters
+
+
 def _samples_axis(axes: str) -> int | None:
     if "S" in axes:
         return axes.index("S")

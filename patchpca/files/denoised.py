@@ -11,7 +11,7 @@ import patchpca
 from patchpca.files import comparison
 from patchpca.files.document import Document, Raster
 from patchpca.files.formats.sample_block import Scaling
-from patchpca.files.noise_profile import NoiseProfile, channels_of_planes
+from patchpca.files.noise_profile import NoiseProfile, channels_of_planes, stack_of
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ class Denoised:
             channels = channels_of_planes(noisy)
             self._channels = dict(zip(map(id, noisy.full_size), channels, strict=True))
             self._channel_count = 1 + max(int(one.max()) for one in channels)
+        # Each page has its place in the stack, so that the pages' rounding errors do not add up.
+        pages = noisy.full_size
+        stack = stack_of(noisy)[1] if 1 < len(pages) == noisy.planes else ()
+        places = (tuple(zip(index, stack, strict=True)) for index in np.ndindex(stack))
+        self._places = dict(zip(map(id, pages), places, strict=False))
         self._variance = self._samples = 0.0
         rasters = [replace(one, load=partial(self._load, one)) for one in noisy.rasters]
         self.document = replace(noisy, rasters=rasters)
@@ -142,6 +147,7 @@ class Denoised:
             Source.of(image, axes, noise, visible),
             checked_settings(image, **options),
         )
+        source = source._replace(place=self._places.get(id(raster), ()))
         result = denoising.denoise_source(source, settings).swapaxes(bands, -1)
         result = scaling.values(result) if raster.scaling else result
         if raster.nodata is not None:  # no other pixel may get the mark

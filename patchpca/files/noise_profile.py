@@ -44,18 +44,28 @@ class NoiseProfile(NamedTuple):
         return replace(self.noise, planes=planes[channels % len(planes)])
 
 
+def stack_of(document: Document) -> tuple[str, tuple[int, ...]]:
+    """The letters and the shape of the stack that the planes of the full-size rasters make up."""
+    rasters = document.full_size
+    if len({(raster.shape, raster.dtype) for raster in rasters}) > 1 or (
+        len(rasters) > 1 and document.format != "TIFF"
+    ):
+        return "Q", (document.planes,)
+    axes, shape = document.axes_and_shape()
+    axes = axis_letters.as_stored(axes, rasters[0].shape[-1])
+    stack = axis_letters.raster_shape(axes, shape)[:-3]
+    return "".join(axes[axis] for axis in axis_letters.raster_order(axes))[: len(stack)], stack
+
+
 def channels_of_planes(document: Document) -> list[np.ndarray]:
     """For each full-size raster, the place of each of its planes along the stack's C axis."""
-    rasters, places = document.full_size, np.zeros(document.planes, int)
-    if len({(raster.shape, raster.dtype) for raster in rasters}) == 1 and (
-        len(rasters) == 1 or document.format == "TIFF"
-    ):
-        axes, shape = document.axes_and_shape()
-        axes = axis_letters.as_stored(axes, rasters[0].shape[-1])
-        stack = axis_letters.raster_shape(axes, shape)[:-3]
-        letters = [axes[axis] for axis in axis_letters.raster_order(axes)][: len(stack)]
-        if "C" in letters:
-            places = np.indices(stack)[letters.index("C")].ravel()
+    rasters, places, (letters, stack) = (
+        document.full_size,
+        np.zeros(document.planes, int),
+        stack_of(document),
+    )
+    if "C" in letters:
+        places = np.indices(stack)[letters.index("C")].ravel()
     ends = np.cumsum([math.prod(raster.shape[:-3]) for raster in rasters])
     parts = np.split(places, ends[:-1])
     return [part.reshape(raster.shape[:-3]) for part, raster in zip(parts, rasters, strict=True)]

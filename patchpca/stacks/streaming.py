@@ -1,5 +1,6 @@
 """`denoise_frames`: video of any length, in constant memory."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
@@ -77,10 +78,11 @@ def _streamed(
     if clip.sigma_map is not None:
         raise ValueError("denoise_frames takes one sigma or a Noise, and no map")
     if clip.axes.guessed_alpha:
-        alpha.check(alpha.channel_sample(clip))
+        alpha.check(clip.alpha_sample())
     frames, (groups, _, *size) = chain([first], frames), clip.planes().extent
     # Channels that are denoised apart each have a window of their own.
     method, windows = Video(), [SlidingWindow(settings) for _ in range(groups)]
+    extent = (groups, sys.maxsize, *size)
     sampled: list[list[Planes]] = []
     waiting: deque[np.ndarray] = deque()
     numbers = count()
@@ -108,7 +110,13 @@ def _streamed(
                 out[..., 3] = frame[..., 3]
             held = (slice(0, groups), slice(number, number + 1), *whole_box(tuple(size)))
             job = Job(
-                planes_of(frame), held, planes_of(out).pixels, held, settings, (groups, 0, *size)
+                planes_of(frame),
+                held,
+                planes_of(out).pixels,
+                held,
+                settings,
+                extent,
+                clip.numbering(extent),
             )
             for index, window in enumerate(windows):
                 box = (slice(index, index + 1), *held[1:])

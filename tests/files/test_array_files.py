@@ -52,7 +52,7 @@ def assert_same_to_rounding(actual, expected):
         (None, (30, 40), {}),
         (None, (30, 40, 2), {}),
         (None, (30, 40, 3), {}),
-        (None, (30, 40, 4), {}),
+        ("YXS", (30, 40, 4), {"color": True}),
         ("zyx", (3, 30, 40), {"channel_axis": None}),
         ("SYX", (3, 30, 40), {"channel_axis": 0}),
         ("YXC", (30, 40, 3), {"color": False}),
@@ -77,8 +77,18 @@ def test_axes(denoise, axes, shape, options):
     np.testing.assert_array_equal(tifffile.imread("b.tif"), expected.transpose(order))
 
 
+@pytest.mark.parametrize("name", ["a.npy", "a.zarr"])
+def test_a_fourth_channel_of_data_is_not_taken_for_alpha(denoise, refuse, name):
+    np.save("a.npy", array := noisy(30, 40, 4))
+    store("a.zarr", array)
+    assert "--axes YXC" in refuse(name, "b.npy")
+    denoise(name, "b.npy", "--axes", "YXC")
+    assert np.load("b.npy")[..., 3].std() < array.std() / 3
+
+
 def test_big_endian_fortran_array(denoise):
     array = np.asfortranarray(noisy(30, 40, 4, dtype=np.uint16).astype(">u2"))
+    array[..., 3] = np.arange(40) * 1000
     np.save("a.npy", array)
     for name in ("b.npy", "b.png", "b.tif"):
         denoise("a.npy", name)

@@ -15,7 +15,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         array = np.lib.format.open_memmap(file.name, mode="r")  # never runs a pickle
     except ValueError as error:
         raise ValueError(f"it is truncated or is not an array of numbers ({error})") from error
-    axes = axis_letters.resolve(options.axes, array.shape, options.along)
+    axes = axis_letters.of_array(options.axes, array, options.along)
     raster = axis_letters.to_raster(
         axes, array.shape, array.dtype, lambda: np.asarray(array), options.along
     )

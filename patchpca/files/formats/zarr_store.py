@@ -53,7 +53,7 @@ def read(path: Path, options: ReadOptions) -> Document:
     images, others = _arrays(root := zarr.open(path, mode="r"))
     for name, array, names, level in images:
         named = options.axes or axis_letters.from_names(names)
-        axes = axis_letters.resolve(named, array.shape, options.along)
+        axes = axis_letters.of_array(named, da.from_array(array, name=False), options.along)
         chunks = _task_chunks(array.shards or array.chunks, array.shape, axes)
         options.check_size((*chunks, 1))
         lazy = da.from_array(array, chunks, name=False, inline_array=True)
