@@ -5,7 +5,7 @@ PIP_ARGS ?=
 ARGS ?=
 NATIVE := setup.py pyproject.toml $(shell find csrc -type f)
 OLDEST_TESTS := tests/test_docs.py tests/test_build.py tests/kernels/test_operators.py \
-	tests/kernels/test_backends.py tests/kernels/test_triton_fits.py \
+	tests/kernels/test_backends.py tests/arrays/test_dask_private.py tests/kernels/test_triton_fits.py \
 	tests/diffusion/test_adapters.py tests/files \
 	-k "not random_shapes"
 

@@ -5,9 +5,9 @@ import math
 import triton
 import triton.language as tl
 
-from patchpca import precision
 from patchpca.kernels.sizes import jit_for_any_size
 from patchpca.noise import blocks as plain
+from patchpca.support import precision
 
 BLOCK, CELL = tl.constexpr(plain.BLOCK), tl.constexpr(plain.CELL)
 PIXELS, CELLS = tl.constexpr(plain.BLOCK**2), tl.constexpr(plain.BLOCK // plain.CELL)

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca import array_types
-from patchpca.array_types import Array
 from patchpca.arrays import alpha, in_memory
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Method
 from patchpca.arrays.pictures import Pictures
 from patchpca.arrays.settings import Settings, checked_settings
 from patchpca.arrays.source import Source
-from patchpca.forking import survive_forks
 from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise
 from patchpca.ops import checks
-from patchpca.precision import CPU, plain_torch
+from patchpca.support import array_types
+from patchpca.support.array_types import Array
+from patchpca.support.forking import survive_forks
+from patchpca.support.precision import CPU, plain_torch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

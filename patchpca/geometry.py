@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.torch_private import reuse_key, runs_eagerly
+from patchpca.support.torch_private import reuse_key, runs_eagerly
 
 BORDERS = ("reflect", "circular", "valid")
 

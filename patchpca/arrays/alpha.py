@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from patchpca.array_types import Array, move_axis
 from patchpca.noise.sampling import mosaic_of
+from patchpca.support.array_types import Array, move_axis
 
 _OPAQUE = (1, 255, 65535)
 _IMAGES, _BLOCKS = 4, 64  # that are looked at

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from patchpca.array_types import Array, move_axis
 from patchpca.ops import checks
+from patchpca.support.array_types import Array, move_axis
 
 ChannelAxis = int | Literal["auto"] | None
 Color = bool | Literal["auto", "spectral"]

@@ -7,7 +7,6 @@ import dask.array as da
 import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 
-from patchpca import array_types
 from patchpca.arrays import alpha, untrusted
 from patchpca.arrays.cutting import denoise_tiles, widest_halo
 from patchpca.arrays.method import Group, Method
@@ -17,8 +16,9 @@ from patchpca.arrays.settings import Settings
 from patchpca.arrays.source import Numbering, Source, check_sigma
 from patchpca.arrays.survey import grey_planes
 from patchpca.arrays.tile import Job
-from patchpca.dask_private import read_again
-from patchpca.precision import CPU, plain_torch
+from patchpca.support import array_types
+from patchpca.support.dask_private import read_again
+from patchpca.support.precision import CPU, plain_torch
 
 # Chunks are merged until they have this many layers for each one of their overlap.
 LAYERS_PER_OVERLAP = 4

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from patchpca import retouch
-from patchpca.array_types import as_tensor
 from patchpca.arrays import progress
 from patchpca.arrays.planes import area, extent_of, overlap, with_channels, within
 from patchpca.arrays.tile import Tile
 from patchpca.ops import fused
-from patchpca.precision import as_signed
-from patchpca.torch_private import untraced
+from patchpca.support.array_types import as_tensor
+from patchpca.support.precision import as_signed
+from patchpca.support.torch_private import untraced
 
 
 def finish(tile: Tile, result: Tensor | None) -> None:

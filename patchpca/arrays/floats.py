@@ -13,7 +13,7 @@ from patchpca.models.base import Sigma, Units
 from patchpca.noise.description import CELL, PlaneNoise, knots_of_curves
 from patchpca.ops import fused
 from patchpca.resampling import repeated
-from patchpca.torch_private import untraced
+from patchpca.support.torch_private import untraced
 
 
 class Floats(NamedTuple):

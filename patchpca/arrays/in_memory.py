@@ -5,8 +5,6 @@ import math
 import numpy as np
 from torch import Tensor
 
-from patchpca import array_types
-from patchpca.array_types import Array
 from patchpca.arrays.cutting import denoise_tiles
 from patchpca.arrays.method import Group, Method
 from patchpca.arrays.planes import Planes, whole_box
@@ -15,7 +13,9 @@ from patchpca.arrays.source import Source
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.tile import Job
 from patchpca.ops import fused
-from patchpca.precision import plain_torch
+from patchpca.support import array_types
+from patchpca.support.array_types import Array
+from patchpca.support.precision import plain_torch
 
 
 def analyse_in_memory(source: Source, method: Method, planes: Planes | None = None) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from patchpca.array_types import is_lazy
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
@@ -16,6 +15,7 @@ from patchpca.noise.description import CELL
 from patchpca.noise.estimation import estimate_mosaics, estimate_planes
 from patchpca.noise.sampling import mosaic_of
 from patchpca.ops.fused import DITHER_BOX
+from patchpca.support.array_types import is_lazy
 
 # What every method finds out about each layer.
 LAYER_FIELDS = [

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from patchpca.array_types import Array
+from patchpca.support.array_types import Array
 
 # A slice along each leading axis, then the rows and the columns. A box holds all channels.
 Box = tuple[slice, ...]

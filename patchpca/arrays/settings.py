@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.array_types import Array
 from patchpca.models.adaptive import QUALITIES, shipped_model
 from patchpca.models.base import MODEL_BACKENDS, Denoiser
 from patchpca.ops import checks
-from patchpca.precision import has_float64
+from patchpca.support.array_types import Array
+from patchpca.support.precision import has_float64
 
 
 @dataclass(frozen=True)

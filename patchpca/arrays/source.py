@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca import array_types
-from patchpca.array_types import Array
 from patchpca.arrays import alpha
 from patchpca.arrays.axes import Axes
 from patchpca.arrays.planes import Planes
 from patchpca.noise.description import Noise, noise_of_planes
-from patchpca.torch_private import transformed
+from patchpca.support import array_types
+from patchpca.support.array_types import Array
+from patchpca.support.torch_private import transformed
 
 _MOST_CHANNELS = 4
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.array_types import Array, is_lazy
 from patchpca.arrays.planes import Box, Planes, widened
 from patchpca.geometry import spans
 from patchpca.noise.sampling import BLOCK
 from patchpca.ops.fused import SURVEY_BOX, top_prominence
-from patchpca.precision import as_signed
+from patchpca.support.array_types import Array, is_lazy
+from patchpca.support.precision import as_signed
 
 
 class Survey:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.array_types import Array, as_tensor
 from patchpca.arrays import untrusted
 from patchpca.arrays.floats import Conversion, Floats
 from patchpca.arrays.planes import (
@@ -30,7 +29,8 @@ from patchpca.models.base import Sigma
 from patchpca.noise.bands import NoiseShape
 from patchpca.noise.description import shape_of
 from patchpca.ops import fused
-from patchpca.precision import float64_device
+from patchpca.support.array_types import Array, as_tensor
+from patchpca.support.precision import float64_device
 
 _LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
 

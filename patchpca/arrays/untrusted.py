@@ -19,9 +19,9 @@ from patchpca.models.base import Sigma
 from patchpca.noise.description import CELL
 from patchpca.noise.filling import FILL_REACH, filled
 from patchpca.ops import fused
-from patchpca.precision import LARGEST_VALUE
 from patchpca.resampling import repeated
 from patchpca.retouch.regions import REGION_REACH
+from patchpca.support.precision import LARGEST_VALUE
 
 OUTLIER = 16  # the `prominence` of one, as a multiple of σ
 # A pixel is noisy if its σ is this many times the lowest in each square of this side around it.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from patchpca.atomic import atomic_path
+from patchpca.support.atomic import atomic_path
 
 Row = dict[str, Any]
 Results = dict[str, Any]

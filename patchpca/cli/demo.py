@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from patchpca.atomic import atomic_path
 from patchpca.cli.console import say
+from patchpca.support.atomic import atomic_path
 
 if TYPE_CHECKING:
     import numpy as np

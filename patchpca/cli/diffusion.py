@@ -184,7 +184,7 @@ def _write_noise(path: Path, noise: "Tensor") -> None:
     import torch
     from safetensors.torch import save
 
-    from patchpca.atomic import atomic_path
+    from patchpca.support.atomic import atomic_path
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as partial, partial.open("wb") as file:

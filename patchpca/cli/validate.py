@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from patchpca.atomic import atomic_path
 from patchpca.cli.console import say
+from patchpca.support.atomic import atomic_path
 
 if TYPE_CHECKING:
     from patchpca.validation.report import Row

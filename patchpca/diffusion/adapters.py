@@ -14,8 +14,8 @@ from patchpca.diffusion.inputs import check_is_prior, class_names
 from patchpca.diffusion.tokens import FLUX_1, FLUX_2
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
-from patchpca.precision import working_dtype
-from patchpca.torch_private import unwrapped
+from patchpca.support.precision import working_dtype
+from patchpca.support.torch_private import unwrapped
 
 # Flow models and zero-terminal-SNR schedules start with no signal at all. This keeps σ finite.
 _LEAST_SIGNAL = 1e-4

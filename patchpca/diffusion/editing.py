@@ -16,7 +16,7 @@ from patchpca.diffusion.spectrum import (
 )
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
-from patchpca.precision import no_autocast
+from patchpca.support.precision import no_autocast
 
 # Frequencies with less than this share of σ² get next to no weight. Whitening them in full would
 # let a sketch's sharp lines leak into the layout at the edge of a mask.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.fixed import PatchPCA, Range
-from patchpca.precision import no_autocast, working_dtype
-from patchpca.torch_private import unwrapped
+from patchpca.support.precision import no_autocast, working_dtype
+from patchpca.support.torch_private import unwrapped
 
 
 def as_batch(name: str, x: Tensor) -> Tensor:

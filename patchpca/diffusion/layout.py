@@ -5,7 +5,7 @@ from torch import Tensor
 from patchpca.diffusion.inputs import as_batch, check_prior
 from patchpca.diffusion.spectrum import DCT, layout_variance, mean_colour, power_spectrum
 from patchpca.models.fixed import PatchPCA
-from patchpca.precision import no_autocast
+from patchpca.support.precision import no_autocast
 
 
 def layout_filter(prior: PatchPCA, like: Tensor, sigma: float | None) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from patchpca.diffusion.layout import layout_filter
 from patchpca.diffusion.spectrum import DCT, mix
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
-from patchpca.precision import no_autocast
+from patchpca.support.precision import no_autocast
 
 _BATCH_NUMBERS = 1 << 18  # a batch stays in a core's cache
 _NEGLIGIBLE = 1e-6  # of a layout's variance

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from patchpca.dct import dct_matrix
 from patchpca.diffusion.sampler import SIGMA_MAX, grey_and_unit
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops.taps import patch_matrix, taps_of
+from patchpca.support.dct import dct_matrix
 
 # A layout is what survives noise of this many times the prior's deviation of one pixel.
 LAYOUT_NOISE = 1.25

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from patchpca import permissions
-from patchpca.atomic import atomic_path
 from patchpca.files import formats
 from patchpca.files.document import Document, Metadata, ReadOptions, photo
+from patchpca.support import permissions
+from patchpca.support.atomic import atomic_path
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks, exportable, fused
 from patchpca.ops.fused import ReadIn
-from patchpca.precision import LARGEST_VALUE, no_autocast
 from patchpca.rules import DenseRule, SeparableRule
-from patchpca.torch_private import exporting, untraced
+from patchpca.support.precision import LARGEST_VALUE, no_autocast
+from patchpca.support.torch_private import exporting, untraced
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = storage.SHIPPED_NAMES["AdaptivePatchPCA"]

@@ -15,10 +15,10 @@ from patchpca.noise.bands import NoiseShape
 from patchpca.noise.description import CELL
 from patchpca.ops import checks, dispatch
 from patchpca.ops.fused import ReadIn
-from patchpca.precision import no_autocast, working_dtype
 from patchpca.resampling import repeated
 from patchpca.rules import Rule
-from patchpca.torch_private import FullPrecisionModule, example_shape, transformed
+from patchpca.support.precision import no_autocast, working_dtype
+from patchpca.support.torch_private import FullPrecisionModule, example_shape, transformed
 
 MODEL_BACKENDS = ("auto", "reference", *dispatch.BACKENDS)
 

@@ -11,7 +11,7 @@ from patchpca.ops import exportable, fused
 from patchpca.ops.backends import Coarse, Fusion, Levels
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.rules.separable import ADAPTIVE_PATCH
-from patchpca.torch_private import example_shape, exporting
+from patchpca.support.torch_private import example_shape, exporting
 
 
 class Grid(NamedTuple):

@@ -14,9 +14,9 @@ from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_te
 from patchpca.models.moments import PatchMoments
 from patchpca.ops import checks, exportable
 from patchpca.ops.prior_filter import PriorFilter
-from patchpca.precision import no_autocast, working_dtype
 from patchpca.rules import FixedRule
-from patchpca.torch_private import example_shape, exporting
+from patchpca.support.precision import no_autocast, working_dtype
+from patchpca.support.torch_private import example_shape, exporting
 
 LARGEST_PATCH = 31
 SHIPPED_PRIORS = storage.SHIPPED_NAMES["PatchPCA"]

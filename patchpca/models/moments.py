@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import spans
-from patchpca.precision import float64_device
+from patchpca.support.precision import float64_device
 
 _BLOCK_NUMBERS = 1 << 21
 

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from patchpca.atomic import atomic_path
 from patchpca.rules import Rule
+from patchpca.support.atomic import atomic_path
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.dct import dct_matrix
+from patchpca.support.dct import dct_matrix
 
 RINGS = (0.02, 0.05, 0.1, 0.17, 0.26, 0.38, 0.55)  # in cycles a pixel
 BANDS = len(RINGS) + 2

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.dct import dct_matrix
 from patchpca.noise.bands import BANDS, ring_weights
 from patchpca.noise.description import CELL
 from patchpca.noise.sampling import BLOCK
-from patchpca.precision import LARGEST_VALUE
+from patchpca.support.dct import dct_matrix
+from patchpca.support.precision import LARGEST_VALUE
 
 # Energies have a floor, as a share of the square of the block's range. That of a cell's fine
 # detail is far lower, since faint noise has to be seen beside a value such as −9999.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, white_spectrum
-from patchpca.precision import LARGEST_VALUE
+from patchpca.support.precision import LARGEST_VALUE
 
 # Brightness, for noise that depends on it, is the mean of the channels over cells of this side.
 CELL = 4

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.array_types import Array
 from patchpca.noise import steps, untrusted
 from patchpca.noise.bands import RINGS
 from patchpca.noise.description import Curve, PlaneNoise
 from patchpca.noise.estimator import knots_of, plane_inputs, prediction_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.ops.steps import Shape
-from patchpca.precision import LARGEST_VALUE, no_autocast
-from patchpca.torch_private import under_torch_func
+from patchpca.support.array_types import Array
+from patchpca.support.precision import LARGEST_VALUE, no_autocast
+from patchpca.support.torch_private import under_torch_func
 
 # How many sampled values are held at once. A GPU takes more, since each part costs it a wait.
 _SAMPLES_ON_CPU, _SAMPLES_ON_GPU = 2**22, 2**25

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from patchpca.array_types import Array
 from patchpca.noise.bands import BANDS, RINGS
 from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics
+from patchpca.support.array_types import Array
 
 # The noise is described at the lowest value, at these quantiles of brightness, and at the highest.
 KNOT_QUANTILES = (0.08, 0.35, 0.65, 0.92)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from patchpca.atomic import atomic_path
 from patchpca.noise.bands import BANDS
 from patchpca.noise.description import Curve, PlaneNoise
+from patchpca.support.atomic import atomic_path
 
 FORMAT_VERSION = 1
 _KIND = "patchpca.Noise"

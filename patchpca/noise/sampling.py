@@ -8,9 +8,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from patchpca.array_types import Array, as_tensor
-from patchpca.precision import as_signed, float64_device
-from patchpca.torch_private import untraced
+from patchpca.support.array_types import Array, as_tensor
+from patchpca.support.precision import as_signed, float64_device
+from patchpca.support.torch_private import untraced
 
 BLOCK = 16
 MOST_BLOCKS = 512

@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from patchpca.torch_private import exporting, transformed
+from patchpca.support.torch_private import exporting, transformed
 
 # Kernels count rows, columns and patches in 32 bits; their memory offsets have 64.
 LONGEST_SIDE = 2**30

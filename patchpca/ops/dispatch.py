@@ -14,7 +14,7 @@ from patchpca.ops import checks, self_check
 from patchpca.ops.backends import Failure, cuda, gpu, native, simd, torch_eager, triton_launch
 from patchpca.ops.steps import Check, Example, Kernel, operators, pixels
 from patchpca.rules import Rule
-from patchpca.torch_private import untraced
+from patchpca.support.torch_private import untraced
 
 # In order of preference. In each module `RULES` names the rules that it runs; `unavailable`,
 # `refuses_stencil`, `refuses_shrink` and `refuses_pixels` give a reason or None; and `stencil`,

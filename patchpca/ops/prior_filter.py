@@ -6,8 +6,8 @@ from torch import Tensor
 from patchpca.ops.stencil_op import stencil
 from patchpca.ops.taps import TapMaker, patch_matrix
 from patchpca.ops.valid_border import redo_rim, rim_pays
-from patchpca.precision import no_autocast
-from patchpca.torch_private import edit_count, reuse_key, unobserved
+from patchpca.support.precision import no_autocast
+from patchpca.support.torch_private import edit_count, reuse_key, unobserved
 
 
 class PriorFilter:

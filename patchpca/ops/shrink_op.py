@@ -15,7 +15,7 @@ from patchpca.ops.backends.torch_eager import unfold
 from patchpca.ops.steps import gradients
 from patchpca.resampling import patch_rms
 from patchpca.rules import RULES, Rule, SeparableRule
-from patchpca.torch_private import example_shape, exporting, tracer_paused
+from patchpca.support.torch_private import example_shape, exporting, tracer_paused
 
 _ARGUMENTS = (
     "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] weights, int stride, "

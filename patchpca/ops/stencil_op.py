@@ -8,7 +8,7 @@ from torch import Tensor
 from patchpca.geometry import scatter_add, source_indices
 from patchpca.ops import checks, dispatch, exportable
 from patchpca.ops.backends.torch_eager import fft
-from patchpca.torch_private import example_shape, exporting, unobserved
+from patchpca.support.torch_private import example_shape, exporting, unobserved
 
 torch.library.define(
     "patchpca::stencil",

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.precision import has_float64
 from patchpca.rules.fixed import wiener_gain
+from patchpca.support.precision import has_float64
 
 # Above this many numbers the table of per-component taps costs more than it saves.
 _TABLE_LIMIT = 1 << 23

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.arrays.planes import Planes
-from patchpca.dct import dct_matrix
 from patchpca.noise.bands import BANDS, RINGS, band_shares, total_variance
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.sampling import BLOCK
 from patchpca.stacks import samples
+from patchpca.support.dct import dct_matrix
 
 # Frames this far apart are compared, since a codec copies noise from one frame to the next.
 LAG = 4

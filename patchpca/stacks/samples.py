@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.array_types import as_tensor
 from patchpca.arrays import untrusted
 from patchpca.arrays.planes import Planes
 from patchpca.noise.blocks import largest_value
@@ -14,7 +13,8 @@ from patchpca.noise.description import CELL
 from patchpca.noise.filling import fill_rim
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.ops import fused
-from patchpca.precision import LARGEST_VALUE
+from patchpca.support.array_types import as_tensor
+from patchpca.support.precision import LARGEST_VALUE
 
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 _RAGGED = 0.3  # the outline of a mask, over its area or that of the rest

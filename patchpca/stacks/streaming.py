@@ -8,7 +8,6 @@ from itertools import chain, count, islice
 import numpy as np
 import torch
 
-from patchpca import array_types
 from patchpca.arrays import alpha
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Group
@@ -16,10 +15,11 @@ from patchpca.arrays.planes import Planes, whole_box
 from patchpca.arrays.settings import Settings, checked_settings
 from patchpca.arrays.source import Source
 from patchpca.arrays.tile import Job, Tile
-from patchpca.forking import survive_forks
 from patchpca.noise.description import Noise
-from patchpca.precision import CPU, plain_torch
 from patchpca.stacks.video import Video
+from patchpca.support import array_types
+from patchpca.support.forking import survive_forks
+from patchpca.support.precision import CPU, plain_torch
 
 
 def denoise_frames(

@@ -23,10 +23,8 @@ from patchpca.arrays.pictures import CPU_TILE
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
-from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
 from patchpca.noise.description import PlaneNoise, shape_of
-from patchpca.precision import CPU
 from patchpca.stacks import links, samples
 from patchpca.stacks.motion import (
     Motion,
@@ -40,6 +38,8 @@ from patchpca.stacks.motion import (
     spread,
 )
 from patchpca.stacks.video import LONGEST_SIDE, WINDOW
+from patchpca.support.dct import dct_matrix
+from patchpca.support.precision import CPU
 
 _SMOOTHED = 0.91  # the share of the noise's deviation that is left after interpolation
 # A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.

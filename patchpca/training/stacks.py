@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from patchpca.dct import dct_matrix
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.slabs import CUTS, PASSES, SLAB
+from patchpca.support.dct import dct_matrix
 from patchpca.training.filters import luma
 from patchpca.training.loop import LEARNING_RATE, Progress, descend
 from patchpca.training.passes import NATIVE_BATCH, shrunk

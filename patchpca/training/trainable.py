@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from patchpca.dct import dct_matrix
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.conditioning import noise_code
 from patchpca.noise.bands import NoiseShape, band_shares
@@ -20,6 +19,7 @@ from patchpca.rules.separable import (
     SeparableRule,
     patch_axis,
 )
+from patchpca.support.dct import dct_matrix
 from patchpca.training.passes import shrunk
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patchpca.models.base import Sigma
 from patchpca.ops.self_check import Result
-from patchpca.precision import working_dtype
+from patchpca.support.precision import working_dtype
 from patchpca.validation.cases import Case
 from patchpca.validation.models import Model
 

@@ -12,7 +12,7 @@ from patchpca.models.base import Sigma
 from patchpca.ops.backends import native, simd, triton_launch
 from patchpca.ops.dispatch import available_backends
 from patchpca.ops.self_check import Result
-from patchpca.precision import working_dtype
+from patchpca.support.precision import working_dtype
 from patchpca.validation.cases import OPERATORS, Case, cases
 from patchpca.validation.measure import Kernel, backend_kernel, measure
 from patchpca.validation.models import Model

@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from patchpca import PatchPCA, denoise, diffusion, precision
+from patchpca import PatchPCA, denoise, diffusion
+from patchpca.support import precision
 
 
 class RefusingFloat64(TorchDispatchMode):

@@ -15,8 +15,8 @@ import tifffile
 from file_samples import noisy
 
 import patchpca
-from patchpca.atomic import atomic_path
 from patchpca.files import cluster
+from patchpca.support.atomic import atomic_path
 
 zarr = pytest.importorskip("zarr")
 distributed = pytest.importorskip("distributed")

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from patchpca import torch_private
 from patchpca.ops.backends import cuda, triton_launch, triton_runner
+from patchpca.support import torch_private
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 # These start no kernel, besides the operators that return views.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchpca.array_types import as_tensor
-from patchpca.dct import dct_matrix
 from patchpca.ops import fused
+from patchpca.support.array_types import as_tensor
+from patchpca.support.dct import dct_matrix
 
 Denoiser = Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
 

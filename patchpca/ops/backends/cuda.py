@@ -13,7 +13,7 @@ from torch import Tensor
 from patchpca.ops.backends import UNFUSED, Failure, Fusion, Rounding, ShrinkCall, gpu, native
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule, SeparableRule
-from patchpca.torch_private import raw_stream
+from patchpca.support.torch_private import raw_stream
 
 RULES = ("fixed", "separable")
 

@@ -7,10 +7,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.forking import survive_forks
 from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall, native
 from patchpca.rules import Rule
-from patchpca.torch_private import parallel_for_address
+from patchpca.support.forking import survive_forks
+from patchpca.support.torch_private import parallel_for_address
 
 RULES = ("fixed", "separable")
 

@@ -8,7 +8,7 @@ from patchpca.ops.exportable.indices import inside, positions, selected
 from patchpca.ops.exportable.patches import shrink
 from patchpca.ops.taps import lag_matrix
 from patchpca.rules.fixed import FixedRule, wiener_gain
-from patchpca.torch_private import example_shape
+from patchpca.support.torch_private import example_shape
 
 
 def stencil(x: Tensor, taps: Tensor, bias: Tensor, border: str, shared: bool = False) -> Tensor:

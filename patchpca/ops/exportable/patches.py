@@ -10,7 +10,7 @@ from patchpca.ops.exportable.indices import inside, positions, selected
 from patchpca.ops.exportable.rules import NETWORKS
 from patchpca.resampling import patch_rms
 from patchpca.rules import Rule
-from patchpca.torch_private import example_shape, tracer_paused
+from patchpca.support.torch_private import example_shape, tracer_paused
 
 
 class _Run(NamedTuple):

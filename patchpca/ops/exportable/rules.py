@@ -21,7 +21,7 @@ from patchpca.rules.separable import (
     SMALLEST_NOISE,
     multiplied_out,
 )
-from patchpca.torch_private import example_shape
+from patchpca.support.torch_private import example_shape
 
 
 def _fixed(image: Tensor, sigma: Tensor, rule: FixedRule, p: int, stride: int) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
-from patchpca.precision import LARGEST_VALUE, as_signed
 from patchpca.resampling import enlarged, levels_of, patch_rms, reduced
+from patchpca.support.precision import LARGEST_VALUE, as_signed
 
 # csrc/args.h repeats these for the native kernels, and a test compares the two.
 SURVEY_BOX = 64

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from patchpca.geometry import Crop, PatchGrid, gather, of_batch, spans, tile_numbers
 from patchpca.ops.backends import ShrinkCall
-from patchpca.precision import no_autocast
 from patchpca.rules import Rule
+from patchpca.support.precision import no_autocast
 
 
 def shrink_whole(extended: Tensor, sigma: Tensor, rule: Rule, stride: int, crop: Crop) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from patchpca import permissions
+from patchpca.support import permissions
 
 
 def check_unused(path: Path) -> None:
