@@ -9,7 +9,8 @@ from torch import Tensor
 
 import patchpca
 from patchpca.arrays.pictures import GPU_TILE
-from patchpca.comfyui.node import Inputs, Node, field, number, tracked
+from patchpca.arrays.progress import reporting
+from patchpca.comfyui.node import Inputs, Node, field, number, progress
 from patchpca.models.adaptive import QUALITIES
 
 # What to ask ComfyUI for, which otherwise keeps a GPU full of models: 16 copies of an RGB tile.
@@ -55,12 +56,13 @@ class Denoise(Node):
         model_management.free_memory(pixels * _BYTES_PER_PIXEL, device)
 
         denoise = self._as_video if video else self._one_by_one
-        results = denoise(image, sigma=sigma / 255 or None, device=device, **options)
         out = torch.empty(image.shape, dtype=image.dtype, device=image.device)
-        for index, result in enumerate(tracked(results, len(image))):
-            # Later nodes expect 0 to 1, unless the picture was beyond that, as an HDR one is.
-            low, high = image[index].nan_to_num().aminmax()
-            out[index] = result.clamp(min(low.item(), 0), max(high.item(), 1))
+        with reporting(progress(image.shape[:3].numel())):
+            results = denoise(image, sigma=sigma / 255 or None, device=device, **options)
+            for index, result in enumerate(results):
+                # Later nodes expect 0 to 1, unless the picture was beyond that, as an HDR one is.
+                low, high = image[index].nan_to_num().aminmax()
+                out[index] = result.clamp(min(low.item(), 0), max(high.item(), 1))
         return (out,)
 
     def _one_by_one(self, image: Tensor, sigma: float | None, **options: Any) -> Iterator[Tensor]:

@@ -73,11 +73,26 @@ def test_a_video_without_opencv_says_what_to_install(monkeypatch):
         run("Denoise", image=torch.rand(2, 16, 16, 3), video=True)
 
 
-def test_a_batch_shows_progress_and_can_be_cancelled(cancel_when):
-    shown = cancel_when(lambda done, total: done == 2)
+@pytest.mark.parametrize("video", [False, True])
+@pytest.mark.parametrize("channels, strength", [(1, 1.0), (3, 1.0), (4, 1.0), (3, 0.0)])
+def test_the_bar_fills_once(cancel_when, video, channels, strength):
+    if video:
+        pytest.importorskip("cv2")
+    shown = cancel_when(lambda done, total: False)
+    run("Denoise", image=torch.rand(5, 16, 24, channels), video=video, strength=strength)
+    assert len(shown) > 1 and shown == sorted(set(shown)) and shown[-1] == (5 * 16 * 24,) * 2
+
+
+@pytest.mark.parametrize("video, shape", [(False, (1, 512, 512, 3)), (True, (12, 32, 32, 3))])
+def test_a_cancel_is_heard_within_a_picture_or_video(cancel_when, monkeypatch, video, shape):
+    if video:
+        pytest.importorskip("cv2")
+    monkeypatch.setattr("patchpca.arrays.pictures.CPU_TILE", 2**16)
+    shown = cancel_when(lambda done, total: True)
     with pytest.raises(model_management.InterruptProcessingException):
-        run("Denoise", image=torch.rand(5, 16, 16, 3), sigma=10.0)
-    assert shown == [(1, 5), (2, 5)]
+        run("Denoise", image=torch.rand(shape), sigma=10.0, video=video)
+    ((done, total),) = shown
+    assert done <= total / 4
 
 
 @pytest.mark.parametrize("video, sigmas", [(False, [12]), (False, [8, 20]), (True, [12] * 3)])
