@@ -55,6 +55,8 @@ class Denoise(Node):
         pixels = min(image.shape[1] * image.shape[2], GPU_TILE)
         model_management.free_memory(pixels * _BYTES_PER_PIXEL, device)
 
+        # In ComfyUI a fourth channel is alpha, even if it looks like noise.
+        options["color"] = True if image.shape[-1] == 4 else "auto"
         denoise = self._as_video if video else self._one_by_one
         out = torch.empty(image.shape, dtype=image.dtype, device=image.device)
         with reporting(progress(image.shape[:3].numel())):
@@ -68,7 +70,7 @@ class Denoise(Node):
     def _one_by_one(self, image: Tensor, sigma: float | None, **options: Any) -> Iterator[Tensor]:
         levels = []
         for picture in image.movedim(-1, 1):
-            noise = None if sigma else patchpca.estimate_noise(picture)
+            noise = None if sigma else patchpca.estimate_noise(picture, color=options["color"])
             levels += [noise.sigma] if noise else []
             yield patchpca.denoise(picture, noise or sigma, **options).movedim(0, -1)
         if levels:
@@ -80,7 +82,8 @@ class Denoise(Node):
                 "video needs OpenCV: run `pip install opencv-python-headless` with ComfyUI's Python"
             )
         if sigma is None:
-            noise = patchpca.estimate_noise(image[:_SHOWN_FRAMES].movedim(-1, 1), time_axis=0)
+            first = image[:_SHOWN_FRAMES].movedim(-1, 1)
+            noise = patchpca.estimate_noise(first, color=options["color"], time_axis=0)
             self.say(f"Noise found in the first frames: {_described([noise.sigma])}")
         frames = (frame.float().cpu().numpy() for frame in image)
         return map(torch.from_numpy, patchpca.stacks.denoise_frames(frames, sigma, **options))
