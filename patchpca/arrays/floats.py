@@ -1,16 +1,17 @@
 """Pixels of any type and their noise, as a model sees them."""
 
-from typing import NamedTuple, cast
+import copy
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.planes import Planes
+from patchpca.arrays.planes import Box, Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.survey import Survey
 from patchpca.models.base import Sigma, Units
-from patchpca.noise.description import CELL, PlaneNoise, knots_of_curves
+from patchpca.noise.description import CELL, PlaneNoise, knots_of_curves, levels_of_cells
 from patchpca.ops import fused
 from patchpca.resampling import repeated
 from patchpca.support.torch_private import untraced
@@ -59,6 +60,15 @@ class Conversion:
             curves = [curve if curve and curve.is_uneven() else None for curve in curves]
         knots = knots_of_curves(curves)
         self.knots = None if knots is None else knots.to(pixels.device, non_blocking=pixels.is_cuda)
+        self.cells: Tensor | None = None  # the factor on σ that each cell has for its position
+
+    def over(self, box: Box) -> Self:
+        """For the part of the layers that lies in `box`."""
+        placed = copy.copy(self)
+        cells = levels_of_cells([noise.level_map for noise in self.noises], box[-2:])
+        if cells is not None:
+            placed.cells = cells.to(self.device, non_blocking=self.device.type == "cuda")
+        return placed
 
     def channels_of(self, pixels: Tensor) -> Tensor:
         """One channel, if the planes are grey. Its gradient goes to all of them."""
@@ -86,7 +96,7 @@ class Conversion:
         return Floats(read, survey, sigma)
 
     def largest(self, sigma: Sigma) -> Sigma:
-        """The σ of `Floats`, at the brightness that has the most noise."""
+        """The σ of `Floats`, at the brightness and in the place that have the most noise."""
         return sigma * self._for_each([noise.largest_level for noise in self.noises])
 
     def _for_each(self, values: list[float]) -> Sigma:
@@ -101,6 +111,10 @@ class Conversion:
 
     def read_in(self, pixels: Tensor, survey: bool = False) -> fused.ReadIn:
         read = fused.read_in(pixels.detach(), curve=self.knots, backend=self.backend, survey=survey)
+        if self.cells is not None:
+            cells = self.cells.expand_as(read.means[:, :1])
+            levels = cells.contiguous() if read.levels is None else read.levels.mul_(cells)
+            read = read._replace(levels=levels)
         if untraced(pixels) and self.units.dtype == torch.float32:
             return read
         return read._replace(planar=pixels.to(self.units.dtype).contiguous())

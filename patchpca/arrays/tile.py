@@ -98,7 +98,7 @@ class Tile:
     def read_in(self, **options: Any) -> None:
         """The first half of `prepare`, which does not wait for a GPU."""
         self.original, noises = self.job.read(self.box, self.device), self.layers["noise"].tolist()
-        self.conversion = Conversion(self.original, noises, self.settings, **options)
+        self.conversion = Conversion(self.original, noises, self.settings, **options).over(self.box)
         self.floats = self.conversion(self.original, self.job.survey if self.is_all else None)
 
     def fill_untrusted(self) -> bool:
@@ -110,16 +110,16 @@ class Tile:
         self.untrusted_area = inner = survey.around(boxes, 1)
         box = (*self.box[:-2], *placed(inner, self.box[-2:]))
         wide = self.job.widened(box, untrusted.reach(bool(masked.any())), untrusted.SQUARE)
-        options = self.conversion, masked, self.settings.remove_outliers
+        options = masked, self.settings.remove_outliers
         if wide == self.box:
             floats, self.untrusted = untrusted.set_aside(
-                self.floats, self.original.visible, *options
+                self.floats, self.original.visible, self.conversion, *options
             )
             self.floats = floats._replace(survey=survey)
             return True
 
-        planes = self.job.read(wide, self.device)
-        floats, found = untrusted.set_aside(self.conversion(planes), planes.visible, *options)
+        planes, wider = self.job.read(wide, self.device), self.conversion.over(wide)
+        floats, found = untrusted.set_aside(wider(planes), planes.visible, wider, *options)
 
         def pasted(part: Any, ground: Any = None) -> Any:
             if ground is None:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -50,6 +50,23 @@ class Curve(NamedTuple):
         return knots
 
 
+class LevelMap(NamedTuple):
+    """A factor on σ that varies with position. It is bilinear between the nodes of a grid."""
+
+    factors: np.ndarray  # at each node. Those at the corners lie on the plane's corner pixels.
+    size: tuple[int, ...]  # the plane's height and width
+
+    def at(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """(len(rows), len(cols)). No value depends on which others are asked for."""
+        values = self.factors.T
+        for places, length in zip((cols, rows), self.size[::-1], strict=True):
+            last = len(values) - 1
+            places = np.clip(places * (last / max(length - 1, 1)), 0, last)
+            below, steps = places.astype(int), np.diff(values, axis=0, append=values[-1:])
+            values = (values[below] + (places - below)[:, None] * steps[below]).T
+        return values.T
+
+
 @dataclass(frozen=True, eq=False)
 class PlaneNoise:
     """The noise of c channels that are denoised together."""
@@ -61,11 +78,13 @@ class PlaneNoise:
     gains: np.ndarray | None = None  # (c,), or None if they are equal
     curve: Curve | None = None
     limits: tuple[float, float] | None = None  # at which the noise of a colour photo was clipped
+    level_map: LevelMap | None = None
 
     @property
     def largest_level(self) -> float:
-        """The multiple of σ at the noisiest knot of the curve."""
-        return 1 if self.curve is None else math.sqrt(self.curve.variance.max())
+        """The multiple of σ at the noisiest knot of the curve, in the noisiest place."""
+        level = 1 if self.curve is None else math.sqrt(self.curve.variance.max())
+        return level if self.level_map is None else level * float(self.level_map.factors.max())
 
     @property
     def is_grey(self) -> bool:
@@ -76,7 +95,7 @@ class PlaneNoise:
         """The same for pixels that are given as (value − offset) / scale."""
         limits = self.limits and tuple(sorted((one - offset) / scale for one in self.limits))
         curve = self.curve and self.curve.in_units(offset, scale)
-        return PlaneNoise(self.sigma / abs(scale), self.spectrum, self.gains, curve, limits)  # type: ignore[arg-type]
+        return replace(self, sigma=self.sigma / abs(scale), curve=curve, limits=limits)  # type: ignore[arg-type]
 
     def of_channel(self, index: int) -> "PlaneNoise":
         if self.spectrum is None:
@@ -85,7 +104,12 @@ class PlaneNoise:
         gains = np.ones(len(self.spectrum)) if self.gains is None else self.gains
         overall = math.sqrt(np.mean(gains**2))
         sigma = self.sigma * float(gains[index]) / overall
-        return PlaneNoise(sigma, own[None] * overall**2, None, self.curve)
+        return replace(self, sigma=sigma, spectrum=own[None] * overall**2, gains=None, limits=None)
+
+    def for_size(self, size: tuple[int, ...]) -> "PlaneNoise":
+        """A plane of another size may be any part of this one, or turned, so its noise is even."""
+        fits = self.level_map is None or tuple(self.level_map.size) == size
+        return self if fits else replace(self, level_map=None)
 
     def traits(self) -> set[str]:
         found = set()
@@ -97,6 +121,8 @@ class PlaneNoise:
                 found.add("striped")
         if self.curve is not None and self.curve.is_uneven():
             found.add("varies with brightness")
+        if self.level_map is not None:
+            found.add("varies with position")
         return found
 
 
@@ -158,8 +184,8 @@ class Noise:
             sigmas = [plane.sigma for plane in planes]
             level += f", from {min(sigmas):.4g} to {max(sigmas):.4g} over {len(planes)} planes"
         traits = set().union(*(plane.traits() for plane in planes))
-        names = sorted(traits) if traits & {"correlated", "striped"} else ["white", *traits]
-        return f"Noise({level}, {', '.join(names)})"
+        white = [] if traits & {"correlated", "striped"} else ["white"]
+        return f"Noise({level}, {', '.join(white + sorted(traits))})"
 
 
 def shape_of(noises: Sequence[PlaneNoise], channels: int, chroma: float = 1) -> NoiseShape | None:
@@ -191,11 +217,28 @@ def knots_of_curves(curves: Sequence[Curve | None]) -> Tensor | None:
     return torch.from_numpy(np.array([one.take(places, 1, mode="clip") for one in each])).float()
 
 
+def levels_of_cells(maps: Sequence[LevelMap | None], area: Sequence[slice]) -> Tensor | None:
+    """(N, 1, h, w): the maps at the cells of these rows and columns. None if there are no maps."""
+    if not any(maps):
+        return None
+    centres = [
+        part.start + CELL * np.arange(max((part.stop - part.start) // CELL, 1)) + (CELL - 1) / 2
+        for part in area
+    ]
+    levels = np.ones((len(maps), 1, *map(len, centres)), np.float32)
+    for own, level_map in zip(levels, maps, strict=True):
+        if level_map is not None:
+            own[0] = level_map.at(*centres)
+    return torch.from_numpy(levels)
+
+
 def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:
     """`denoise`'s argument as a `PlaneNoise` for each plane of (*batch, groups, c, H, W)."""
     *batch, groups, joint = shape[:-2]
     if isinstance(sigma, Noise):
         planes = _regrouped(sigma, groups, joint)
+        sized = {plane: plane.for_size(tuple(shape[-2:])) for plane in planes.flat}
+        planes = np.frompyfunc(sized.get, 1, 1)(planes)
     else:
         planes = _white(sigma, tuple(batch))
     try:

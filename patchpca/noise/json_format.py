@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from patchpca.noise.bands import BANDS
-from patchpca.noise.description import Curve, PlaneNoise
+from patchpca.noise.description import Curve, LevelMap, PlaneNoise
 from patchpca.support.atomic import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds keys, so format 1 is read as if those were null
 _KIND = "patchpca.Noise"
 LARGEST_FILE = 2**28  # bytes, which hold about 200,000 planes
 
 
 def write(path: str | os.PathLike[str], planes: np.ndarray, joint: int) -> None:
     entries = [
-        vars(plane) | {"curve": plane.curve and plane.curve._asdict()} for plane in planes.flat
+        {key: one._asdict() if hasattr(one, "_asdict") else one for key, one in vars(plane).items()}
+        for plane in planes.flat
     ]
     header = {"kind": _KIND, "format": FORMAT_VERSION, "shape": planes.shape, "joint": joint}
     text = json.dumps(header | {"planes": entries}, default=np.ndarray.tolist, allow_nan=False)
@@ -54,9 +55,13 @@ def read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
         raise ValueError(f"'{path}' is damaged: {error}") from error
 
 
-def _numbers(entry: Any, key: str, shape: tuple[int, ...], lowest: float = -np.inf) -> np.ndarray:
+def _numbers(entry: Any, key: str, shape: Any, lowest: float = -np.inf) -> np.ndarray:
+    """`shape` may be just the number of axes."""
     with suppress(KeyError, TypeError, ValueError, OverflowError):
-        numbers = np.array(entry[key], float).reshape(shape)
+        numbers = np.array(entry[key], float)
+        numbers = (
+            numbers.transpose(range(shape)) if isinstance(shape, int) else numbers.reshape(shape)
+        )
         if numbers.size and np.isfinite(numbers).all() and (numbers >= lowest).all():
             return numbers
     raise ValueError(f'its "{key}" is missing, has the wrong size, or is not a number in range')
@@ -73,7 +78,12 @@ def _plane(entry: Any, joint: int) -> PlaneNoise:
             raise ValueError('its "brightness" does not ascend')
         variance = _numbers(curve, "variance", knots.shape, 0)
         curve = Curve(knots, variance, float(_numbers(curve, "slope", (), 0)))
-    if (limits := optional("limits", (2,))) is not None and limits[0] >= limits[1]:
+    limits: Any = optional("limits", (2,))
+    if limits is not None and limits[0] >= limits[1]:
         raise ValueError('its "limits" do not ascend')
     spectrum, gains = optional("spectrum", (joint, BANDS), 0), optional("gains", (joint,), 1e-300)
-    return PlaneNoise(sigma, spectrum, gains, curve, None if limits is None else (*limits,))
+    if (level_map := entry.get("level_map")) is not None:
+        size = tuple(map(int, _numbers(level_map, "size", (2,), 1)))
+        level_map = LevelMap(_numbers(level_map, "factors", 2, 1e-300), size)
+    limits = None if limits is None else (*limits,)
+    return PlaneNoise(sigma, spectrum, gains, curve, limits, level_map=level_map)

@@ -10,6 +10,7 @@ from array_cases import blotchy, noisy_photo, photo, psnr, white
 from patchpca import Noise, denoise, estimate_noise
 
 FORMAT_1 = Path(__file__).parents[1] / "models/formats/noise-1.json"
+FORMAT_2 = FORMAT_1.with_name("noise-2.json")
 
 
 @pytest.mark.parametrize("options", [{}, {"color": False}, {"channel_axis": None}])
@@ -26,6 +27,15 @@ def test_a_file_of_format_1_opens_whole(tmp_path):
     assert (noise.joint, noise.sigma, list(plane.limits)) == (3, saved["sigma"], saved["limits"])
     assert (plane.spectrum.tolist(), plane.gains.tolist()) == (saved["spectrum"], saved["gains"])
     assert [np.asarray(part).tolist() for part in plane.curve] == list(saved["curve"].values())
+    assert plane.level_map is None
+
+
+def test_a_file_of_format_2_opens_whole(tmp_path):
+    Noise.load(FORMAT_2).save(tmp_path / "again.json")
+    again, saved = (json.loads(one.read_text()) for one in (tmp_path / "again.json", FORMAT_2))
+    for plane, entry in zip(again["planes"], saved["planes"], strict=True):
+        assert plane.items() >= entry.items()
+    assert Noise.load(FORMAT_2).planes[0].level_map.size == (48, 64)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -38,7 +48,7 @@ def test_a_file_that_an_editor_saved_again_opens(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "noise format 2.*upgrade"),
+        ({"format": 3}, "noise format 3.*upgrade"),
         ({"kind": "other"}, "not a patchpca noise file"),
         ({"shape": [2]}, '"shape"'),
         ({"sigma": -1}, '"sigma"'),
@@ -47,6 +57,9 @@ def test_a_file_that_an_editor_saved_again_opens(encoding, tmp_path):
         ({"gains": [1, 1]}, '"gains"'),
         ({"curve": {"brightness": [2, 1], "variance": [1, 1], "slope": 0}}, '"brightness"'),
         ({"limits": [5, 5]}, '"limits"'),
+        ({"level_map": {"factors": [1, 2], "size": [8, 8]}}, '"factors"'),
+        ({"level_map": {"factors": [[1, 0]], "size": [8, 8]}}, '"factors"'),
+        ({"level_map": {"factors": [[1, 2]]}}, '"size"'),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(change, message, tmp_path):
