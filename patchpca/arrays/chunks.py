@@ -1,5 +1,6 @@
 """Dask arrays: the same samples, halos and grids as in memory, whatever the chunks."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,9 @@ from patchpca.arrays import alpha, untrusted
 from patchpca.arrays.cutting import denoise_tiles, widest_halo
 from patchpca.arrays.method import Group, Method
 from patchpca.arrays.pictures import Pictures
-from patchpca.arrays.planes import Planes, widened, with_channels, within
+from patchpca.arrays.planes import Planes, whole_box, widened, with_channels, within
 from patchpca.arrays.settings import Settings
-from patchpca.arrays.source import Numbering, Source, check_sigma
+from patchpca.arrays.source import Source, check_sigma
 from patchpca.arrays.survey import grey_planes
 from patchpca.arrays.tile import Job
 from patchpca.support import array_types
@@ -86,8 +87,11 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     depths = [depth * (len(own) > 1) for depth, own in zip(depths, chunks, strict=True)]
     planes = planes.map(lambda one: da.asarray(one).rechunk((*chunks[:-2], -1, *chunks[-2:])))
     margins = (*depths[:-2], 0, *depths[-2:])
+    whole = Job(
+        Planes(None), (), None, (), settings, planes.extent, source.numbering(planes.extent)
+    )
     result = da.map_blocks(
-        partial(_denoise_chunk, method, settings, depths, source.numbering(planes.extent)),
+        partial(_denoise_chunk, method, whole, depths),
         layers,
         *planes.map(lambda one: overlap(one, margins, "none", allow_rechunk=False)),
         chunks=planes.pixels.chunks,
@@ -118,35 +122,21 @@ def _depths(method: Method, extent: tuple[int, ...], settings: Settings) -> list
 
 def _denoise_chunk(
     method: Method,
-    settings: Settings,
+    whole: Job,
     depths: list[int],
-    numbering: Numbering,
     layers: np.ndarray,
     *parts: Any,
     block_info: Any,
 ) -> np.ndarray:
-    planes, places, shape = (
-        Planes(*parts),
-        block_info[None]["array-location"],
-        block_info[None]["shape"],
-    )
-    own, extent = (
-        tuple(slice(*ends) for ends in (*places[:-3], *places[-2:])),
-        (*shape[:-3], *shape[-2:]),
-    )
-    held = tuple(
-        widened(part, depth, 1, slice(0, size))
-        for part, depth, size in zip(own, depths, extent, strict=True)
-    )
+    planes, places = Planes(*parts), block_info[None]["array-location"]
+    own = tuple(slice(*ends) for ends in (*places[:-3], *places[-2:]))
+    held = tuple(map(widened, own, depths, [1] * len(own), whole_box(whole.extent)))
     if planes.sigma_map is not None:
         check_sigma(planes.sigma_map)
-    period = (method.reach(1, settings)[1] or (0, 1))[1]  # tiles start on the grid
+    period = (method.reach(1, whole.settings)[1] or (0, 1))[1]  # tiles start on the grid
     wanted = (*own[:-2], *(slice(part.start // period * period, part.stop) for part in own[-2:]))
     out = array_types.empty_like(planes.part(within(wanted, held)).pixels)
-    with plain_torch(settings.device):
-        denoise_tiles(
-            Job(planes, held, out, wanted, settings, extent, numbering),
-            method,
-            layers[..., 0, 0, 0],
-        )
+    with plain_torch(whole.settings.device):
+        job = replace(whole, planes=planes, held=held, out=out, wanted=wanted)
+        denoise_tiles(job, method, layers[..., 0, 0, 0])
     return out[with_channels(within(own, wanted))]

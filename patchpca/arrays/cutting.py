@@ -18,13 +18,15 @@ from patchpca.retouch.tone import TONE_REACH
 def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
     """Fill `job.out`. `layers` is what `method` found out about the whole array."""
     *outer, wanted, _, _ = job.wanted
-    most = method.largest_tile(job.planes.pixels.shape, job.settings)[0]
-    room = 0 if method.joins_layers else most // (wanted.stop - wanted.start)
-    batches: list[list[slice]] = []
-    for part in reversed(outer):
-        batches.insert(0, cut(part, max(room, 1)))
-        room //= part.stop - part.start
-    for batch in product(*batches):
+    most = (
+        0 if method.joins_layers else method.largest_tile(job.planes.pixels.shape, job.settings)[0]
+    )
+    # Pictures along the other leading axes share a tile for as long as it has room.
+    steps = (
+        max(most // math.prod(extent_of((*outer[axis + 1 :], wanted))), 1)
+        for axis in range(len(outer))
+    )
+    for batch in product(*map(cut, outer, steps)):
         for run, own in method.runs(layers[batch]):
             for keep, box in _boxes(job, own, layers, batch, run):
                 own.denoise_tile(Tile(job, keep, box, layers[box[:-2]]))

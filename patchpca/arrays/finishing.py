@@ -1,6 +1,7 @@
 """Finishing a method's result, and putting it into the output in the image's own type."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,31 +11,31 @@ from torch import Tensor
 from patchpca import retouch
 from patchpca.arrays import progress
 from patchpca.arrays.planes import area, extent_of, overlap, with_channels, within
-from patchpca.arrays.tile import Tile
+from patchpca.arrays.tile import Tile, tensor_of
 from patchpca.ops import fused
-from patchpca.support.array_types import as_tensor
 from patchpca.support.precision import as_signed
 from patchpca.support.torch_private import untraced
 
 
 def finish(tile: Tile, result: Tensor | None) -> None:
     """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile."""
-    job, keep = tile.job, with_channels(within(tile.keep, tile.box))
-    out = job.out[with_channels(within(tile.keep, job.wanted))]
-    out = out if isinstance(out, Tensor) else as_tensor(out)
+    job = tile.job
+    out = (
+        job.out
+        if tile.keep == job.wanted
+        else job.out[with_channels(within(tile.keep, job.wanted))]
+    )
+    out = near = tensor_of(out)
     if result is None:
         out.copy_(job.read(tile.keep, out.device).pixels.unflatten(0, out.shape[:-3]))
     else:
-        values, original = (
-            one.unflatten(0, extent_of(tile.box[:-2]))[keep]
-            for one in (_in_own_units(tile, _retouched(tile, result)), tile.original.pixels)
-        )
+        values = tile.kept(_in_own_units(tile, _retouched(tile, result)))
+        original = tile.kept(tile.original.pixels)
         if job.may_replace_out and tile.keep == job.wanted and _can_stand_for(values, out):
             job.out = near = out = values
         else:
-            near = (
-                out if out.device == values.device else torch.empty_like(out, device=values.device)
-            )
+            if out.device != values.device:
+                near = torch.empty_like(out, device=values.device)
             _round(tile, near, original, values)
         _copy_back(tile, as_signed(near), as_signed(original))
         if near is not out:
@@ -67,7 +68,7 @@ def _retouched(tile: Tile, result: Tensor) -> Tensor:
 def _constrain(tile: Tile, result: Tensor) -> None:
     """Copy the constant regions and clamp to the type's range, and keep the total."""
     survey, masked, units = tile.floats.survey, tile.layers["masked"], tile.conversion.units
-    if not (flat := survey.has(fused.FLAT) & ~masked[:, None, None]).any():
+    if not np.count_nonzero(flat := survey.has(fused.FLAT) & ~masked[:, None, None]):
         return
     untrusted = None if tile.untrusted is None else tile.untrusted.guessed
     if untrusted is not None and masked.any():
@@ -80,9 +81,8 @@ def _constrain(tile: Tile, result: Tensor) -> None:
     for index, limits in enumerate(ranges):
         at = with_channels((slice(index, index + 1) if len(ranges) > 1 else slice(None), *box))
         own = sigma.expand_as(result[:, :1])[at] if isinstance(sigma, Tensor) else sigma
-        retouch.constrain(
-            result[at], tile.x[at], own, None if untrusted is None else untrusted[at], limits
-        )
+        unknown = None if untrusted is None else untrusted[at]
+        retouch.constrain(result[at], tile.x[at], own, unknown, limits)
 
 
 def _in_own_units(tile: Tile, result: Tensor) -> Tensor:
@@ -106,40 +106,44 @@ def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
         out.copy_(values.clamp(limits.min, limits.max) if out.dtype == torch.float16 else values)
         return
     (outer, axes, standalone), layers = tile.job.numbering, len(tile.keep) - 3
-    along = len(outer) + axes.index(layers) if layers in axes else 0
-    if standalone:  # each layer as if it came alone
-        out, original, values = (one.unsqueeze(-4) for one in (out, original, values))
-    for index in np.ndindex(out.shape[:-4]):
-        *first, row, col = (
-            part.start + at for part, at in zip(tile.keep, (*index[:layers], 0, 0, 0), strict=True)
-        )
-        parts, origin = (
-            (out[index], original[index], values[index]),
-            (*outer, *(first[axis] for axis in axes), row, col),
-        )
+    along, first = (
+        len(outer) + axes.index(layers) if layers in axes else 0,
+        [part.start for part in tile.keep],
+    )
+    parts = out, original, values
+    if standalone and out.shape[-4] > 1:  # each layer as if it came alone
+        parts = out.unsqueeze(-4), original.unsqueeze(-4), values.unsqueeze(-4)
+    for index in product(*map(range, parts[0].shape[:-4])):
+        origin = *outer, *(first[axis] + (*index, 0)[axis] for axis in axes), *first[-2:]
+        own = [part[index] for part in parts] if index else parts
         fused.write_out(
-            *parts, origin, tile.settings.backend, batch_axis=along, standalone=standalone
+            own[0],
+            own[1],
+            own[2],
+            origin,
+            tile.settings.backend,
+            batch_axis=along,
+            standalone=standalone,
         )
 
 
 def _copy_back(tile: Tile, out: Tensor, original: Tensor) -> None:
     """Untrusted pixels, and layers with no noise, come back bit for bit."""
-    leading, keep = extent_of(tile.box[:-2]), within(tile.keep, tile.box)
     if not tile.settings.remove_outliers and len(tile.conversion.noises) > 1:
-        is_clean = np.reshape([not noise.sigma for noise in tile.layers["noise"]], leading)
-        for index in np.argwhere(is_clean[keep[:-2]]).tolist():
+        is_clean = torch.tensor([not noise.sigma for noise in tile.layers["noise"]])
+        is_clean = tile.kept(is_clean.view(-1, 1, 1, 1).expand(tile.x.shape))[..., 0, 0, 0]
+        for index in is_clean.nonzero().tolist():
             out[*index] = original[*index]
     if tile.untrusted is None:
         return
-    both = tuple(map(overlap, tile.untrusted_area, keep[-2:]))
-    mask = tile.untrusted.copied.unflatten(0, leading)[with_channels((*keep[:-2], *both))]
-    out, original = (one[area(within(both, keep[-2:]))] for one in (out, original))
+    keep = within(tile.keep[-2:], tile.box[-2:])
+    both = area(within(tuple(map(overlap, tile.untrusted_area, keep)), keep))
+    out, original, mask = out[both], original[both], tile.kept(tile.untrusted.copied)[both]
     # Channel by channel, since one call would loop over interleaved channels innermost.
     for channel in range(out.shape[-3]):
-        own, source, where = (
-            one.expand(out.shape).select(-3, channel) for one in (out, original, mask)
-        )
+        own, source = out.select(-3, channel), original.select(-3, channel)
+        where = mask.expand(out.shape).select(-3, channel)
         if untraced(out):
             torch.where(where, source, own, out=own)
         else:
-            out.select(-3, channel).copy_(source.where(where, own))
+            own.copy_(source.where(where, own))

@@ -48,7 +48,11 @@ class Conversion:
         model = settings.model_for(pixels.shape[1])
         if units is None:
             sigma = np.array([noise.sigma for noise in noises]) * _typical(planes)
-            sigma = sigma.max(keepdims=True) if shares_units else sigma + np.zeros(len(pixels))
+            sigma = (
+                sigma.max(keepdims=True)
+                if shares_units
+                else sigma.repeat(pixels.shape[0] // len(sigma))
+            )
             units = model.units(pixels, sigma * (settings.strength or 1))
         if units.rescales:
             each = np.broadcast(np.array(noises), *units[:2])

@@ -46,13 +46,13 @@ class Pictures(Method):
         tile.read_in()
         # Most tiles are ordinary, so a GPU starts at once, while its survey is on the way.
         result = _through_model(tile) if tile.floats.survey.is_under_way() else None
-        if (grey := tile.grey_layers()).all():
+        if (count := np.count_nonzero(grey := tile.grey_layers())) == len(grey):
             tile.read_in(as_grey=True)
-        elif grey.any():
+        elif count:
             for part in tile.split(grey):
                 self.denoise_tile(part)
             return
-        if tile.fill_untrusted() or grey.any() or result is None:
+        if tile.fill_untrusted() or count or result is None:
             result = _through_model(tile)
         finish(tile, result)
 

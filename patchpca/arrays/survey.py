@@ -35,7 +35,7 @@ class Survey:
 
     def has(self, bit: int) -> np.ndarray:
         """(N, rows, columns): which boxes have this bit."""
-        return self._boxes & bit != 0
+        return (self._boxes & bit).astype(bool)
 
     def prominence(self) -> np.ndarray:
         """(N, rows, columns): the greatest `prominence` of a pixel in each box."""

@@ -18,8 +18,8 @@ from patchpca.arrays.planes import (
     extent_of,
     overlap,
     placed,
-    whole_box,
     widened,
+    with_channels,
     within,
 )
 from patchpca.arrays.settings import Settings
@@ -51,7 +51,7 @@ class Job:
 
     @property
     def plane(self) -> Box:
-        return whole_box(self.extent[-2:])
+        return slice(0, self.extent[-2]), slice(0, self.extent[-1])
 
     def widened(self, box: Box, margin: int, period: int) -> Box:
         sides = zip(box[-2:], self.plane, strict=True)
@@ -60,8 +60,12 @@ class Job:
     def read(self, box: Box, device: torch.device) -> Planes:
         """As tensors (N, c, h, w)."""
         part = self.planes if box == self.held else self.planes.part(within(box, self.held))
-        part = part.map(lambda one: one if isinstance(one, Tensor) else as_tensor(one))
-        return part.map(lambda one: one.to(device).flatten(0, -4))
+        return part.map(lambda one: tensor_of(one).to(device).flatten(0, -4))
+
+
+def tensor_of(array: Array) -> Tensor:
+    """Unlike `as_tensor`, it keeps a gradient."""
+    return array if isinstance(array, Tensor) else as_tensor(array)
 
 
 class Tile:
@@ -105,21 +109,21 @@ class Tile:
         """The second half, which puts guesses in their place. True if there may be any."""
         survey, masked = self.floats.survey, self.layers["masked"]
         boxes = survey.has(fused.HOLE) | untrusted.may_hold_outliers(self.floats, self.conversion)
-        if not (boxes := boxes | (masked.any() or self._may_have_others())).any():
+        if np.count_nonzero(masked) or self._may_have_others():
+            boxes[:] = True
+        elif not np.count_nonzero(boxes):
             return False
         self.untrusted_area = inner = survey.around(boxes, 1)
         box = (*self.box[:-2], *placed(inner, self.box[-2:]))
         wide = self.job.widened(box, untrusted.reach(bool(masked.any())), untrusted.SQUARE)
-        options = masked, self.settings.remove_outliers
+        planes = self.original if wide == self.box else self.job.read(wide, self.device)
+        wider = self.conversion.over(wide)
+        floats = self.floats if wide == self.box else wider(planes)
+        options = planes.visible, wider, masked, self.settings.remove_outliers
+        floats, found = untrusted.set_aside(floats, *options)
         if wide == self.box:
-            floats, self.untrusted = untrusted.set_aside(
-                self.floats, self.original.visible, self.conversion, *options
-            )
-            self.floats = floats._replace(survey=survey)
+            self.floats, self.untrusted = floats._replace(survey=survey), found
             return True
-
-        planes, wider = self.job.read(wide, self.device), self.conversion.over(wide)
-        floats, found = untrusted.set_aside(wider(planes), planes.visible, wider, *options)
 
         def pasted(part: Any, ground: Any = None) -> Any:
             if ground is None:
@@ -127,8 +131,8 @@ class Tile:
             ground[area(inner)] = part[area(within(box[-2:], wide[-2:]))]
             return ground
 
-        self.untrusted = untrusted.Untrusted._make(
-            None if one is None else pasted(one) for one in found
+        self.untrusted = untrusted.Untrusted(
+            *[one if one is None else pasted(one) for one in found]
         )
         read = self.conversion.read_in(pasted(floats.read.planar, self.x.clone()))
         sigma = self.floats.sigma
@@ -150,9 +154,16 @@ class Tile:
     def grey_layers(self) -> np.ndarray:
         """Which layers repeat one channel, if there is a grey model to turn to."""
         grey = self.layers["grey"] & (self.settings.model is None and self.x.shape[1] > 1)
-        if grey.any() and self.original.visible is not None:
+        if self.original.visible is not None and grey.any():
             return grey & grey_planes(self.original).ravel()
         return grey & ~self.floats.survey.has(fused.COLOUR).any((1, 2))
+
+    def kept(self, planes: Tensor) -> Tensor:
+        """The part to keep of (N, c, h, w), with the leading axes of the array."""
+        planes = planes.view(*extent_of(self.box[:-2]), *planes.shape[1:])
+        return (
+            planes if self.keep == self.box else planes[with_channels(within(self.keep, self.box))]
+        )
 
     @property
     def is_all(self) -> bool:
@@ -173,6 +184,5 @@ class Tile:
 
     def variance(self) -> Tensor:
         """(N, 1, h, w): that of the noise that is to be removed from each pixel."""
-        return (
-            self.floats._replace(sigma=self.sigma()).sigma_map().clamp_max(_LARGEST_SIGMA).square_()
-        )
+        levels = self.floats._replace(sigma=self.sigma()).sigma_map()
+        return levels.clamp_max(_LARGEST_SIGMA).square_()

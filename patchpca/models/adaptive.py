@@ -1,5 +1,6 @@
 """The denoiser that estimates each patch's own eigenvalues with a small fitted rule."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from math import inf, lcm, nan
@@ -59,6 +60,7 @@ class AdaptivePatchPCA(Denoiser):
     def _refresh(self) -> None:
         # Each pass on the CPU, with its bands' shares. They are found when they are first needed.
         self._on_host: list[tuple[Pass, Tensor]] = []
+        self._kept: tuple[list[Tensor], list[Pass]] | None = None
 
     @property
     def halo(self) -> int:
@@ -69,8 +71,10 @@ class AdaptivePatchPCA(Denoiser):
         return lcm(*(grid.scale * grid.stride for grid in self.grids))
 
     def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
-        exact, noisy = pixels.itemsize < 4 or pixels.dtype == torch.float32, sigma[sigma > 0]
-        if exact and ((_PLAIN_SIGMAS[0] < noisy) & (noisy < _PLAIN_SIGMAS[1])).all():
+        exact = pixels.itemsize < 4 or pixels.dtype == torch.float32
+        if exact and all(
+            not one or _PLAIN_SIGMAS[0] < one < _PLAIN_SIGMAS[1] for one in sigma.tolist()
+        ):
             return Units(0, 1, torch.float32)
         # The kernels are float32, and the rule sees only differences over σ, which survive that.
         scale = np.where((sigma > 0) & (sigma < inf), sigma, 1)
@@ -93,9 +97,21 @@ class AdaptivePatchPCA(Denoiser):
             )
             yield Pass(grid, self.rule_type(*rule), feedback, context)
 
+    def _own_passes(self) -> list[Pass]:
+        """`passes`, kept while the buffers stay the same, since a small call would notice."""
+        if torch.compiler.is_compiling():
+            return list(self.passes())
+        buffers = self._held_tensors()
+        if self._kept is None or not all(map(operator.is_, buffers, self._kept[0])):
+            passes = list(self.passes())
+            if any(tensor.dtype != torch.float32 for tensor in buffers):
+                return passes
+            self._kept = buffers, passes
+        return self._kept[1]
+
     def passes_for(self, shape: NoiseShape | None, dtype: torch.dtype) -> list[Pass]:
         """The passes for noise of this shape, which is white if it is None."""
-        passes = list(self.passes(dtype))
+        passes = self._own_passes() if dtype == torch.float32 else list(self.passes(dtype))
         if shape is None:
             return passes
         like = passes[0].rule.mix
@@ -173,9 +189,8 @@ class AdaptivePatchPCA(Denoiser):
     def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
         if not untraced(*inputs):  # first, since torch 2.11 cannot compile what follows
             return False
-        weights = [tensor for one in passes for tensor in (*one.rule, one.feedback)]
         return (
-            untraced(*(tensor for tensor in weights if tensor is not None))
+            untraced(*self._held_tensors(), *(one.rule.profile for one in passes))
             and self.backend != "reference"
             and not passes[0].rule.mix.is_meta
             and can_fuse(passes)

@@ -7,7 +7,8 @@ These functions are not registered with torch, so neither autograd nor a compile
 import math
 from collections.abc import Sequence
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from patchpca.ops.backends.torch_eager.fused import FLAT as FLAT
 from patchpca.ops.backends.torch_eager.fused import HOLE as HOLE
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX as SURVEY_BOX
 from patchpca.ops.backends.torch_eager.fused import prominence as prominence
-from patchpca.rules import Rule
+from patchpca.rules import SeparableRule
 from patchpca.rules.separable import SEPARABLE_STRIDE, patch_axis
 
 
@@ -38,6 +39,7 @@ _ROW_STEP, _COL_STEP = _step(1279), _step(1986)
 # The golden ratio, and roots whose continued fractions hold only 1 and 2: their multiples spread
 # evenly along a line of any length.
 _LEADING_STEPS = [_step(square) for square in ((3 + 5**0.5) / 2, 2, 3, 5 / 2, 8 / 3, 13 / 5)]
+_CHECKED: WeakKeyDictionary[SeparableRule, Any] = WeakKeyDictionary()
 
 
 def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
@@ -110,7 +112,7 @@ def _room_for_findings(pixels: Tensor) -> Tensor:
 def shrink(
     x: Tensor,
     sigma: Tensor,
-    rule: Rule,
+    rule: Any,
     offset: tuple[int, int],
     fusion: Fusion,
     backend: str = "auto",
@@ -123,14 +125,17 @@ def shrink(
         axis, pixels = patch_axis(x, dim, start)
         indices.append(pixels)
         leads.append(axis.lead)
-    rule = type(rule)(*(tensor.contiguous() for tensor in rule))
-    crop = Crop(*leads, *x.shape[2:])
+    checks.image(x, *indices)
+    checks.operand("sigma", sigma, x, (1, 1, 1), batched=True)
+    shape, rule = x.shape, _checked_rule(rule, x)
+    crop = Crop(*leads, *shape[2:])
     call = ShrinkCall(x, indices[0], indices[1], sigma[:, 0], rule, SEPARABLE_STRIDE, crop)
-    shrink_op.check(call)
 
-    out = x.new_empty(x.shape) if out is None else out
-    for name, image in (("x", x), ("out", out)):
-        _check(name, image, x, x.shape)
+    _check("x", x, x, shape)
+    if out is None:
+        out = torch.empty_like(x)
+    else:
+        _check("out", out, x, shape)
     _check_coarse(fusion.coarse, x)
     if fusion.levels is not None:
         values = fusion.levels.values
@@ -139,7 +144,7 @@ def shrink(
         _check("the noisy image", fusion.feedback[0], x, x.shape)
         _check("feedback", fusion.feedback[1], x, ())
     chosen = dispatch.for_shrink(backend, x, rule, SEPARABLE_STRIDE)
-    if len(x):
+    if shape[0]:
         chosen.shrink(out, call, fusion)
     return out
 
@@ -193,6 +198,16 @@ def _limits(dtype: torch.dtype, asked: tuple[int, int] | None) -> tuple[int, int
     checks.whole_number("the lower limit", asked[0], lowest, highest)
     checks.whole_number("the upper limit", asked[1], asked[0], highest)
     return int(asked[0]), int(asked[1])
+
+
+def _checked_rule(rule: SeparableRule, x: Tensor) -> SeparableRule:
+    """With contiguous tensors. A model's own are checked once, not in each of its calls."""
+    if _CHECKED.get(rule) != (suits := (x.shape[:2], x.dtype, x.device)):
+        shrink_op.check_rule(rule, x)
+        if not all(tensor.is_contiguous() for tensor in rule):
+            return type(rule)(*(tensor.contiguous() for tensor in rule))
+        _CHECKED[rule] = suits
+    return rule
 
 
 def _blocks(x: Tensor, scale: int) -> list[int]:

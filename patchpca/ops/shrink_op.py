@@ -146,8 +146,7 @@ def allocate(call: ShrinkCall) -> Tensor:
 def check(call: ShrinkCall) -> None:
     x, rows, cols, sigma, rule, stride, crop = call
     checks.image(x, rows, cols)
-    for name, tensor, shape in zip(rule.fields(), rule, rule.shapes(x.shape[1]), strict=True):
-        checks.operand(name, tensor, x, shape, batched=name in rule.per_image)
+    check_rule(rule, x)
     p = rule.patch_size(x.shape[1])
     _check_stride(stride, rule, p)
     margin = p - stride if rule.only_stride else 0  # a lapped basis needs every overlap
@@ -163,6 +162,11 @@ def check(call: ShrinkCall) -> None:
             raise ValueError("the extended image must be a whole patch grid that holds the crop")
     grid = (rows.shape[0] - p) // stride + 1, (cols.shape[0] - p) // stride + 1
     checks.operand("sigma", sigma, x, (1, 1) if sigma.shape[1:] == (1, 1) else grid, batched=True)
+
+
+def check_rule(rule: Rule, x: Tensor) -> None:
+    for name, tensor, shape in zip(rule.fields(), rule, rule.shapes(x.shape[1]), strict=True):
+        checks.operand(name, tensor, x, shape, batched=name in rule.per_image)
 
 
 def _as_call(*arguments: Any) -> ShrinkCall:

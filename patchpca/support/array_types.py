@@ -70,4 +70,6 @@ def move_axis(array: Array, source: int, destination: int) -> Array:
         return array
     if isinstance(array, Tensor):
         return array.movedim(source, destination)
-    return np.moveaxis(array, source, destination)
+    order = list(range(array.ndim))  # `np.moveaxis` takes five times as long
+    order.insert(destination % array.ndim, order.pop(source))
+    return array.transpose(order)

@@ -36,10 +36,10 @@ def untraced(*tensors: Tensor) -> bool:
     ):
         return False
     recording = torch.is_grad_enabled()
-    return not any(
-        type(tensor) is not Tensor or tensor.is_neg() or (recording and tensor.requires_grad)
-        for tensor in tensors
-    )
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.is_neg() or (recording and tensor.requires_grad):
+            return False
+    return True
 
 
 def exporting() -> bool:
@@ -134,6 +134,10 @@ class FullPrecisionModule(nn.Module):
 
     def _refresh(self) -> None:
         """Bring up to date whatever is derived from the state, which may have changed."""
+
+    def _held_tensors(self) -> list[Tensor]:
+        held: list[Any] = [*self._buffers.values(), *self._parameters.values()]
+        return held
 
     def _tensors(self, names: tuple[str, ...]) -> list[Tensor]:
         # Looking them up as attributes would cost a tenth of a small call.
