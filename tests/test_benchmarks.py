@@ -160,10 +160,11 @@ def test_a_gpu_is_timed_on_the_cases_that_have_targets():
     assert names["shrink, p=7, 3840×2160, σ map"] >= {"cuda", "triton", "unfold/fold"}
 
 
-def test_the_harder_inputs_and_the_stacks_run():
+def test_the_harder_inputs_the_stacks_and_the_gradients_run():
     grid = Grid("cpu", ["auto"])
     harder = [*grid.batch((3, 16, 16)), *grid.harder_photos((1, 48, 48))]
-    rows = [timing.Contender(one, "cpu", 0).row() for one in (*harder, *grid.stacks((6, 24, 24)))]
+    others = [*grid.stacks((6, 24, 24)), *grid.gradients((1, 16, 16))]
+    rows = [timing.Contender(one, "cpu", 0).row() for one in (*harder, *others)]
     lines = manual.harder({"rows": rows}).splitlines()[2:]
     assert [line.split("|")[2].strip() for line in lines] == [entry.name for entry in harder]
 

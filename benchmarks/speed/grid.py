@@ -52,6 +52,8 @@ class Grid(Workloads):
                 prepare = partial(self.denoise_call, shape, "balanced", GIVEN)
                 yield Entry(f"denoise, {case}", f"balanced, {images.label(shape)}", prepare, shape)
         if not brief:
+            yield from self.gradients((1, 1024, 1024))
+            yield from self.gradients((16, 64, 64))
             for way in WAYS:
                 prepare = partial(self.denoise_call, (1, 64, 64), "balanced", way)
                 yield Entry("a small image, 64×64", f"balanced{way}", prepare, (1, 64, 64))
@@ -68,6 +70,23 @@ class Grid(Workloads):
             return partial(patchpca.denoise, *arguments, backend=self.backends[0], **options)
 
         return Entry(f"{case}, {images.label(shape)}", name, prepare, shape, scored=False)
+
+    def gradients(self, shape: Shape) -> Iterator[Entry]:
+        """The module alone, and then with the way back to the image and σ."""
+
+        def prepare(backward: bool, mapped: bool) -> Call:
+            model = patchpca.AdaptivePatchPCA.load("rgb", backend=self.backends[0]).to(self.device)
+            x = images.noisy(shape, self.device)
+            sigma = images.sigma_map(shape, self.device) if mapped else x.new_tensor(SIGMA)
+            if not backward:
+                return partial(model, x, sigma)
+            leaves = [one.clone().requires_grad_() for one in (x, sigma)]
+            return torch.enable_grad()(lambda: torch.autograd.grad(model(*leaves), leaves, x)[0])
+
+        entry = partial(Entry, f"gradients, {images.label(shape)}", shape=shape, scored=False)
+        yield entry("forward", partial(prepare, False, False))
+        yield entry("forward and backward", partial(prepare, True, False))
+        yield entry("forward and backward, σ map", partial(prepare, True, True))
 
     def batch(self, shape: Shape) -> Iterator[Entry]:
         call = partial(self._call, HARDER, shape)

@@ -43,15 +43,17 @@ def fixed_shrink(patch_size: int, on_gpu: bool) -> float:
     return 2 * (CHANNELS * patch_size**2) ** 2 * (3 if on_gpu else 1)
 
 
-def adaptive_shrink(quality: str) -> float:
+def adaptive_shrink(quality: str, tied: bool) -> float:
     """The products of every pass, with the transforms counted as the SIMD kernel does them.
 
     A patch takes 12 transforms of a line each way, since it shares its rows with the patch above.
-    The basis's symmetry leaves 29 products in an analysis and 32 in a synthesis.
+    The basis's symmetry leaves 29 products in an analysis and 32 in a synthesis. Only the SIMD
+    kernel takes `tied` weights through a product together.
     """
     total = 0.0
     for grid, rule, feedback, _ in AdaptivePatchPCA.load("rgb", quality).passes():
-        gains = rule.pool.numel() + rule.hidden.numel() + rule.head.numel()
+        groups = len(rule.groups().unique()) if tied else len(rule.pool)  # type: ignore[union-attr]
+        gains = 2 * groups * len(rule.head) + rule.hidden.numel()
         a_patch = gains + CHANNELS * 12 * (29 + 32)
         a_pixel = 2 * CHANNELS**2 + CHANNELS * (feedback is not None)  # the colour axes and back
         total += (a_patch / grid.stride**2 + a_pixel) / grid.scale**2

@@ -84,20 +84,25 @@ class Workloads:
             x = noisy()
             return partial(kernel, x, SIGMA, model) if kernel else partial(model, x, SIGMA)
 
+        def counter(quality: str, backend: str) -> Callable[[], float]:
+            return partial(
+                work.adaptive_shrink, quality, self.device == "cpu" and backend != "torch"
+            )
+
         def on_array(make: Callable[..., Call]) -> Call:
             return make(images.as_array(noisy()), SIGMA)
 
         for quality in ("balanced", "fast", "best"):
             for way in WAYS if quality in in_every_way else (GIVEN,):
-                count = None if ESTIMATED in way else partial(work.adaptive_shrink, quality)
+                count = None if ESTIMATED in way else counter(quality, self.backends[0])
                 prepare = partial(self.denoise_call, shape, quality, way)
                 yield entry(quality + way, prepare, count_work=count)
-        counted = partial(entry, count_work=partial(work.adaptive_shrink, "balanced"))
         for backend in self.backends[1:]:
             prepare = partial(self.denoise_call, shape, "balanced", GIVEN, backend)
-            yield counted(f"balanced, {backend}", prepare)
+            yield entry(f"balanced, {backend}", prepare, count_work=counter("balanced", backend))
         for backend in self.backends[1:] or self.backends:
-            yield counted(f"balanced module, {backend}", partial(module, backend))
+            count = counter("balanced", backend)
+            yield entry(f"balanced module, {backend}", partial(module, backend), count_work=count)
         if self.kernel:
             yield entry("your kernel", partial(module, "auto", self.kernel))
         yield entry("FFDNet-shaped", lambda: peers.ffdnet_shaped(noisy()), peer=True, scored=False)

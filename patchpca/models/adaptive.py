@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from math import inf, lcm, nan
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from patchpca.ops.fused import ReadIn
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.support.precision import LARGEST_VALUE, no_autocast
 from patchpca.support.torch_private import exporting, untraced
+
+if TYPE_CHECKING:
+    from patchpca.training.tunable import TunableModel
 
 QUALITIES = ("fast", "balanced", "best")
 SHIPPED_MODELS = storage.SHIPPED_NAMES["AdaptivePatchPCA"]
@@ -212,6 +215,12 @@ class AdaptivePatchPCA(Denoiser):
 
         checks.choice("quality", quality, QUALITIES)
         return cls(train(images, quality, **options))
+
+    def trainable(self) -> "TunableModel":
+        """A copy with parameters for an optimiser. Its `fitted()` is a plain model again."""
+        from patchpca.training.tunable import TunableModel
+
+        return TunableModel(list(self.passes(self.get_buffer("mix_0").dtype)), self.backend)
 
     def save(self, path: storage.Source) -> None:
         """Write the model, but not the backend, as safetensors."""

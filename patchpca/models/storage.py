@@ -55,6 +55,9 @@ def write(
 ) -> None:
     settings = settings | {"rule": _description(rule)}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"the model was not saved to '{path}', since its {name} is not finite")
     header = {
         "format": FORMAT_VERSION,
         "kind": kind,

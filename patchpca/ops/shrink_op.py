@@ -19,11 +19,13 @@ from patchpca.support.torch_private import example_shape, exporting, tracer_paus
 
 _ARGUMENTS = (
     "Tensor x, Tensor rows, Tensor cols, Tensor sigma, Tensor[] weights, int stride, "
-    "SymInt[] crop, str rule, str backend"
+    "SymInt[] crop, str rule"
 )
-torch.library.define("patchpca::shrink", f"({_ARGUMENTS}) -> Tensor")
+torch.library.define("patchpca::shrink", f"({_ARGUMENTS}, str backend) -> Tensor")
+# torch.compile keeps graphs on disk that call this operator, so a new argument needs a default.
 torch.library.define(
-    "patchpca::shrink_backward", f"(Tensor grad, bool[] wanted, {_ARGUMENTS}) -> Tensor[]"
+    "patchpca::shrink_backward",
+    f'(Tensor grad, {_ARGUMENTS}, *, str backend="auto", int[] frozen=[]) -> Tensor[]',
 )
 _shrink = torch.ops.patchpca.shrink.default
 
@@ -171,7 +173,7 @@ def check_rule(rule: Rule, x: Tensor) -> None:
 
 def _as_call(*arguments: Any) -> ShrinkCall:
     """The registered operators' `_ARGUMENTS`, with their types."""
-    x, rows, cols, sigma, weights, stride, crop, name, _ = arguments
+    x, rows, cols, sigma, weights, stride, crop, name = arguments
     checks.choice("rule", name, RULES)
     if len(weights) != len(fields := RULES[name].fields()):
         raise ValueError(f"the {name} rule takes {len(fields)} tensors, not {len(weights)}")
@@ -180,11 +182,11 @@ def _as_call(*arguments: Any) -> ShrinkCall:
 
 
 def _fake(*arguments: Any) -> Tensor:
-    return allocate(_as_call(*arguments))
+    return allocate(_as_call(*arguments[:-1]))
 
 
 def _run(*arguments: Any) -> Tensor:
-    call, backend = _as_call(*arguments), arguments[-1]
+    call, backend = _as_call(*arguments[:-1]), arguments[-1]
     out = allocate(call)
     chosen = dispatch.for_shrink(backend, call.x, call.rule, call.stride)
     if out.numel():
@@ -192,17 +194,17 @@ def _run(*arguments: Any) -> Tensor:
     return out
 
 
-def _only_wanted(grads: list[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-    pairs = zip(grads, (True, True, *wanted), strict=True)
-    return [grad if wants else grad.new_empty(0) for grad, wants in pairs]
+def _without(frozen: Sequence[int], grads: list[Tensor]) -> list[Tensor]:
+    """The gradients in x, σ and the rule's fields, of which those at `frozen` are left empty."""
+    return [one.new_empty(0) if at in frozen else one for at, one in enumerate(grads, -2)]
 
 
 def _zero_grads(call: ShrinkCall) -> list[Tensor]:
     return [tensor.new_zeros(tensor.shape) for tensor in (call.x, call.sigma, *call.rule)]
 
 
-def _recompute(grad: Tensor, call: ShrinkCall, wanted: Sequence[bool]) -> list[Tensor]:
-    """The gradients in x, σ and the `wanted` fields, by running each tile again in plain torch."""
+def _recompute(grad: Tensor, call: ShrinkCall, frozen: Sequence[int]) -> list[Tensor]:
+    """The gradients in x, σ and the rule, by running each tile again in plain torch."""
     x, rows, cols, sigma, rule, stride, crop = call
     grad_x, grad_sigma, *grad_rule = grads = _zero_grads(call)
 
@@ -218,35 +220,40 @@ def _recompute(grad: Tensor, call: ShrinkCall, wanted: Sequence[bool]) -> list[T
         tile.sigma(grad_sigma).add_(of_sigma)
         for total, part in zip(tile.rule(type(rule)(*grad_rule)), of_rule, strict=True):
             total.add_(part)
-    return _only_wanted(grads, wanted)
+    return _without(frozen, grads)
 
 
 _separable_gradients = dispatch.Step("gradients", _recompute, gradients.KERNELS, gradients.CHECK)
 
 
-def _fake_gradients(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    return _only_wanted(_zero_grads(_as_call(*arguments)), wanted)
+def _fake_gradients(
+    grad: Tensor, *arguments: Any, backend: str = "auto", frozen: Sequence[int] = ()
+) -> list[Tensor]:
+    return _without(frozen, _zero_grads(_as_call(*arguments)))
 
 
-def _gradients(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    call, backend = _as_call(*arguments), arguments[-1]
+def _gradients(
+    grad: Tensor, *arguments: Any, backend: str = "auto", frozen: Sequence[int] = ()
+) -> list[Tensor]:
+    call = _as_call(*arguments)
     checks.operand("the gradient", grad, call.x, allocate(call).shape)
     has_kernel = isinstance(call.rule, SeparableRule) and backend != "torch"
-    return (_separable_gradients if has_kernel else _recompute)(grad, call, wanted)
+    return (_separable_gradients if has_kernel else _recompute)(grad, call, frozen)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], *inputs[4])
-    ctx.settings = inputs[5:]
+    *tensors, weights, ctx.stride, ctx.crop, ctx.rule, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, *weights)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, rows, cols, sigma, *weights = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[4])
+    frozen = [at for at, learns in enumerate(ctx.needs_input_grad[4]) if not learns]
+    arguments = x, rows, cols, sigma, weights, ctx.stride, ctx.crop, ctx.rule
     grad_x, grad_sigma, *grads = torch.ops.patchpca.shrink_backward(
-        grad, wanted, x, rows, cols, sigma, weights, *ctx.settings
+        grad, *arguments, backend=ctx.backend, frozen=frozen
     )
-    grad_rule = [one if wants else None for one, wants in zip(grads, wanted, strict=True)]
+    grad_rule = [None if at in frozen else one for at, one in enumerate(grads)]
     return grad_x, None, None, grad_sigma, grad_rule, None, None, None, None
 
 

@@ -92,6 +92,10 @@ class SeparableRule(Rule):
         """(64, 64): the analysis multiplied out, a component to a column. The first is zero."""
         return multiplied_out(self.analysis).T
 
+    def groups(self) -> Tensor:
+        """(m,): numbers from 0, equal for coefficients whose `pool` and `head` are tied."""
+        return torch.cat([self.pool, self.head.T], 1).unique(dim=0, return_inverse=True)[1]
+
     def denoise(self, extended: Tensor, sigma: Tensor, grid: PatchGrid) -> Tensor:
         q = grid.unfold(_each_pixel(self.mix, extended))
         basis = self.basis
@@ -125,7 +129,11 @@ class SeparableRule(Rule):
         def colours() -> Tensor:
             return torch.linalg.qr(normal(channels, channels))[0] * (0.2 * normal(channels)).exp()
 
-        pool = normal(m, f) ** 4
+        # Some coefficients are tied to the one on their left, above, or in the channel before.
+        like = torch.arange(m)
+        for step, every in (1, 7), (p, 11), (p * p, 13):
+            like[step + 2 :: every] = like[2:-step:every].clone()
+        pool = (normal(m, f) ** 4)[like]
         return cls(
             mix=colours()[None],
             unmix=colours()[None],
@@ -135,7 +143,7 @@ class SeparableRule(Rule):
             pool=pool / pool.sum(0),
             hidden=normal(HIDDEN_LAYERS, f, f) / f**0.5,
             hidden_bias=0.5 * normal(1, HIDDEN_LAYERS, f),
-            head=0.4 * normal(f, m) / f**0.5,
+            head=0.4 * normal(f, m)[:, like] / f**0.5,
             head_bias=0.5 * normal(m),
         )
 

@@ -1,4 +1,4 @@
-"""One pass of the separable rule as fitting runs it, with no checks and with tied gradients."""
+"""One pass of the separable rule as fitting runs it: unchecked, with one gradient a group."""
 
 from typing import Any
 
@@ -40,6 +40,6 @@ class _TiedPass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, wanted = _call(ctx.crop, *ctx.saved_tensors), ctx.needs_input_grad[5:]
-        of_x, *others = on_simd(grad, call, wanted, sums_ties=True)
+        frozen = [at for at, learns in enumerate(ctx.needs_input_grad[5:]) if not learns]
+        of_x, *others = on_simd(grad, _call(ctx.crop, *ctx.saved_tensors), frozen, sums_ties=True)
         return None, of_x, None, None, *(it if it.numel() else None for it in others)

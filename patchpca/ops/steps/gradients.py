@@ -20,9 +20,9 @@ _TOGETHER = slice(0, 2), slice(2, 4), slice(4, None)
 
 
 def on_simd(
-    grad: Tensor, call: ShrinkCall, wanted: Sequence[bool], sums_ties: bool = False
+    grad: Tensor, call: ShrinkCall, frozen: Sequence[int], sums_ties: bool = False
 ) -> list[Tensor]:
-    """The gradients in x, σ and each field of the rule. Those of fields not `wanted` are empty.
+    """The gradients in x, σ and each field of the rule. Those at `frozen` are left empty.
 
     `sums_ties` is for a caller whose equal rows of `pool` and columns of `head` are copies of one
     parameter. The first of them then gets the gradient of all, which takes half the time.
@@ -34,6 +34,7 @@ def on_simd(
     shares = min(len(x) * grid[0] * grid[1] // _SHARE_PATCHES + 1, tiles, _MOST_SHARES)
 
     of_x, of_sigma = x.new_empty(x.shape), x.new_empty(len(x), *grid)
+    wanted = [at not in frozen for at in range(len(rule))]
     found = [any(wanted[part]) for part in _TOGETHER for _ in wanted[part]]
     parts = [
         x.new_zeros(*((len(x), down * across) if name in rule.per_image else (1, shares)), *shape)
@@ -68,7 +69,11 @@ def _inputs(move: Move, shape: Shape, dtype: torch.dtype, learns: bool) -> list[
     each = move(0.5 + random((shape[0], 1, 1), 5))
     changes = {name: getattr(call.rule, name) * each for name in ("mix", "unmix", "hidden_bias")}
     rule = replace(call.rule, profile=call.rule.profile * each[:, 0], **changes)
-    return [move(random(shape, 6) - 0.5), call._replace(rule=rule), [learns] * len(rule)]
+    return [
+        move(random(shape, 6) - 0.5),
+        call._replace(rule=rule),
+        range(0 if learns else len(rule)),
+    ]
 
 
 _EXAMPLES = (
