@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# An outlier's height is at least this many times σ, and the median distance of its surroundings
+# An outlier's height is at least these multiples of σ and of the median distance of its surroundings
 # from their median.
-_SIGNIFICANT = 6
+_SIGNIFICANT, _ROUGH = 6, 4
 # The share of its height that its neighbours keep at most. Those of a star that is 1.3 pixels wide
 # at half its height keep this much.
 _SHARP = 0.2
@@ -49,7 +49,7 @@ def _are_outliers(windows: Tensor, places: Tensor, sigma: Tensor) -> Tensor:
     lines = torch.stack([kept[:, _GROUND], kept[:, :, _GROUND]])[..., _GROUND - 2 : _GROUND + 3]
     is_thin = lines[..., 1].maximum(lines[..., 3]) < _SHARP
     is_thin |= lines[..., :2].maximum(lines[..., 3:]).amin(2) < _SHARP**2
-    found = is_thin.any(0) & (height.abs() > _SIGNIFICANT * sigma.maximum(rough))
+    found = is_thin.any(0) & (height.abs() > (_SIGNIFICANT * sigma).maximum(_ROUGH * rough))
 
     beside = kept[:, _GROUND - 1 : _GROUND + 2, _GROUND - 1 : _GROUND + 2] > _SHARP
     (tracks,) = (found & (beside.sum((1, 2)) > 1)).nonzero().T
