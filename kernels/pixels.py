@@ -143,7 +143,7 @@ def read_in_kernel(
             found |= tl.where(tl.abs(values) < LARGEST_VALUE, 0, HOLE) | tl.where(
                 differs, COLOUR, 0
             )
-            if has_findings > 0:
+            if has_findings * has_means > 0:
                 own = pixels + c * channel_stride, height, width, row_stride, col_stride
                 most = tl.maximum(most, _prominence(own, y, columns, shown, BFLOAT))
             if change_scale > 0:

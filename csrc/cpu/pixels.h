@@ -272,7 +272,7 @@ class ReadInWorker {
       if (a_.means) read(strip);
       if (a_.findings) survey<T>(p, strip, a_.findings + box);
     }
-    if (a_.findings) peaks_.add_to(a_.findings + box, chunk);
+    if (a_.findings && a_.means) peaks_.add_to(a_.findings + box, chunk);
   }
 
  private:

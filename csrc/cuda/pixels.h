@@ -154,7 +154,7 @@ __device__ __forceinline__ void read_column(const ReadInArgs& a, int64_t image, 
         level &= value == values[0];
       }
       if (level && is_flat<Pixel>(a.in, image, c, top, x, values[0])) found |= kFlat;
-      found = joined(found, prominence<Pixel>(a.in, image, c, top, rows, x));
+      if (a.means) found = joined(found, prominence<Pixel>(a.in, image, c, top, rows, x));
     }
     PATCHPCA_EACH(i, kStripRows) {
       if (i >= rows) break;

@@ -1,7 +1,7 @@
 """Pixels of any type and their noise, as a model sees them."""
 
 import copy
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -111,7 +111,7 @@ class Conversion:
 
     def surveyed(self, pixels: Tensor) -> tuple[fused.ReadIn, Survey]:
         read = self.read_in(pixels, survey=True)
-        return read, Survey(cast(Tensor, read.findings), pixels.shape[2:])
+        return read, Survey(read.findings, pixels.shape[2:])
 
     def read_in(self, pixels: Tensor, survey: bool = False) -> fused.ReadIn:
         read = fused.read_in(pixels.detach(), curve=self.knots, backend=self.backend, survey=survey)

@@ -48,8 +48,12 @@ def denoise_in_memory(source: Source, method: Method, settings: Settings) -> Arr
         is_cut = math.prod(pixels.shape[-2:]) > largest
         is_one_tile = not is_cut and math.prod(pixels.shape[:-3]) <= most
         if source.given is None and is_one_tile and getattr(pixels, "is_cuda", False):
-            findings = fused.survey(pixels.detach().flatten(0, -4), settings.backend)
-            job.survey = Survey(findings, pixels.shape[-2:])  # first, to share the estimate's wait
+            read = fused.read_in(
+                pixels.detach().flatten(0, -4), backend=settings.backend, survey=True
+            )
+            job.survey = Survey(
+                read.findings, pixels.shape[-2:]
+            )  # first, to share the estimate's wait
         layers = analyse_in_memory(source, method, planes)
         if is_cut and pixels.shape[-3] > 1 and settings.model is None:
             layers["grey"] &= grey_planes(planes)[..., 0, 0, 0]  # which no tile can see alone

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# An outlier's height is at least these multiples of σ and of the median distance of its surroundings
-# from their median.
+# An outlier's height is at least these multiples of σ, and of the median distance of the pixels
+# around it from their median.
 _SIGNIFICANT, _ROUGH = 6, 4
 # The share of its height that its neighbours keep at most. Those of a star that is 1.3 pixels wide
 # at half its height keep this much.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from patchpca.support.precision import as_signed
 class Survey:
     """The findings of `fused.survey` for planes of `size`, which a GPU sends without a wait."""
 
-    def __init__(self, findings: Tensor, size: tuple[int, ...]) -> None:
+    def __init__(self, findings: Any, size: tuple[int, ...]) -> None:
         self.size, self._arrived = size, None
         self._findings = findings.to("cpu", non_blocking=findings.is_cuda)
         if findings.is_cuda:
@@ -58,7 +59,17 @@ class Survey:
 def grey_planes(planes: Planes) -> Array:
     """(..., 1, 1, 1): which of `planes` repeat one channel wherever they are visible."""
     if is_lazy(planes.pixels):
-        return ~_have_colour(planes)
+        parts = Planes(*planes[:2]).map(
+            lambda one: one.rechunk((*planes.pixels.chunks[:-3], -1, *planes.pixels.chunks[-2:]))
+        )
+        chunks = (*planes.pixels.chunks[:-3], 1, 1, 1)
+        each = parts.pixels.map_blocks(
+            lambda *own: grey_planes(Planes(*own)),
+            parts.visible,
+            chunks=chunks,
+            meta=np.empty(0, bool),
+        )
+        return each.all((-2, -1), keepdims=True)
     height, width = planes.pixels.shape[-2:]
     glance = np.s_[..., :: height // 8 + 1, :: width // 8 + 1]
     strips = (np.s_[..., span.write, :] for span in spans(height, 2**20 // width + 1))

@@ -31,6 +31,7 @@ from patchpca.noise.description import shape_of
 from patchpca.ops import fused
 from patchpca.support.array_types import Array, as_tensor
 from patchpca.support.precision import float64_device
+from patchpca.support.torch_private import untraced
 
 _LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
 
@@ -134,7 +135,10 @@ class Tile:
         self.untrusted = untrusted.Untrusted(
             *[one if one is None else pasted(one) for one in found]
         )
-        read = self.conversion.read_in(pasted(floats.read.planar, self.x.clone()))
+        is_own = untraced(self.x) and self.x.data_ptr() != self.original.pixels.data_ptr()
+        read = self.conversion.read_in(
+            pasted(floats.read.planar, self.x if is_own else self.x.clone())
+        )
         sigma = self.floats.sigma
         if found.excess is not None and isinstance(sigma, Tensor):
             sigma = pasted(floats.sigma, sigma.clone())

@@ -92,7 +92,7 @@ def read_in(
 
 
 def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
-    """`ReadIn.findings` alone."""
+    """The bits of `ReadIn.findings` alone, which take far less time than its prominences."""
     no_means, findings = pixels.new_empty(0, dtype=torch.float32), _room_for_findings(pixels)
     chosen = dispatch.for_pixels(backend, pixels, "survey")
     chosen.read_in(no_means, None, None, findings, pixels, 4, None, None)

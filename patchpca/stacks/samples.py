@@ -43,7 +43,10 @@ def fill_outliers(blocks: Tensor, noises: np.ndarray) -> None:
     scaled = (
         (blocks / sigmas.view(-1, 1, 1, 1, 1)).clamp_(-LARGEST_VALUE / 2, LARGEST_VALUE / 2).float()
     )
-    peaks = fused.top_prominence(fused.survey(scaled.flatten(0, 1)).numpy()) > untrusted.OUTLIER
+    peaks = (
+        fused.top_prominence(np.asarray(fused.read_in(scaled.flatten(0, 1), survey=True).findings))
+        > untrusted.OUTLIER
+    )
     if (suspects := torch.from_numpy(peaks).view(blocks.shape[:2])).any():
         some = blocks[suspects]
         deep = fill_rim(some, untrusted.are_outliers(scaled[suspects], 1))

@@ -64,7 +64,7 @@ def test_each_finding_lands_in_its_box_with_or_without_the_other_outputs(backend
     x[1, :, :5, :6], x[1, :, 20:26, 128:] = 3, 3  # too short, and cut off by the edge
     read, plain = (fused.read_in(x, backend=backend, survey=asked) for asked in (True, False))
     assert torch.equal(read.findings & 7, expected) and plain.findings is None
-    assert torch.equal(fused.survey(x, backend), read.findings)
+    assert torch.equal(fused.survey(x, backend), expected)
     torch.testing.assert_close(read.means, plain.means, rtol=0, atol=0, equal_nan=True)
 
 
@@ -72,7 +72,7 @@ def test_lone_peaks_and_pairs_are_prominent_and_lines_and_corners_are_not(backen
     x = torch.zeros(1, 2, 70, 260)
     x[0, 1, 63, 63], x[0, 0, 0, 70], x[0, 0, 68, 127:129] = 100, -50, 30
     x[0, 0, 20, 130:], x[0, 1, 30:40, 200:210], x[0, 1, 64:, 10:14] = 1000, 1000, 2**28
-    found = fused.top_prominence(fused.survey(x, backend).numpy())[0]
+    found = fused.top_prominence(fused.read_in(x, backend=backend, survey=True).findings.numpy())[0]
     expected = fused.prominence(x).amax(1)
     expected = torch.nn.functional.max_pool2d(expected, 64, ceil_mode=True)[0].numpy()
     assert (expected <= found).all() and (found <= 1.07 * expected).all()

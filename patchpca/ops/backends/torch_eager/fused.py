@@ -52,14 +52,9 @@ def _survey(findings: Tensor, pixels: Tensor) -> None:
     COLOUR  A pixel's channels differ. Two NaNs count as equal here.
     FLAT    A square of 6×6 starts in the box, at multiples of 4, lies inside the image, and has
             one value in some channel. Every constant square of 9×9 holds such a square.
-
-    Above them comes the box's greatest `prominence`, with holes taken as 0. It is a float32 without
-    its last 19 bits, rounded up.
     """
-    x, values = as_signed(pixels), pixels.float()
-    peaks = prominence(values.where(values.abs() < LARGEST_VALUE, 0)).amax(1)
-    peaks = F.max_pool2d(peaks, SURVEY_BOX, ceil_mode=True).view(torch.int32)
-    findings.copy_((peaks + 2**DROPPED_BITS - 1) >> DROPPED_BITS << FINDING_BITS)
+    x = as_signed(pixels)
+    findings.zero_()
 
     def note(bit: int, where: Tensor, side: int = SURVEY_BOX) -> None:
         rows, cols = findings.shape[1:]
@@ -78,6 +73,16 @@ def _survey(findings: Tensor, pixels: Tensor) -> None:
         upright = (rows[1:] == rows[0]).view(torch.uint8).amin(0).unfold(3, FLAT_SIDE, FLAT_STEP)
         tops = rows[0].unfold(3, FLAT_SIDE, FLAT_STEP)
         note(FLAT, (upright.bool() & (tops == tops[..., :1])).all(4), SURVEY_BOX // FLAT_STEP)
+
+
+def _add_peaks(findings: Tensor, x: Tensor) -> None:
+    """Above the bits goes each box's greatest `prominence`, with holes taken as 0.
+
+    It is a float32 without its last 19 bits, rounded up.
+    """
+    peaks = prominence(x.where(x.abs() < LARGEST_VALUE, 0)).amax(1)
+    peaks = F.max_pool2d(peaks, SURVEY_BOX, ceil_mode=True).view(torch.int32)
+    findings.add_((peaks + 2**DROPPED_BITS - 1) >> DROPPED_BITS << FINDING_BITS)
 
 
 def _with_change(x: Tensor, coarse: Coarse | None) -> Tensor:
@@ -100,6 +105,8 @@ def read_in(
     if not means.numel():
         return
     x = _with_change(pixels.float(), coarse)
+    if findings is not None:
+        _add_peaks(findings, x)
     if planar is not None:
         x = planar.copy_(x)
     means.copy_(reduced(x, scale))
