@@ -106,6 +106,31 @@ def _scan_lines() -> float:
     return float((patchpca.denoise(image) - clean).mean(1).std() / (image - clean).mean(1).std())
 
 
+def _sampled(make: Callable[[np.ndarray], np.ndarray], smoothing: float) -> float:
+    """`make` turns two fields of white noise into another kind, of which 96×96 pixels are given."""
+    white = _random().standard_normal((2, SIDE, SIDE + 96))
+    noise, sample = np.hsplit(make(white) - make(white).mean(), [SIDE])
+    clean = gaussian_filter(_grey(), smoothing)
+    result = patchpca.denoise(clean + noise, patchpca.Noise.from_sample(sample[:96]))
+    return float(np.sqrt(np.mean((result - clean) ** 2) / np.mean(noise**2)))
+
+
+def _diagonal_streaks(white: np.ndarray) -> np.ndarray:
+    return 3 * sum(np.roll(white[0], (step, -step), (0, 1)) for step in range(11)) + 3 * white[1]
+
+
+def _ultrasound(white: np.ndarray) -> np.ndarray:
+    return 15 * np.log(np.square(gaussian_filter(white, (0, 1.6, 0.9))).sum(0))
+
+
+def _ct_streaks(white: np.ndarray) -> np.ndarray:
+    return 150 * np.gradient(gaussian_filter(white[0], (0.6, 4)), axis=0)
+
+
+def _coarse_grain(white: np.ndarray) -> np.ndarray:
+    return 70 * gaussian_filter(white[0], 1.4)
+
+
 def _clipped_tone() -> float:
     clean = data.coffee()[:SIDE, :SIDE] * np.float32(0.12)
     image = _noisy(clean, 20).clip(0, 255)
@@ -150,6 +175,14 @@ def _cases() -> Iterator[tuple[str, Case]]:
         "0.02 photons a pixel": (partial(_sparse_counts, 0.02), 0.2),
         "0.5 photons a pixel": (partial(_sparse_counts, 0.5), 0.25),
     }
+    for kind, smoothing, most in (
+        (_diagonal_streaks, 3, 0.45),
+        (_ultrasound, 3, 0.4),
+        (_ct_streaks, 0, 0.55),
+        (_coarse_grain, 0, 0.8),
+    ):
+        name = kind.__name__.replace("_", " ").strip()
+        left[f"{name}, given a sample"] = partial(_sampled, kind, smoothing), most
     for name, (measure, most) in left.items():
         yield f"{name}, error left", Case(measure, 0, most)
     for arguments in ((0.03, "f4"), (0.4, "u2"), (2, "u1"), (0.2, "f4", 3), (3, "u1", 3)):

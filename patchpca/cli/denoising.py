@@ -107,6 +107,22 @@ def denoise(
             help="Give every image the noise of a profile from --save-noise, or of this picture.",
         ),
     ] = None,
+    noise_from: Annotated[
+        str | None,
+        Option(
+            metavar="X,Y,W,H",
+            help="Measure the noise in this blank rectangle of each input, or of the --noise "
+            "picture. It counts pixels from the top left corner, and 96×96 is a good size.",
+        ),
+    ] = None,
+    noise_map: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Also write the standard deviation of each pixel of the one input, as TIFF, "
+            ".npy or NIfTI.",
+        ),
+    ] = None,
     save_noise: Annotated[
         Path | None,
         Option(
@@ -188,15 +204,19 @@ def denoise(
     from patchpca.files.denoised import DenoiseOptions
     from patchpca.files.document import ReadOptions
     from patchpca.files.formats import content_format
+    from patchpca.files.noise_map import SUFFIXES
     from patchpca.files.planning import plan, sidecars
+    from patchpca.files.region import Region
 
     for name, value in (("--sigma", sigma or 0), ("--strength", strength), ("--chroma", chroma)):
         if not 0 <= value < math.inf:
             raise ValueError(f"{name} must be a finite number, zero or more, not {value}")
     if not 0 <= grain <= 1:
         raise ValueError(f"--grain must be from 0 to 1, not {grain}")
-    if sigma is not None and (noise or save_noise):
-        raise ValueError(f"give --sigma or {'--noise' if noise else '--save-noise'}, not both")
+    region = None if noise_from is None else Region.parse(noise_from)
+    for name, other in (("--noise", noise), ("--noise-from", region), ("--save-noise", save_noise)):
+        if sigma is not None and other:
+            raise ValueError(f"give --sigma or {name}, not both")
     if not max_megapixels > 0:
         raise ValueError(f"--max-megapixels must be above zero, not {max_megapixels}")
     if output_quality is not None and not 1 <= output_quality <= 100:
@@ -216,20 +236,27 @@ def denoise(
     is_piped = work.jobs[0].target == video.PIPE
     if is_piped and sys.stdout.isatty():
         raise ValueError("-o - writes raw video, so send it to a pipe or a file")
-    if videos and (noise or save_noise or model):
-        raise ValueError("--noise, --save-noise and --model are for pictures, not for videos")
+    if videos and (noise or save_noise or noise_map or model):
+        raise ValueError(
+            "--noise, --save-noise, --noise-map and --model are for pictures, not for videos"
+        )
     if not videos and (frames or crf is not None):
         raise ValueError("--frames and --crf are for videos; pictures have --output-quality")
     if output_quality and not any(map(_can_be_lossy, work.jobs)):
         raise ValueError("--output-quality is for JPEG, WebP, HEIC and AVIF; videos have --crf")
     if skip_existing:
-        compare, save_noise = (p if p and not p.exists() else None for p in (compare, save_noise))
+        extras = compare, save_noise, noise_map
+        compare, save_noise, noise_map = (p if p and not p.exists() else None for p in extras)
     if compare:
         _check_extra_output(compare, PICTURES, overwrite, work, noise)
     if save_noise:
         _check_extra_output(save_noise, (".json",), overwrite, work, noise)
         if len(work.jobs) > 1 and not noise:
             raise ValueError("--save-noise needs one input, or a reference picture after --noise")
+    if noise_map:
+        _check_extra_output(noise_map, SUFFIXES, overwrite, work, noise)
+        if len(work.jobs) > 1:
+            raise ValueError("--noise-map needs one input")
     formats = {content_format(job.source) for job in work.jobs}
     has_stacks = formats & {"NumPy", "Zarr", "TIFF", "NIfTI", "MRC", "FITS"}
     if axes and not has_stacks:
@@ -242,8 +269,8 @@ def denoise(
     # This machine's GPU says nothing about a cluster's.
     device = device or ("cpu" if cluster else None)
     reference = noise or (work.jobs[0].source if save_noise else None)
-    profile = noise_profile.load(reference, read_options) if reference else None
-    given = profile if noise else sigma
+    profile = noise_profile.load(reference, read_options, region) if reference else None
+    given = profile if noise else region or sigma
     options = DenoiseOptions(
         given,
         strength,
@@ -266,12 +293,12 @@ def denoise(
         sources = [job.source for job in work.jobs]
         check_shared = stack.enter_context(connected(cluster, sources)) if cluster else None
         stack.callback(outcomes.conclude, work, done, traceback)  # after an interrupt too
-        origin = f"from {noise}" if noise else "estimated" if sigma is None else "given"
+        origin = outcomes.ESTIMATED if sigma is None else "given"
+        origin = f"from {noise or noise_from}" if noise or region else origin
         printing = outcomes.printing(done, len(work.jobs), origin, is_piped)
         report, advance = stack.enter_context(printing)
-        batch = Batch(
-            read_options, options, overwrite, check_shared, compared, advance, output_quality, crf
-        )
+        choices = output_quality, crf, bool(noise_map)
+        batch = Batch(read_options, options, overwrite, check_shared, compared, advance, *choices)
         batch.run(work.jobs, report)
     written = [*work.skipped, *(outcome.job for outcome in done if not outcome.error)]
     is_whole = _copy([*work.companions, *chain(*map(sidecars, written))], overwrite, skip_existing)
@@ -279,6 +306,9 @@ def denoise(
         noise_profile.save(save_noise, profile, overwrite)
         say(f"Wrote {save_noise}, with the noise of {reference}.")
     for outcome in done:
+        if noise_map and outcome.noise_map:
+            outcome.noise_map.save(noise_map, overwrite, outcome.job.source)
+            say(f"Wrote {noise_map}, with the noise of each pixel of {outcome.job.source}.")
         if compare and outcome.comparison:
             sheet, source = comparison.draw(outcome.comparison), outcome.job.source
             like = None if source == video.PIPE else source

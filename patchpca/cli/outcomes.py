@@ -12,6 +12,9 @@ from patchpca.files.batch import Outcome
 from patchpca.files.planning import Plan
 from patchpca.files.video import container_for
 
+ESTIMATED = "estimated"
+_LEFT_ALONE = ". Next to nothing was removed: if it is noisy, give a blank part as --noise-from"
+
 
 @contextmanager
 def printing(
@@ -47,6 +50,7 @@ def printing(
             line = f"[{len(outcomes)}/{total}] {source}" if total > 1 else str(source)
             if outcome.error is None:
                 line += f" -> {target} (noise {outcome.sigma:.4g}, {origin}): {outcome.summary}"
+                line += _LEFT_ALONE * (outcome.removed_little and origin == ESTIMATED)
             else:
                 line += " failed"
             if outcome.error is None or total > 1:

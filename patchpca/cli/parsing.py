@@ -32,7 +32,7 @@ def check_output(
     path: Path, suffixes: tuple[str, ...], overwrite: bool, *inputs: Path | None
 ) -> None:
     """Refuse an output before the work for it is done."""
-    if path.suffix.lower() not in suffixes:
+    if not path.name.lower().endswith(suffixes):
         raise ValueError(f"'{path}' must end in {' or '.join(suffixes)}")
     if not path.exists():
         return

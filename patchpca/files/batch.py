@@ -14,6 +14,7 @@ from patchpca.files.comparison import Comparison
 from patchpca.files.denoised import Denoised, DenoiseOptions
 from patchpca.files.document import ReadOptions
 from patchpca.files.formats import gzipped
+from patchpca.files.noise_map import NoiseMap
 from patchpca.files.planning import Job
 from patchpca.files.threads import worker_pool
 
@@ -25,6 +26,8 @@ class Outcome(NamedTuple):
     sigma: float = 0.0
     summary: str = ""  # how the file was read
     comparison: Comparison | None = None
+    removed_little: bool = False
+    noise_map: NoiseMap | None = None
     error: Exception | None = None
     trace: str = ""  # the error's traceback
 
@@ -39,6 +42,7 @@ class Batch:
     advance: Callable[[float | None], None] = lambda share: None  # told how far a video has got
     output_quality: int | None = None
     crf: int | None = None
+    maps_noise: bool = False
 
     def run(self, jobs: Sequence[Job], report: Callable[[Outcome], None]) -> None:
         """Call `report` as each job ends, one call at a time.
@@ -82,10 +86,13 @@ class Batch:
             partial = output.enter_context(destination)
             if self.check_scratch:
                 self.check_scratch(partial.parent)
-            denoised = Denoised(noisy, self.denoise_options, compare=job == self.compared)
+            if self.maps_noise:  # the map is held whole, even that of a Zarr store
+                self.read_options.check_size((noisy.planes, *noisy.full_size[0].shape[-3:]))
+            denoised = Denoised(noisy, self.denoise_options, job == self.compared, self.maps_noise)
             saving.write(partial, denoised.document, format, self.read_options)
+            found = denoised.comparison, denoised.removed_little, denoised.noise_map
             until_reported.enter_context(_interrupts_delayed())
-        return Outcome(job, denoised.sigma, noisy.summary(format), denoised.comparison)
+        return Outcome(job, denoised.sigma, noisy.summary(format), *found)
 
     def _denoise_video(self, job: Job, until_reported: ExitStack) -> Outcome:
         from patchpca.files.video.transcoding import DenoisedVideo
@@ -103,7 +110,9 @@ class Batch:
             denoised.write(partial, self.advance, compare=job == self.compared)
             _check_nothing_lost(job, denoised.left_out)
             until_reported.enter_context(_interrupts_delayed())
-        return Outcome(job, denoised.sigma, denoised.summary, denoised.comparison)
+        return Outcome(
+            job, denoised.sigma, denoised.summary, denoised.comparison, denoised.removed_little
+        )
 
 
 def _replaces_input(job: Job) -> bool:

@@ -13,6 +13,7 @@ SIDE = 256
 MARGIN = 24  # has room for a line of text
 GAIN = 4  # or what was removed would be hard to see
 
+_LITTLE = 0.25  # what was removed, over how much the pixels vary
 _MOST_PLACES = 12  # along each side
 _BLOCK = 4  # averaging this many pixels each way leaves detail and little noise
 
@@ -45,6 +46,16 @@ def compare(before: Any, after: Any, raster: Raster, metadata: Metadata) -> Comp
     if not (raster.dtype.kind == "u" and (raster.dtype.itemsize == 1 or raster.color == "rgb")):
         crops = _stretched(crops)  # measured values seldom fill their type's range
     return Comparison(crops, metadata.icc if raster.color == "rgb" else None)
+
+
+def removed_little(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether even the flatter parts of a plane (H, W, S) vary nearly as they did."""
+    from patchpca.noise.sampling import blocks_of
+
+    old, new = (blocks_of(np.moveaxis(one, -1, 0)).double() for one in (before, after))
+    spread, removed = (one.var((2, 3)).sum(1) for one in (old, old - new))
+    flat = (spread > 0) & (spread <= spread[spread > 0].nanmedian())
+    return bool(removed[flat].sum() <= _LITTLE**2 * spread[flat].sum())
 
 
 def _starts(length: int) -> list[int]:

@@ -11,14 +11,16 @@ import patchpca
 from patchpca.files import comparison
 from patchpca.files.document import Document, Raster
 from patchpca.files.formats.sample_block import Scaling
+from patchpca.files.noise_map import NoiseMap
 from patchpca.files.noise_profile import NoiseProfile, channels_of_planes, stack_of
+from patchpca.files.region import Region
 
 
 @dataclass(frozen=True)
 class DenoiseOptions:
     """The arguments of `patchpca.denoise` that are the same for every file."""
 
-    sigma: float | NoiseProfile | None = None
+    sigma: float | NoiseProfile | Region | None = None
     strength: float = 1.0
     quality: str = "balanced"
     model: Any = None
@@ -60,10 +62,21 @@ class DenoiseOptions:
 class Denoised:
     """A document whose pixels are denoised as a writer asks for them."""
 
-    def __init__(self, noisy: Document, options: DenoiseOptions, compare: bool = False) -> None:
+    def __init__(
+        self,
+        noisy: Document,
+        options: DenoiseOptions,
+        compare: bool = False,
+        maps_noise: bool = False,
+    ) -> None:
         self._noisy, self._options = noisy, options
         self._compared = noisy.full_size[len(noisy.full_size) // 2] if compare else None
         self.comparison: comparison.Comparison | None = None
+        self._maps: dict[int, dict[int, np.ndarray]] = {}  # by raster, and by first sample
+        if maps_noise:
+            noisy.axes_and_shape()  # it raises if the pages make up no array
+            self._maps = {id(raster): {} for raster in noisy.full_size}
+        self._were_little: list[bool] = []
         if isinstance(options.sigma, NoiseProfile):
             channels = channels_of_planes(noisy)
             self._channels = dict(zip(map(id, noisy.full_size), channels, strict=True))
@@ -82,9 +95,22 @@ class Denoised:
         """The noise's standard deviation, given or estimated, over all that was loaded."""
         return math.sqrt(self._variance / max(self._samples, 1))
 
+    @property
+    def removed_little(self) -> bool:
+        """Whether that holds for all that was loaded. A lazy result is not looked at."""
+        return bool(self._were_little) and all(self._were_little)
+
+    @property
+    def noise_map(self) -> NoiseMap | None:
+        maps = [np.concatenate(list(parts.values()), -1) for parts in self._maps.values()]
+        return NoiseMap.of(self._noisy, maps) if maps else None
+
     def _load(self, raster: Raster) -> Any:
         pixels = raster.load()
         result = self._clean_all(pixels, raster)
+        if raster.scale == 1 and isinstance(result, np.ndarray) and all(self._were_little):
+            middle = tuple(size // 2 for size in raster.shape[:-3])
+            self._were_little.append(comparison.removed_little(pixels[middle], result[middle]))
         if raster is self._compared:
             self.comparison = comparison.compare(pixels, result, raster, self._noisy.metadata)
         return result
@@ -108,6 +134,7 @@ class Denoised:
         """One run of the samples, denoised."""
         from patchpca import denoising
         from patchpca.arrays.axes import read_axes
+        from patchpca.arrays.noise_of_pixels import noise_of_sample, sigma_map_of
         from patchpca.arrays.settings import checked_settings
         from patchpca.arrays.source import Source
 
@@ -131,6 +158,12 @@ class Denoised:
 
         if (noise := self._given(raster, samples)) is None:
             noise = denoising.estimate_source(Source.of(image, axes, None, visible))
+        elif isinstance(noise, Region):
+            rows, cols = noise.stored(raster.shape[-3:-1], self._noisy.metadata.orientation)
+            part, shown = (
+                None if it is None else it[..., rows, cols, :] for it in (image, visible)
+            )
+            noise = noise_of_sample(Source.of(part, axes, None, shown))
         elif isinstance(noise, patchpca.Noise):
             in_units = np.frompyfunc(
                 lambda one: one.in_units(scaling.intercept, scaling.slope), 1, 1
@@ -148,6 +181,9 @@ class Denoised:
             checked_settings(image, **options),
         )
         source = source._replace(place=self._places.get(id(raster), ()))
+        if id(raster) in self._maps:
+            sigmas = sigma_map_of(source).swapaxes(bands, -1) * abs(scaling.slope)
+            self._maps[id(raster)][samples.start] = sigmas.astype(np.float32, copy=False)
         result = denoising.denoise_source(source, settings).swapaxes(bands, -1)
         result = scaling.values(result) if raster.scaling else result
         if raster.nodata is not None:  # no other pixel may get the mark
@@ -157,6 +193,8 @@ class Denoised:
     def _given(self, raster: Raster, samples: slice) -> Any:
         """The noise that the options give for these samples, or None if it is to be estimated."""
         given = self._options.sigma
+        if isinstance(given, Region):
+            return given if raster.scale == 1 else None
         if isinstance(given, NoiseProfile):
             if raster.scale < 1 or samples.start > 0:  # it describes the main samples at full size
                 return None

@@ -11,6 +11,7 @@ import numpy as np
 import patchpca
 from patchpca.files import axis_letters, formats, saving
 from patchpca.files.document import Document, Raster, ReadOptions
+from patchpca.files.region import Region
 
 if TYPE_CHECKING:
     from patchpca import Noise
@@ -71,10 +72,11 @@ def channels_of_planes(document: Document) -> list[np.ndarray]:
     return [part.reshape(raster.shape[:-3]) for part, raster in zip(parts, rasters, strict=True)]
 
 
-def measure(path: Path, options: ReadOptions) -> NoiseProfile:
-    """The noise of a picture. Of a stack, each channel gets that of a typical plane."""
+def measure(path: Path, options: ReadOptions, region: Region | None = None) -> NoiseProfile:
+    """The noise of a picture, or of its `region`. A stack's channels get a typical plane's."""
     with formats.opened(path, options) as document:
         first = document.full_size[0]
+        box = region and region.stored(first.shape[-3:-1], document.metadata.orientation)
         by_channel: dict[int, list[tuple[Raster, Any]]] = {}
         for raster, channels in zip(document.full_size, channels_of_planes(document), strict=True):
             if raster.summary == first.summary:
@@ -83,34 +85,38 @@ def measure(path: Path, options: ReadOptions) -> NoiseProfile:
         typical = []
         for planes in by_channel.values():
             chosen = planes[:: math.ceil(len(planes) / _MOST_PLANES)]
-            noises = [_estimate(raster, index) for raster, index in chosen]
+            noises = [_estimate(raster, index, box) for raster, index in chosen]
             typical.append(sorted(noises, key=lambda noise: noise.sigma)[len(noises) // 2])
     stacked = np.stack([noise.planes for noise in typical])
     noise = replace(typical[0], planes=stacked) if len(typical) > 1 else typical[0]
     return NoiseProfile(noise, first.sample_type)
 
 
-def _estimate(raster: Raster, index: tuple[int, ...]) -> "Noise":
+def _estimate(raster: Raster, index: tuple[int, ...], box: tuple[slice, slice] | None) -> "Noise":
     from patchpca.arrays.axes import read_axes
+    from patchpca.arrays.noise_of_pixels import noise_of_sample
     from patchpca.arrays.source import Source
     from patchpca.denoising import estimate_source
 
     (role, samples), *_ = raster.groups()
-    pixels = raster.load()[index]
+    pixels = raster.load()[index][box or ()]
     values = pixels[..., samples]
     axes = read_axes(values, -1, role == "color")
-    return estimate_source(Source.of(values, axes, None, raster.visible(pixels, samples)))
+    source = Source.of(values, axes, None, raster.visible(pixels, samples))
+    return noise_of_sample(source) if box else estimate_source(source)
 
 
-def load(path: Path, options: ReadOptions) -> NoiseProfile:
+def load(path: Path, options: ReadOptions, region: Region | None = None) -> NoiseProfile:
     """A saved profile, or that of a reference picture."""
     if not path.exists():
         raise FileNotFoundError(f"there is no noise profile or picture named '{path}'")
     if not formats.is_picture(path):
+        if region:
+            raise ValueError(f"--noise-from needs a picture after --noise, and '{path}' is none")
         noise = patchpca.Noise.load(path)
         return NoiseProfile(noise, json.loads(path.read_bytes()).get(_TYPE_KEY))
     try:
-        return measure(path, options)
+        return measure(path, options, region)
     except (ValueError, TypeError) as error:
         raise ValueError(f"cannot measure the noise of '{path}': {error}") from error
 

@@ -62,7 +62,7 @@ class AdaptivePatchPCA(Denoiser):
 
     def _refresh(self) -> None:
         # Each pass on the CPU, with its bands' shares. They are found when they are first needed.
-        self._on_host: list[tuple[Pass, Tensor]] = []
+        self._on_host: dict[int, list[tuple[Pass, Tensor]]] = {}  # by the columns of a spectrum
         self._kept: tuple[list[Tensor], list[Pass]] | None = None
 
     @property
@@ -118,20 +118,22 @@ class AdaptivePatchPCA(Denoiser):
         if shape is None:
             return passes
         like = passes[0].rule.mix
-        if not self._on_host:
+        if (columns := shape.spectrum.shape[-1]) not in self._on_host:
             host = [conditioning.on_host(one) for one in self.passes()]
-            self._on_host = [(one, conditioning.shares_of(one).double()) for one in host]
+            self._on_host[columns] = [
+                (one, conditioning.shares_of(one, columns).double()) for one in host
+            ]
         if shape.spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
             # On a GPU these small products would take more launches than the denoising does. In
             # float64, their rounding does not show how many images there are.
             shape = NoiseShape(shape.spectrum.double(), shape.gains.double(), shape.chroma)
-            host = [conditioning.for_spectrum(*each, shape) for each in self._on_host]
+            host = [conditioning.for_spectrum(*each, shape) for each in self._on_host[columns]]
             return conditioning.uploaded(host, passes)
         spectrum, gains = (one.to(dtype).to(like.device) for one in shape[:2])
         shape = NoiseShape(spectrum, gains, shape.chroma)
         return [
             conditioning.for_spectrum(one, shares.to(dtype).to(like.device), shape)
-            for one, (_, shares) in zip(passes, self._on_host, strict=True)
+            for one, (_, shares) in zip(passes, self._on_host[columns], strict=True)
         ]
 
     def on_read(self, read: ReadIn, sigma: Sigma, shape: NoiseShape | None) -> Tensor:

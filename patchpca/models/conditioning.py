@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca.models.cascade import Pass
-from patchpca.noise.bands import NoiseShape, band_shares, colour_axes
+from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, column_shares
 from patchpca.rules import SeparableRule
 from patchpca.rules.separable import ADAPTIVE_PATCH
 
@@ -24,10 +24,10 @@ def noise_code(relative: Tensor, pool: Tensor) -> Tensor:
     return ((pooled - pooled.mean(-1, keepdim=True)) / 2).tanh()
 
 
-def shares_of(one: Pass) -> Tensor:
-    """(64, BANDS): how much of each band of a spectrum each of the pass's components sees."""
+def shares_of(one: Pass, columns: int = BANDS) -> Tensor:
+    """(64, columns): how much of each column of a spectrum each of the pass's components sees."""
     atoms = one.rule.basis.T.unflatten(1, (ADAPTIVE_PATCH, ADAPTIVE_PATCH))
-    return band_shares(atoms, one.grid.scale)
+    return column_shares(atoms, one.grid.scale, columns)
 
 
 def for_spectrum(one: Pass, shares: Tensor, shape: NoiseShape) -> Pass:

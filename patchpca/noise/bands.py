@@ -3,6 +3,9 @@
 A spectrum is (..., C, BANDS), with a row for each colour axis of `colour_axes`. Its first columns
 are the power at `RINGS`, as a multiple of white noise's, and are interpolated between them. Its
 last two are the variance of an offset that is drawn for each row, and for each column.
+
+Rings know no direction. A noise that was measured on a sample has its whole autocovariance, which a
+`NoiseShape` holds as `LAGS`² more columns.
 """
 
 from functools import cache
@@ -16,13 +19,17 @@ from patchpca.support.dct import dct_matrix
 
 RINGS = (0.02, 0.05, 0.1, 0.17, 0.26, 0.38, 0.55)  # in cycles a pixel
 BANDS = len(RINGS) + 2
+LAGS = 63  # along each side, centred on 0. No two pixels of a patch of 4×4 means are further apart.
+# Each component takes this share of its variance from the mean of all. The models were fitted to no
+# spectrum with deep gaps, and take a component that has next to no noise as a sign of detail.
+_SPREAD = 0.3
 _FREQUENCIES = (np.arange(-48, 48) + 0.5) / 96
 
 
 class NoiseShape(NamedTuple):
     """How the noise of N images, or of all, differs from white noise of the same σ."""
 
-    spectrum: Tensor  # (N or 1, C, BANDS), of the channels divided by their gains
+    spectrum: Tensor  # (N or 1, C, BANDS or more), of the channels divided by their gains
     gains: Tensor  # (N or 1, C)
     chroma: float = 1  # how many times the colour noise is to be removed
 
@@ -73,6 +80,25 @@ def band_shares(atoms: Tensor, scale: int) -> Tensor:
     flat = atoms.detach().reshape(count, -1).cpu().double()
     variance = ((flat @ covariance) * flat).sum(2).T
     return (variance / flat.square().sum(1, keepdim=True).clamp_min(1e-30)).clamp_min(0).float()
+
+
+def column_shares(atoms: Tensor, scale: int, columns: int) -> Tensor:
+    """(K, columns): `band_shares`, and those of each lag if there are more columns than bands."""
+    shares = band_shares(atoms, scale)
+    if columns == BANDS:
+        return shares
+    kernels = np.kron(atoms.detach().cpu().double().numpy(), np.ones((scale, scale)))
+    size, lags = [kernels.shape[1] + LAGS] * 2, np.arange(LAGS) - LAGS // 2
+    overlaps = np.fft.ifft2(np.abs(np.fft.fft2(kernels, size)) ** 2).real
+    overlaps = overlaps[:, lags[:, None], lags] / overlaps[:, :1, :1].clip(1e-30)
+    overlaps += _SPREAD * (overlaps.mean(0) - overlaps)
+    return torch.cat([shares, torch.from_numpy(overlaps).flatten(1).float()], 1)
+
+
+def transposed(spectrum: Tensor) -> Tensor:
+    """One row of a spectrum, for the plane with its rows and columns exchanged."""
+    rings, stripes, lags = spectrum.tensor_split([len(RINGS), BANDS])
+    return torch.cat([rings, stripes.flip(0), lags.view(-1, LAGS).T.flatten()])
 
 
 def total_variance(spectrum: Tensor) -> Tensor:

@@ -5,14 +5,18 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, white_spectrum
+from patchpca.noise.bands import BANDS, LAGS, RINGS, NoiseShape, colour_axes, white_spectrum
+from patchpca.support.array_types import Array
 from patchpca.support.precision import LARGEST_VALUE
+
+if TYPE_CHECKING:
+    from patchpca.arrays.axes import ChannelAxis, Color
 
 # Brightness, for noise that depends on it, is the mean of the channels over cells of this side.
 CELL = 4
@@ -79,6 +83,8 @@ class PlaneNoise:
     curve: Curve | None = None
     limits: tuple[float, float] | None = None  # at which the noise of a colour photo was clipped
     level_map: LevelMap | None = None
+    # (c, LAGS, LAGS), in the spectrum's units. A model takes it in place of the spectrum.
+    autocovariance: np.ndarray | None = None
 
     @property
     def largest_level(self) -> float:
@@ -100,11 +106,19 @@ class PlaneNoise:
     def of_channel(self, index: int) -> "PlaneNoise":
         if self.spectrum is None:
             return self
-        own = colour_axes(len(self.spectrum)).numpy()[:, index] ** 2 @ self.spectrum
+        shares = colour_axes(len(self.spectrum)).numpy().T[index, None].astype(float) ** 2
         gains = np.ones(len(self.spectrum)) if self.gains is None else self.gains
         overall = math.sqrt(np.mean(gains**2))
         sigma = self.sigma * float(gains[index]) / overall
-        return replace(self, sigma=sigma, spectrum=own[None] * overall**2, gains=None, limits=None)
+        return replace(self.mixed(shares * overall**2), sigma=sigma, gains=None, limits=None)
+
+    def mixed(self, shares: np.ndarray) -> "PlaneNoise":
+        """With a colour axis for each row of `shares`, which has that much of each present one."""
+        spectrum, lags = (
+            None if one is None else np.tensordot(shares, one, 1)
+            for one in (self.spectrum, self.autocovariance)
+        )
+        return replace(self, spectrum=spectrum, autocovariance=lags)
 
     def for_size(self, size: tuple[int, ...]) -> "PlaneNoise":
         """A plane of another size may be any part of this one, or turned, so its noise is even."""
@@ -165,6 +179,53 @@ class Noise:
             curve = Curve(np.array([float(offset)]), dark, gain / sigma / sigma)
         return cls(np.array([PlaneNoise(sigma, curve=curve)]), 1)
 
+    @classmethod
+    def from_sample(
+        cls,
+        sample: Array,
+        *,
+        channel_axis: "ChannelAxis" = "auto",
+        color: "Color" = "auto",
+        z_axis: int | None = None,
+        time_axis: int | None = None,
+    ) -> "Noise":
+        """Measure the noise of pixels that show nothing else, with its direction and its grain.
+
+        `sample` is a blank part of an image, a dark frame, or the difference of two exposures over
+        √2. It needs 32×32 pixels, and 96×96 is good. One that is too small, constant or plainly not
+        blank raises a `ValueError`. The other arguments are those of `denoise`.
+
+        >>> sky = np.random.default_rng(0).normal(100, 10, (96, 96))
+        >>> round(Noise.from_sample(sky).sigma)
+        10
+        """
+        from patchpca.arrays import noise_of_pixels
+
+        source = noise_of_pixels.source_of(sample, None, channel_axis, color, z_axis, time_axis)
+        return noise_of_pixels.noise_of_sample(source)
+
+    def sigma_map(
+        self,
+        image: Array,
+        *,
+        channel_axis: "ChannelAxis" = "auto",
+        color: "Color" = "auto",
+        z_axis: int | None = None,
+        time_axis: int | None = None,
+    ) -> Array:
+        """The standard deviation of each value of `image`, as floats of the same shape.
+
+        It follows the channel, the brightness and the position. Alpha gets 0. The arguments are
+        those of `denoise`, and a Dask array is read at once.
+
+        >>> Noise.from_sensor(gain=4).sigma_map(np.full((1, 2), 25.0))
+        array([[10., 10.]])
+        """
+        from patchpca.arrays import noise_of_pixels
+
+        source = noise_of_pixels.source_of(image, self, channel_axis, color, z_axis, time_axis)
+        return noise_of_pixels.sigma_map_of(source)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the noise as JSON."""
         from patchpca.noise import json_format
@@ -195,6 +256,11 @@ def shape_of(noises: Sequence[PlaneNoise], channels: int, chroma: float = 1) -> 
         return None
     white, equal = white_spectrum(channels), np.ones(channels)
     spectra = np.array([white if one.spectrum is None else one.spectrum for one in noises], float)
+    if any(one.autocovariance is not None for one in noises):
+        spectra = np.pad(spectra, ((0, 0), (0, 0), (0, LAGS**2)))
+        for rows, one in zip(spectra, noises, strict=True):
+            if one.autocovariance is not None:
+                rows[:, :BANDS], rows[:, BANDS:] = 0, one.autocovariance.reshape(channels, -1)
     gains = np.array([equal if one.gains is None else one.gains for one in noises], float)
     return NoiseShape(torch.from_numpy(spectra), torch.from_numpy(gains), chroma)
 

@@ -33,7 +33,7 @@ _WILDEST = 38
 # Less noise than this share of the typical detail is none, so that drawings come back exactly.
 _NEGLIGIBLE = 0.006
 # Channels are divided by their gains, so one with no noise gets this share of the lowest other.
-_CLEAN_GAIN = 0.1
+CLEAN_GAIN = 0.1
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
@@ -163,7 +163,7 @@ def _of_separate_channels(each: np.ndarray, overall: PlaneNoise) -> PlaneNoise:
         return _NO_NOISE
     sigmas = np.array([one.sigma for one in each])
     sigma = math.hypot(*sigmas) / math.sqrt(len(each))
-    gains = np.where(sigmas > 0, sigmas, _CLEAN_GAIN * sigmas[sigmas > 0].min()) / sigma
+    gains = np.where(sigmas > 0, sigmas, CLEAN_GAIN * sigmas[sigmas > 0].min()) / sigma
     return PlaneNoise(sigma, np.mean(spectra, 0).repeat(len(each), 0), gains, overall.curve)
 
 

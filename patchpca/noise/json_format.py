@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from patchpca.noise.bands import BANDS
+from patchpca.noise.bands import BANDS, LAGS
 from patchpca.noise.description import Curve, LevelMap, PlaneNoise
 from patchpca.support.atomic import atomic_path
 
@@ -86,4 +86,5 @@ def _plane(entry: Any, joint: int) -> PlaneNoise:
         size = tuple(map(int, _numbers(level_map, "size", (2,), 1)))
         level_map = LevelMap(_numbers(level_map, "factors", 2, 1e-300), size)
     limits = None if limits is None else (*limits,)
-    return PlaneNoise(sigma, spectrum, gains, curve, limits, level_map=level_map)
+    lags = None if spectrum is None else optional("autocovariance", (joint, LAGS, LAGS))
+    return PlaneNoise(sigma, spectrum, gains, curve, limits, level_map, autocovariance=lags)

@@ -56,8 +56,8 @@ def suited(given: np.ndarray, blocks: Tensor) -> np.ndarray:
 def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
     """Grey that is stored as RGB has the same noise in each channel."""
     grey = noise.of_channel(0)
-    own = white_spectrum(1) if grey.spectrum is None else grey.spectrum
-    return replace(grey, spectrum=np.pad(channels * own, ((0, channels - 1), (0, 0))))
+    grey = replace(grey, spectrum=white_spectrum(1)) if grey.spectrum is None else grey
+    return grey.mixed(channels * np.eye(channels, 1))
 
 
 def log_levels(detail: Tensor, usable: Tensor | None = None) -> Tensor:

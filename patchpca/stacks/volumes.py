@@ -21,7 +21,7 @@ from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
-from patchpca.noise.bands import NoiseShape, band_shares, colour_axes
+from patchpca.noise.bands import NoiseShape, colour_axes, column_shares, transposed
 from patchpca.noise.description import PlaneNoise, mean_shape
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
@@ -91,14 +91,14 @@ def _passes(device: torch.device) -> list[Pass]:
 
 
 @cache
-def _band_shares(index: int) -> Tensor:
-    """(m, BANDS) for a pass. Noise may be correlated within a slice, and not between slices."""
+def _band_shares(index: int, columns: int) -> Tensor:
+    """(m, columns) for a pass. Noise may be correlated within a slice, and not between slices."""
     one = _passes(torch.device("cpu"))[index]
     if CUTS[index].axis == 0:
-        return conditioning.shares_of(one).repeat(SLAB, 1)
+        return conditioning.shares_of(one, columns).repeat(SLAB, 1)
     down = F.pad(one.rule.mix[0], (0, ADAPTIVE_PATCH - SLAB))
     across = mirrored(one.rule.analysis)  # type: ignore[union-attr]
-    shares = band_shares(torch.einsum("cy,jx->cjyx", down, across).flatten(0, 1), 1)
+    shares = column_shares(torch.einsum("cy,jx->cjyx", down, across).flatten(0, 1), 1, columns)
     return shares.unflatten(0, (SLAB, 1, -1)).expand(-1, ADAPTIVE_PATCH, -1, -1).flatten(0, 2)
 
 
@@ -107,14 +107,14 @@ def _removed(
 ) -> Tensor:
     """The noise of one channel (D, H, W), whose `spectrum` is None if it is white."""
     if run.swaps:
-        if spectrum is not None:  # stripes along the rows become stripes along the columns
-            spectrum = torch.cat([spectrum[:-2], spectrum[-2:].flip(0)])
+        spectrum = None if spectrum is None else transposed(spectrum)
         swapped = noisy.mT.contiguous(), variance.mT.contiguous(), spectrum
         return _removed(*swapped, run._replace(swaps=False), backend).mT
     x, unit = noisy, noisy.new_ones((1, 1, 1, 1))
     for index, (one, way) in enumerate(zip(_passes(x.device), run.cuts, strict=False)):
         if spectrum is not None:
-            one = conditioning.with_variances(one, (_band_shares(index) @ spectrum)[None].to(x))
+            variances = _band_shares(index, len(spectrum)) @ spectrum
+            one = conditioning.with_variances(one, variances[None].to(x))
         if one.feedback is not None:
             x.lerp_(noisy, one.feedback)
         layers, places = way.layers(x.shape[way.axis], x.device)

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from patchpca.files import axis_letters, convert
 from patchpca.files.document import Document, ReadOptions
 from patchpca.files.formats import gzipped
@@ -21,13 +23,18 @@ _LABELS_AND_SURFACES = {1002, 1003, *range(3000, 3100)}  # intent codes
 _LONGEST_SIDE = 32767  # of NIfTI-1
 
 
-def read(file: IO[bytes], options: ReadOptions) -> Document:
+def header_of(file: IO[bytes]) -> nibabel.Nifti1Header:
+    file.seek(0)
     kind = nibabel.Nifti2Header if file.read(7).endswith(b"n+2") else nibabel.Nifti1Header
     file.seek(0)
     if len(start := file.read(kind.sizeof_hdr)) < kind.sizeof_hdr:
         raise ValueError("it is truncated")
+    return kind(start, check=False)
+
+
+def read(file: IO[bytes], options: ReadOptions) -> Document:
     try:
-        header = kind(start, check=False)
+        header = header_of(file)
         slope, intercept = header.get_slope_inter()
         scaling = Scaling(header.get_data_dtype(), slope or 1, intercept or 0)
         shape = header.get_data_shape()[::-1]
@@ -35,7 +42,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         raise ValueError(f"its header is damaged ({error})") from error
     if int(header["intent_code"]) in _LABELS_AND_SURFACES:
         raise ValueError("it holds labels or surface data, not a measured image")
-    block = Block(file, max(header.get_data_offset(), kind.single_vox_offset), shape, scaling)
+    block = Block(file, max(header.get_data_offset(), header.single_vox_offset), shape, scaling)
     axes = axis_letters.resolve(options.axes or _axes(shape), shape)
     along = options.along or ("Z" if "Z" in axes else None)
     raster = axis_letters.to_raster(axes, shape, scaling.dtype, block.load, along)
@@ -63,3 +70,14 @@ def write(path: Path, document: Document) -> None:
     kind = nibabel.Nifti1Image if max(array.shape) <= _LONGEST_SIDE else nibabel.Nifti2Image
     with gzipped.created(path) as file:
         kind(array.T, None, dtype=array.dtype).to_stream(file)
+
+
+def write_map(path: Path, values: np.ndarray, like: nibabel.Nifti1Header) -> None:
+    """Floats that lie in space as the voxels under the header `like` do."""
+    header = type(like)()
+    for name in like:
+        if name.startswith(("qform", "sform", "quatern", "qoffset", "srow", "pixdim", "xyzt")):
+            header[name] = like[name]
+    kind = nibabel.Nifti2Image if isinstance(like, nibabel.Nifti2Header) else nibabel.Nifti1Image
+    with gzipped.created(path) as file:
+        kind(values.T, None, header, dtype=np.float32).to_stream(file)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from patchpca.files import comparison
 from patchpca.files.denoised import DenoiseOptions
 from patchpca.files.document import Metadata, Raster, ReadOptions
 from patchpca.files.memory import return_free_memory
+from patchpca.files.region import Region
 
 try:
     from patchpca.files.video import encoders, other_streams, planes, reading, writing
@@ -20,6 +21,7 @@ except ModuleNotFoundError as error:
     raise ImportError("video needs the video extra: pip install 'patchpca[video]'") from error
 
 _MEASURED_EVERY = 50  # frames, for the figure that is printed
+_SAMPLED = 16  # the first frames, in which a region's noise is measured
 _RARE_MATRICES = {3, 8, *range(10, 256)}  # H.273's numbers for YCgCo, ICtCp and others
 _ORIENTATIONS = {-90: 6, 90: 8, 180: 3, -180: 3}  # EXIF's, by degrees counter-clockwise
 
@@ -41,6 +43,7 @@ class DenoisedVideo:
         self.comparison: comparison.Comparison | None = None
         self._variances: list[float] = []
         self.summary = self.left_out = ""
+        self.removed_little = True  # until a frame shows otherwise
 
     def write(self, path: Path, advance: Callable[[float | None], None], compare: bool) -> None:
         count, self.left_out = self._writer.write(path, self._frames(advance, compare))
@@ -68,20 +71,30 @@ class DenoisedVideo:
 
         arguments = self._options.arguments()
         del arguments["model"]
-        reader, compared = self._reader, {}
+        reader, compared, measured, given = self._reader, {}, {}, arguments.pop("sigma")
+
+        def denoised(part: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+            noise = given
+            if isinstance(given, Region):
+                noise = self._noise_in(given, first := list(islice(part, _SAMPLED)))
+                part = chain(iter(first), part)
+                del first
+            yield from denoise_frames(part, sigma=noise, **arguments)
 
         def watched() -> Iterator[Any]:
             has_middle = False
             for index, frame in enumerate(reader.frames):
-                if arguments["sigma"] is None and index % _MEASURED_EVERY == 0:
-                    stored = planes.views(frame)[: 3 if frame.format.is_rgb else 1]
-                    self._variances.append(patchpca.estimate_noise(np.dstack(stored)).sigma ** 2)
+                if given is None and index % _MEASURED_EVERY == 0:
+                    measured[frame.pts] = stored = _brightness(frame)
+                    self._variances.append(patchpca.estimate_noise(stored).sigma ** 2)
                 is_late = (reader.share_done(frame) or 0) >= 0.5
                 if compare and (index == 0 or (is_late and not has_middle)):
                     compared[frame.pts], has_middle = _rgb(frame), is_late
                 yield frame
 
-        for frame in planes.denoised(reader.first, watched(), partial(denoise_frames, **arguments)):
+        for frame in planes.denoised(reader.first, watched(), denoised):
+            if (before := measured.pop(frame.pts, None)) is not None:
+                self.removed_little &= comparison.removed_little(before, _brightness(frame))
             if (before := compared.pop(frame.pts, None)) is not None:
                 raster = Raster(before.shape, before.dtype, before.copy, "rgb")
                 metadata = Metadata(orientation=_ORIENTATIONS.get(frame.rotation, 1))
@@ -89,6 +102,26 @@ class DenoisedVideo:
             advance(reader.share_done(frame))
             return_free_memory()
             yield frame
+
+    def _noise_in(self, region: Region, frames: list[np.ndarray]) -> "patchpca.Noise":
+        """Of one part of the frames, such as a field or the chroma, which may be smaller."""
+        first = self._reader.first
+        size = first.height, first.width
+        box = region.stored(size, _ORIENTATIONS.get(first.rotation, 1))
+        rows, cols = (
+            slice(part.start * own // whole, part.stop * own // whole)
+            for part, own, whole in zip(box, frames[0].shape, size, strict=False)
+        )
+        noise = patchpca.Noise.from_sample(
+            np.stack([one[rows, cols] for one in frames]), time_axis=0
+        )
+        self._variances = self._variances or [noise.sigma**2]  # the first part is the brightness
+        return noise
+
+
+def _brightness(frame: Any) -> np.ndarray:
+    """A copy of the luma or the RGB."""
+    return np.dstack(planes.views(frame)[: 3 if frame.format.is_rgb else 1])
 
 
 def _rgb(frame: Any) -> np.ndarray:
