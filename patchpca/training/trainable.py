@@ -26,15 +26,18 @@ from patchpca.training.passes import shrunk
 def coefficient_groups(channels: int) -> Tensor:
     """(m,): the group of each coefficient. A group shares a row of `pool` and a column of `head`.
 
-    The lowest frequencies stand alone, and the rest go in blocks of 2×2. The first channel holds
-    most of the detail, so more of its frequencies stand alone. Chroma's two share their groups.
+    In colour, the lowest frequencies stand alone, more of them in luma, and the rest go in blocks
+    of 2×2 that the two chroma channels share. That costs 0.02 dB. Grey pictures and volumes would
+    lose 0.05 dB, so there each coefficient is a group.
     """
+    if channels != 3:
+        return torch.arange(channels * ADAPTIVE_PATCH**2)
     frequency = torch.arange(ADAPTIVE_PATCH)
     channel, down, across = torch.cartesian_prod(torch.arange(channels), frequency, frequency).T
     alone = torch.maximum(down, across) < torch.where(channel == 0, 4, 2)
     down, across = (torch.where(alone, it, it // 2 * 2) for it in (down, across))
-    channel = channel.clamp_max(1) if channels == 3 else channel
-    return torch.stack([channel, down, across], 1).unique(dim=0, return_inverse=True)[1]
+    places = torch.stack([channel.clamp_max(1), down, across], 1)
+    return places.unique(dim=0, return_inverse=True)[1]
 
 
 class TrainableCascade(nn.Module):

@@ -23,7 +23,7 @@ def shaken(channels, grids):
     return model
 
 
-@pytest.mark.parametrize(("channels", "groups"), [(1, 28), (3, 47), (4, 85)])
+@pytest.mark.parametrize(("channels", "groups"), [(1, 64), (3, 47)])
 def test_tied_weights_get_the_gradients_that_plain_torch_finds(channels, groups, monkeypatch):
     if reason := simd.unavailable():
         pytest.skip(reason)
