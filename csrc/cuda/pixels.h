@@ -175,7 +175,7 @@ __device__ __forceinline__ void read_column(const ReadInArgs& a, int64_t image, 
 // With findings a block takes a box, a few strips at a time. Otherwise the strips lie end to end,
 // which leaves no thread idle on a narrow image.
 template <class Pixel>
-__global__ void __launch_bounds__(kPixelThreads, 4)
+__global__ void __launch_bounds__(kPixelThreads, 3)
     read_in_kernel(const ReadInArgs a, const Strips strips, const int down, const int across) {
   uint32_t found = 0;
   if (!a.findings) {

@@ -197,7 +197,7 @@ def count_compilations(capability):
             run_sides(x)
             classify.on("triton")(x, 1.0)
             constrain_step.on("triton")(x, x, x, 0.0, float(len(x)))
-            block_features.on("triton")(torch.zeros(len(x), 1, 16, 16), 1)
+            block_features.on("triton")(torch.zeros(len(x), 1, 16, 16), len(x))
             restore_tone.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], torch.zeros(1, 2))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())
