@@ -1,5 +1,6 @@
 """`PatchPCA.fit` and its moments."""
 
+import random
 import weakref
 
 import pytest
@@ -24,6 +25,31 @@ def test_matches_the_covariance_of_all_patches(monkeypatch, images, offset, bloc
     prior = PatchPCA.fit(images + offset, 3)
     torch.testing.assert_close(prior.mean - offset, patches.mean(0))
     torch.testing.assert_close(prior.covariance, patches.T.cov(correction=0))
+
+
+@pytest.mark.parametrize("axes", [(2,), (3,), (2, 3)])
+def test_lags_give_the_moments_of_the_unfolded_patches(monkeypatch, axes):
+    monkeypatch.setattr(moments, "_cheapest_axes", lambda shape, p: axes)
+    draw = random.Random(0)
+    for _ in range(25):
+        p, offset = draw.randint(2, 6), draw.choice([0, 1e7])
+        shape = draw.randint(1, 3), draw.randint(1, 4), *(p + draw.randrange(15) for _ in "yx")
+        x = torch.randn(shape, dtype=torch.float64).cumsum(2).cumsum(3) + offset
+        patches = F.unfold(x - offset, p).mT.flatten(0, 1)
+        found = PatchMoments(p).update(x)
+        assert found.count == len(patches)
+        assert torch.equal(found.covariance, found.covariance.T)
+        torch.testing.assert_close(found.mean - offset, patches.mean(0))
+        expected = patches.T.cov(correction=0)
+        torch.testing.assert_close(found.covariance, expected, rtol=0, atol=1e-11)
+
+
+def test_an_image_that_goes_by_lags_in_several_blocks(monkeypatch):
+    monkeypatch.setattr(moments, "_BLOCK_NUMBERS", 1 << 15)
+    x = torch.randn(1, 1, 181, 200, dtype=torch.float64).cumsum(3)
+    assert [axes for _, axes in moments._blocks(x, 13)] == [(2, 3)] * 2
+    expected = F.unfold(x, 13)[0].cov(correction=0)
+    torch.testing.assert_close(PatchMoments(13).update(x).covariance, expected, rtol=0, atol=1e-11)
 
 
 def test_any_split_merges_to_the_same_prior(images):
