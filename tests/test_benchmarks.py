@@ -164,6 +164,7 @@ def test_the_harder_inputs_the_stacks_and_the_gradients_run():
     grid = Grid("cpu", ["auto"])
     harder = [*grid.batch((3, 16, 16)), *grid.harder_photos((1, 48, 48))]
     others = [*grid.stacks((6, 24, 24)), *grid.gradients((1, 16, 16))]
+    others += [*grid.fit((1, 16, 16)), *grid.paper_on_each_width(3, (1, 16, 16))]
     rows = [timing.Contender(one, "cpu", 0).row() for one in (*harder, *others)]
     lines = manual.harder({"rows": rows}).splitlines()[2:]
     assert [line.split("|")[2].strip() for line in lines] == [entry.name for entry in harder]

@@ -3,6 +3,7 @@
 import pkgutil
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import patchpca
 from patchpca.bench import images, workloads
 from patchpca.bench.images import SIGMA, Shape
 from patchpca.bench.workloads import GIVEN, QUALITIES, WAYS, Call, Entry, Workloads, usable_backends
+from patchpca.ops.backends import simd
 
 LARGE = (1, 4000, 6000)
 MEGAPIXEL_SHAPES = ((1, 1000, 1000), (1, 1_000_000, 1), (1, 1, 1_000_000))
@@ -45,13 +47,15 @@ class Grid(Workloads):
         yield from self.paper(7, (1, 32, 32), workloads.NEW_SIGMA)
         yield from self.paper(7, photo, workloads.SIGMA_MAP)
         yield from self.paper(7, photo, compiled=not brief)
-        yield from self.paper(15, photo)
-        yield from self.paper(15, (64, 64, 64), workloads.NEW_SIGMA)
+        yield from self.paper_on_each_width(15, photo)
+        yield from self.paper_on_each_width(15, (64, 64, 64), workloads.NEW_SIGMA)
         for case, shapes in ("one megapixel", MEGAPIXEL_SHAPES), (images.label(LARGE), [LARGE]):
             for shape in shapes:
                 prepare = partial(self.denoise_call, shape, "balanced", GIVEN)
                 yield Entry(f"denoise, {case}", f"balanced, {images.label(shape)}", prepare, shape)
         if not brief:
+            yield from self.fit((1, 512, 512))
+            yield from self.fit((64, 64, 64))
             yield from self.gradients((1, 1024, 1024))
             yield from self.gradients((16, 64, 64))
             for way in WAYS:
@@ -70,6 +74,37 @@ class Grid(Workloads):
             return partial(patchpca.denoise, *arguments, backend=self.backends[0], **options)
 
         return Entry(f"{case}, {images.label(shape)}", name, prepare, shape, scored=False)
+
+    def paper_on_each_width(self, p: int, shape: Shape, sigma: str = "") -> Iterator[Entry]:
+        """The paper's entries, and on a CPU with AVX-512 the first again with AVX2."""
+        first, *others = self.paper(p, shape, sigma)
+
+        def narrowed() -> Call:
+            call = first.prepare()
+
+            def run() -> Tensor:
+                simd.instruction_set = "avx2"
+                try:
+                    return call()
+                finally:
+                    simd.instruction_set = None
+
+            return run
+
+        yield first
+        on_simd = self.device == "cpu" and first.name in ("auto", "simd") and not simd.unavailable()
+        if on_simd and "avx512" in simd.instruction_sets():
+            yield replace(first, name=f"{first.name}, AVX2", prepare=narrowed)
+        yield from others
+
+    def fit(self, shape: Shape) -> Iterator[Entry]:
+        def prepare(p: int) -> Call:
+            return partial(patchpca.PatchPCA.fit, images.noisy(shape, self.device), p)
+
+        case = f"fit, {images.label(shape)}"
+        yield from (
+            Entry(case, f"p={p}", partial(prepare, p), shape, scored=False) for p in (15, 7)
+        )
 
     def gradients(self, shape: Shape) -> Iterator[Entry]:
         """The module alone, and then with the way back to the image and σ."""

@@ -5,6 +5,7 @@ namespace {
 
 #include "vector.h"
 #include "rows.h"
+#include "fourier.h"
 #include "stencil.h"
 #include "shrink_fixed.h"
 #include "enlarge.h"

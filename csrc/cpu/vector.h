@@ -1,5 +1,4 @@
 // Vectors, and the register-blocked product that every kernel spends its time in.
-// Lanes always run along an image row, so no inner loop shuffles.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")

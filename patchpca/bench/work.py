@@ -3,8 +3,6 @@
 On a GPU, the `shrink` kernels are compared with the peak of float16 tensor cores.
 """
 
-import math
-
 import torch
 
 from patchpca import AdaptivePatchPCA
@@ -15,27 +13,12 @@ CHANNELS = 3
 
 
 def stencil(patch_size: int, shape: Shape, device: str, backend: str) -> float | None:
-    """None if torch's FFT serves the call, as it does under "auto" for a large enough filter."""
+    """None if an FFT serves the call, as on the CPU. Most of its work is not multiply-adds."""
     side = 2 * patch_size - 1
     x = torch.empty(shape[0], CHANNELS, *shape[1:], device=device)
-    if dispatch.for_stencil(backend, x, side) is dispatch.BACKENDS["torch"]:
+    if x.is_cpu or dispatch.for_stencil(backend, x, side) is dispatch.BACKENDS["torch"]:
         return None
-    return _simd_stencil(side, shape[1]) if device == "cpu" else (CHANNELS * side) ** 2
-
-
-def _simd_stencil(side: int, height: int) -> float:
-    """Two transforms and a complex filter, at the period that `StencilPlan` chooses."""
-
-    def blocks(period: int) -> int:
-        return math.ceil(height / (period - side + 1))
-
-    def planned_cost(period: int) -> int:
-        return blocks(period) * (period + 2) * (2 * CHANNELS * side + period + 2 + 24)
-
-    period = min(range(side + 1, 3 * side + 12, 2), key=planned_cost)
-    bins = period // 2 + 1
-    transforms = period * (bins + min(bins, period - side + 1))
-    return CHANNELS * blocks(period) * (transforms + 4 * bins * CHANNELS * side) / height
+    return (CHANNELS * side) ** 2
 
 
 def fixed_shrink(patch_size: int, on_gpu: bool) -> float:

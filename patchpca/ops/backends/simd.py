@@ -55,7 +55,7 @@ def _refuses(x: Tensor) -> str | None:
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:
-    if x.shape[1] ** 2 * side**2 > 2**28:
+    if side > 3 and (x.shape[1] * (side + 32)) ** 2 > 2**28:  # each thread holds their spectra
         return "the taps are too large for it"
     return _refuses(x)
 
@@ -73,10 +73,7 @@ def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
 
 
 def loses_to_fft(x: Tensor, side: int) -> bool:
-    """The kernel's cost per number grows with channels × side, and an FFT's hardly at all."""
-    lanes = {"avx512": 16, "avx2": 8, "portable": 2}[instruction_sets()[0]]
-    channels = x.shape[1]
-    return x.shape[2] * x.shape[3] > 1024 and (channels + 1.5) * side > lanes * (30 + 2 * channels)
+    return False
 
 
 def launch(kernel: str, args: bytes) -> None:
