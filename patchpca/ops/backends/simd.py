@@ -55,7 +55,7 @@ def _refuses(x: Tensor) -> str | None:
 
 
 def refuses_stencil(x: Tensor, side: int) -> str | None:
-    if side > 3 and (x.shape[1] * (side + 32)) ** 2 > 2**28:  # each thread holds their spectra
+    if x.shape[1] ** 2 * side**2 > 2**28:
         return "the taps are too large for it"
     return _refuses(x)
 
@@ -73,7 +73,8 @@ def refuses_shrink(x: Tensor, rule: Rule) -> str | None:
 
 
 def loses_to_fft(x: Tensor, side: int) -> bool:
-    return False
+    """Each thread holds the spectra of taps over 3×3, while torch's threads share one copy."""
+    return side > 3 and (x.shape[1] * (side + 32)) ** 2 > 2**25
 
 
 def launch(kernel: str, args: bytes) -> None:
