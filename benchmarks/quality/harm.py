@@ -153,6 +153,35 @@ def _sparse_counts(photons: float) -> float:
     return _error_left(counts.astype(np.float32), scene)
 
 
+def _speckle(looks: float) -> tuple[np.ndarray, np.ndarray]:
+    """Radar over fields whose brightness spans a factor of 300."""
+    clean = (300 ** _random().random((7, 7))).repeat(37, 0).repeat(37, 1)
+    return clean * _random().gamma(looks, 1 / looks, clean.shape), clean
+
+
+def _render() -> tuple[np.ndarray, np.ndarray]:
+    """Linear light, with the long-tailed noise of a few paths to each pixel."""
+    clean = (data.coffee()[:SIDE, 150 : 150 + SIDE] / 255 + 0.05) ** 2.2
+    paths = _random().standard_normal((4, SIDE, SIDE, 1))
+    factor = np.exp(0.4 * paths[0] + 0.3 * np.dstack(paths[1:]))
+    return (clean * factor / factor.mean()).astype(np.float32), clean
+
+
+def _ratio_left(pair: Callable[[], tuple[np.ndarray, np.ndarray]]) -> float:
+    """`_error_left` in decibels, which is NaN if a pixel has turned negative."""
+    image, clean = pair()
+    before, after = (np.log(x / clean) for x in (image, patchpca.denoise(image)))
+    return math.sqrt(np.mean(after**2) / np.mean(before**2))
+
+
+def _small_object(ground: float) -> float:
+    clean, inside = np.full((900, 1200), ground), np.s_[615:651, 77:121]
+    image = clean.astype(np.float32)
+    clean[inside] = _grey()[100:136, 150:194]
+    image[inside] = _noisy(clean[inside], 15)
+    return _error_left(image, clean, inside)
+
+
 def _cases() -> Iterator[tuple[str, Case]]:
     for picture in (data.grass, data.gravel, data.brick, _turf, data.chelsea, data.coffee):
         name = picture.__name__.strip("_")
@@ -172,6 +201,11 @@ def _cases() -> Iterator[tuple[str, Case]]:
         "a cut-out with a clean picture under alpha 0": (_cut_out, 0.6),
         "streaks of scan lines": (_scan_lines, 0.3),
         "the tone of a dark photo with clipped noise": (_clipped_tone, 0.5),
+        "a small object on a large black ground": (partial(_small_object, 0), 0.7),
+        "a small object among missing pixels": (partial(_small_object, math.nan), 0.7),
+        "radar speckle of 1 look, in decibels": (partial(_ratio_left, partial(_speckle, 1)), 0.3),
+        "radar speckle of 9 looks, in decibels": (partial(_ratio_left, partial(_speckle, 9)), 0.3),
+        "a linear render, in decibels": (partial(_ratio_left, _render), 0.75),
         "0.02 photons a pixel": (partial(_sparse_counts, 0.02), 0.2),
         "0.5 photons a pixel": (partial(_sparse_counts, 0.5), 0.25),
     }

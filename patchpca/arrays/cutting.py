@@ -11,8 +11,12 @@ from patchpca.arrays.method import Method, Reach
 from patchpca.arrays.planes import Box, extent_of, overlap, widened
 from patchpca.arrays.survey import Survey
 from patchpca.arrays.tile import Job, Tile
+from patchpca.noise import multiplicative
 from patchpca.ops import fused
 from patchpca.retouch.tone import TONE_REACH
+
+# A result is corrected either for clipped noise or for having been denoised as a logarithm.
+_CORRECTION_REACH = max(TONE_REACH, multiplicative.REACH)
 
 
 def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
@@ -41,7 +45,7 @@ def cut(part: slice, longest: int, period: int = 1) -> list[slice]:
 
 def widest_halo(reach: Reach) -> int:
     """That of a tile with clipped noise and constant regions."""
-    return max(reach.halo + TONE_REACH + retouch.RESULT_REACH, retouch.REACH)
+    return max(reach.halo + _CORRECTION_REACH + retouch.RESULT_REACH, retouch.REACH)
 
 
 def _boxes(
@@ -83,4 +87,6 @@ def _halo(job: Job, box: Box, layers: np.ndarray, reach: Reach) -> int:
         pixels = pixels if fused.reads_in_place(pixels, backend) else pixels.float()
         if Survey(fused.survey(pixels, backend), ()).has(fused.FLAT)[~layers["masked"]].any():
             return widest_halo(reach)
-    return reach.halo + TONE_REACH * any(noise.limits for noise in layers["noise"])
+    return reach.halo + _CORRECTION_REACH * any(
+        noise.limits or noise.logarithm for noise in layers["noise"]
+    )

@@ -13,6 +13,7 @@ from patchpca.arrays.tile import Tile
 from patchpca.models.base import Denoiser
 from patchpca.noise.description import CELL
 from patchpca.noise.estimation import estimate_mosaics, estimate_planes
+from patchpca.noise.fullest import fullest_of_chunks, has_gaps
 from patchpca.noise.sampling import mosaic_of
 from patchpca.ops.fused import DITHER_BOX
 from patchpca.support.array_types import is_lazy
@@ -40,17 +41,22 @@ class Group(NamedTuple):
     given: np.ndarray | None  # a `PlaneNoise` for each layer, or None to estimate them
     size: tuple[int, ...]  # the layers' height and width
     has_map: bool
-    are_mosaics: bool = False  # or else a `picture_sample` is the layers themselves
+    are_mosaics: bool = False  # or else the `picture_samples` are the layers themselves
 
-    def picture_noises(self, sample: Planes) -> np.ndarray:
+    def picture_noises(self, sample: Planes, spare: Planes | None = None) -> np.ndarray:
         if self.are_mosaics:
-            return estimate_mosaics(sample.pixels, self.size, sample.visible)
+            return estimate_mosaics(
+                sample.pixels, self.size, sample.visible, spare and spare.pixels
+            )
         return estimate_planes(sample.pixels, sample.visible)
 
 
-def picture_sample(planes: Planes) -> Planes:
+def picture_samples(planes: Planes) -> list[Planes]:
     """For `Group.picture_noises`. In memory, sampling can wait until a layer is asked for."""
-    return Planes(*planes[:2]).map(mosaic_of) if is_lazy(planes.pixels) else planes
+    if not is_lazy(planes.pixels):
+        return [planes]
+    spare = [Planes(fullest_of_chunks(*planes[:2]))] if has_gaps(planes.extent[-2:]) else []
+    return [Planes(*planes[:2]).map(mosaic_of), *spare]
 
 
 def reach_of(model: Denoiser) -> Reach | None:

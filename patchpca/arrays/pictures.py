@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays.finishing import finish
-from patchpca.arrays.method import Group, Method, Reach, picture_sample, reach_of
+from patchpca.arrays.floats import Conversion
+from patchpca.arrays.method import Group, Method, Reach, picture_samples, reach_of
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
+from patchpca.models.base import Units
+from patchpca.noise import multiplicative
+from patchpca.noise.description import shape_of
 
 # Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21
@@ -22,7 +26,7 @@ class Pictures(Method):
     joins_layers = False
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
-        return [picture_sample(planes)] if estimates else []
+        return picture_samples(planes) if estimates else []
 
     def analyse(self, group: Group) -> np.ndarray:
         noises = group.picture_noises(*group.samples) if group.given is None else group.given
@@ -43,6 +47,11 @@ class Pictures(Method):
         if tile.changes_nothing:
             finish(tile, None)
             return
+        has_logarithm = np.array([bool(noise.logarithm) for noise in tile.layers["noise"]])
+        if has_logarithm.any() and not has_logarithm.all():
+            for part in tile.split(has_logarithm):
+                self.denoise_tile(part)
+            return
         tile.read_in()
         # Most tiles are ordinary, so a GPU starts at once, while its survey is on the way.
         result = _through_model(tile) if tile.floats.survey.is_under_way() else None
@@ -59,4 +68,20 @@ class Pictures(Method):
 
 def _through_model(tile: Tile) -> Tensor:
     model = tile.settings.model_for(tile.x.shape[1])
+    if tile.settings.retouches and tile.layers["noise"][0].logarithm:
+        return _through_logarithm(tile)
     return model.on_read(tile.floats.read, tile.sigma(), tile.noise_shape)
+
+
+def _through_logarithm(tile: Tile) -> Tensor:
+    units, settings = tile.conversion.units, tile.settings
+    values = units.from_model(tile.x) if units.rescales else tile.x
+    knees, noises = zip(*(noise.logarithm for noise in tile.layers["noise"]), strict=True)
+    knee = values.new_tensor(knees).view(-1, 1, 1, 1)
+    planes = Planes(multiplicative.logarithm(values, knee).float(), None, tile.original.sigma_map)
+    plain = Units(0, 1, torch.float32)
+    conversion = Conversion(planes, list(noises), settings, plain, as_grey=tile.conversion.as_grey)
+    read, _, sigma = conversion(planes)
+    shape = shape_of(conversion.noises, values.shape[1], max(settings.chroma, 1))
+    result = settings.model_for(values.shape[1]).on_read(read, settings.strength * sigma, shape)
+    return units.to_model(multiplicative.from_logarithm(result.to(values), knee, values))

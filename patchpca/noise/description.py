@@ -71,6 +71,13 @@ class LevelMap(NamedTuple):
         return values.T
 
 
+class Logarithm(NamedTuple):
+    """Noise that multiplies the signal, as it shows in asinh(value / knee)."""
+
+    knee: float
+    noise: "PlaneNoise"
+
+
 @dataclass(frozen=True, eq=False)
 class PlaneNoise:
     """The noise of c channels that are denoised together."""
@@ -85,6 +92,7 @@ class PlaneNoise:
     level_map: LevelMap | None = None
     # (c, LAGS, LAGS), in the spectrum's units. A model takes it in place of the spectrum.
     autocovariance: np.ndarray | None = None
+    logarithm: Logarithm | None = None  # in which a picture is denoised, if there is one
 
     @property
     def largest_level(self) -> float:
@@ -110,7 +118,9 @@ class PlaneNoise:
         gains = np.ones(len(self.spectrum)) if self.gains is None else self.gains
         overall = math.sqrt(np.mean(gains**2))
         sigma = self.sigma * float(gains[index]) / overall
-        return replace(self.mixed(shares * overall**2), sigma=sigma, gains=None, limits=None)
+        own, log = self.mixed(shares * overall**2), self.logarithm
+        log = log and Logarithm(log.knee, log.noise.of_channel(index))
+        return replace(own, sigma=sigma, gains=None, limits=None, logarithm=log)
 
     def mixed(self, shares: np.ndarray) -> "PlaneNoise":
         """With a colour axis for each row of `shares`, which has that much of each present one."""

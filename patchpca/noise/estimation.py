@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.noise import steps, untrusted
+from patchpca.noise import fullest, multiplicative, steps, untrusted
 from patchpca.noise.bands import RINGS
-from patchpca.noise.description import Curve, PlaneNoise
+from patchpca.noise.description import Curve, Logarithm, PlaneNoise
 from patchpca.noise.estimator import knots_of, plane_inputs, prediction_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.ops.steps import Shape
@@ -37,6 +37,7 @@ CLEAN_GAIN = 0.1
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
+_FEW_BLOCKS = 24  # with fewer that are usable, a plane is searched for more
 _NO_NOISE = PlaneNoise(0.0)
 
 
@@ -51,6 +52,7 @@ class _Summary(NamedTuple):
     limits: np.ndarray  # (2,), the lowest and the highest value
     is_grey: np.ndarray  # although it has three channels
     is_hot: np.ndarray  # whether most blocks have hot pixels
+    knees: np.ndarray  # of its `Logarithm`, or 0 if its noise does not multiply the signal
 
 
 def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
@@ -63,20 +65,27 @@ def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
             "noise cannot be estimated under a torch.func transform: "
             "call estimate_noise outside it, and pass the result as sigma"
         )
-    return _in_parts(planes, planes.shape[-2:], alpha, blocks_of)
+    return _in_parts(planes, planes.shape[-2:], alpha, blocks_of, planes)
 
 
-def estimate_mosaics(mosaics: Array, size: Shape, alpha: Array | None = None) -> np.ndarray:
-    """The same for planes of this `size`, from the `mosaic_of` them and of their alpha."""
-    return _in_parts(mosaics, size, alpha, as_blocks)
+def estimate_mosaics(
+    mosaics: Array, size: Shape, alpha: Array | None = None, spare: Array | None = None
+) -> np.ndarray:
+    """The same for planes of this `size`, from the `mosaic_of` them and of their alpha.
+
+    Without their `fullest_blocks` to `spare`, a small object can be missed.
+    """
+    return _in_parts(mosaics, size, alpha, as_blocks, spare)
 
 
 def estimate(mosaic: Array, size: Shape, alpha: Array | None = None) -> PlaneNoise:
     return estimate_mosaics(mosaic, size, alpha).item()
 
 
-def _in_parts(planes: Array, size: Shape, alpha: Array | None, sample: Callable) -> np.ndarray:
-    """Halves the batch until its samples fit the bound."""
+def _in_parts(
+    planes: Array, size: Shape, alpha: Array | None, sample: Callable, spare: Array | None
+) -> np.ndarray:
+    """Halves the batch until its samples fit the bound. `spare` is searched for small objects."""
     batch = tuple(planes.shape[:-3])
     if math.prod(size) < BLOCK**2 or 0 in batch:  # too few pixels to tell noise from detail
         return np.full(batch, _NO_NOISE)
@@ -90,17 +99,30 @@ def _in_parts(planes: Array, size: Shape, alpha: Array | None, sample: Callable)
         for part in (slice(half), slice(half, None)):
             index = (*[slice(None)] * axis, part)
             own_alpha = alpha if alpha is None or alpha.shape[axis] == 1 else alpha[index]
-            halves.append(_in_parts(planes[index], size, own_alpha, sample))
+            own_spare = None if spare is None else spare[index]
+            halves.append(_in_parts(planes[index], size, own_alpha, sample, own_spare))
         return np.concatenate(halves, axis)
     blocks = sample(planes)
     with no_autocast(blocks):
         if alpha is not None:
             blocks.masked_fill_(sample(alpha) == 0, torch.nan)
         of_blocks = _of_any_range if blocks.dtype == torch.float64 else _of_blocks
-        return of_blocks(blocks.view(-1, *blocks.shape[-4:])).reshape(batch)
+        usable = np.empty(math.prod(batch))
+        noises = of_blocks(blocks.view(-1, *blocks.shape[-4:]), usable=usable).reshape(batch)
+    if spare is None or usable.min() >= _FEW_BLOCKS or not fullest.has_gaps(size):
+        return noises
+    for index in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
+        if (fullest.fullness(blocks[index]) >= 0).sum() < _FEW_BLOCKS:  # or they only have holes
+            hidden = None
+            if alpha is not None and sample is blocks_of:
+                hidden = alpha[tuple(np.mod(index, alpha.shape[:-3]).astype(int).tolist())]
+            mosaic = fullest.fullest_blocks(spare[index], hidden)
+            if not mosaic.isnan().all():
+                noises[index] = estimate(mosaic, size)
+    return noises
 
 
-def _of_any_range(blocks: Tensor) -> np.ndarray:
+def _of_any_range(blocks: Tensor, usable: np.ndarray) -> np.ndarray:
     """float64 may have any range, and float32's markers of holes."""
     typical = blocks[..., 0, 0].flatten(1).abs().cpu().nanmedian(1)[0]
     if not (blocks.is_cpu and blocks.amin() >= -LARGEST_VALUE and blocks.amax() <= LARGEST_VALUE):
@@ -111,23 +133,31 @@ def _of_any_range(blocks: Tensor) -> np.ndarray:
         if 0 < value < math.inf and abs(math.log(value)) >= _PLAIN_LOGARITHM:
             units[plane] = 2.0 ** (math.frexp(value)[1] - 1)  # a power of two rounds no pixel
             blocks[plane] /= units[plane]
-    noises = _of_blocks(blocks)
+    noises = _of_blocks(blocks, usable=usable)
     for plane, unit in units.items():
         noise = noises[plane]
         curve = noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance)
         limits = noise.limits and (noise.limits[0] * unit, noise.limits[1] * unit)
-        noises[plane] = replace(noise, sigma=noise.sigma * unit, curve=curve, limits=limits)
+        logarithm = noise.logarithm and noise.logarithm._replace(knee=noise.logarithm.knee * unit)
+        noises[plane] = replace(
+            noise, sigma=noise.sigma * unit, curve=curve, limits=limits, logarithm=logarithm
+        )
     return noises
 
 
-def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
-    """Holes may hide hot pixels, so a plane can need a second of its `repairs`."""
+def _of_blocks(blocks: Tensor, repairs: int = 2, usable: np.ndarray | None = None) -> np.ndarray:
+    """Holes may hide hot pixels, so a plane can need a second of its `repairs`.
+
+    `usable` is filled with the number of each plane's blocks that are.
+    """
     planes, count, channels = blocks.shape[:3]
     if channels not in (1, 3):
         each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK))
-        overall = _of_blocks(blocks.mean(2, keepdim=True))
+        overall = _of_blocks(blocks.mean(2, keepdim=True), usable=usable)
         return np.array(list(map(_of_separate_channels, each.reshape(planes, -1), overall)))
     summary, noises = _summarised(blocks), np.full(planes, _NO_NOISE)
+    if usable is not None:
+        usable[:] = summary.usable
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
     is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
     if repairs and (doubtful := is_wild | summary.is_hot | (summary.usable < count / 2)).any():
@@ -143,13 +173,32 @@ def _of_blocks(blocks: Tensor, repairs: int = 2) -> np.ndarray:
             noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in pairs]
             pending &= ~doubtful
     if (grey := pending & summary.is_grey).any():
-        noises[grey] = [
-            replace(it, spectrum=it.spectrum * [[3], [0], [0]]) if it.sigma else it
-            for it in _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous())
-        ]
+        noises[grey] = list(map(_in_rgb, _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous())))
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
+    if (multiplied := rest & (summary.knees > 0)).any():
+        found = _chosen(blocks, multiplied), summary.knees[multiplied], noises[multiplied]
+        noises[multiplied] = _with_logarithms(*found)
     return noises
+
+
+def _in_rgb(grey: PlaneNoise) -> PlaneNoise:
+    if grey.spectrum is None:
+        return grey
+    logarithm = grey.logarithm and grey.logarithm._replace(noise=_in_rgb(grey.logarithm.noise))
+    return replace(grey, spectrum=grey.spectrum * [[3], [0], [0]], logarithm=logarithm)
+
+
+def _with_logarithms(blocks: Tensor, knees: np.ndarray, noises: np.ndarray) -> list[PlaneNoise]:
+    logarithms = multiplicative.logarithm(blocks, blocks.new_tensor(knees).view(-1, 1, 1, 1, 1))
+    return [
+        replace(noise, limits=None, logarithm=Logarithm(knee, replace(own, limits=None)))
+        if noise.sigma and own.sigma
+        else noise
+        for noise, knee, own in zip(
+            noises, knees.tolist(), _predicted(_summarised(logarithms.float())), strict=True
+        )
+    ]
 
 
 def _chosen(blocks: Tensor, planes: np.ndarray) -> Tensor:
@@ -182,16 +231,18 @@ def _summarised(blocks: Tensor) -> _Summary:
     columns = parts[2].numpy().transpose(2, 0, 1).astype(float, "C")
     axes, colours = columns[:channels], columns[channels : 2 * channels]
     brightness, (low, high, *clues) = colours.sum(0) / channels, columns[2 * channels :]
-    usable = (brightness == brightness).sum(1)
+    limits = np.array([np.fmin.reduce(low, 1), np.fmax.reduce(high, 1)]).T
+    usable, finest, flattest = (brightness == brightness).sum(1), clues[2], clues[-1]
     return _Summary(
         parts[0].numpy(),
         parts[1].numpy().astype(float),
         usable,
         brightness,
         np.fmax.reduce(np.abs(colours), 2).T,
-        np.array([np.fmin.reduce(low, 1), np.fmax.reduce(high, 1)]).T,
+        limits,
         ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
         untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
+        multiplicative.knees_of(brightness, finest, flattest, limits[:, 0]),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from patchpca.noise.bands import BANDS, LAGS
-from patchpca.noise.description import Curve, LevelMap, PlaneNoise
+from patchpca.noise.description import Curve, LevelMap, Logarithm, PlaneNoise
 from patchpca.support.atomic import atomic_path
 
 FORMAT_VERSION = 2  # it only adds keys, so format 1 is read as if those were null
@@ -18,14 +18,16 @@ LARGEST_FILE = 2**28  # bytes, which hold about 200,000 planes
 
 
 def write(path: str | os.PathLike[str], planes: np.ndarray, joint: int) -> None:
-    entries = [
-        {key: one._asdict() if hasattr(one, "_asdict") else one for key, one in vars(plane).items()}
-        for plane in planes.flat
-    ]
     header = {"kind": _KIND, "format": FORMAT_VERSION, "shape": planes.shape, "joint": joint}
-    text = json.dumps(header | {"planes": entries}, default=np.ndarray.tolist, allow_nan=False)
+    text = json.dumps(header | {"planes": list(planes.flat)}, default=_plain, allow_nan=False)
     with atomic_path(Path(path)) as partial:
         partial.write_text(text + "\n", "utf-8")
+
+
+def _plain(value: PlaneNoise | np.ndarray) -> dict[str, Any] | list:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return {key: it._asdict() if hasattr(it, "_asdict") else it for key, it in vars(value).items()}
 
 
 def read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
@@ -87,4 +89,8 @@ def _plane(entry: Any, joint: int) -> PlaneNoise:
         level_map = LevelMap(_numbers(level_map, "factors", 2, 1e-300), size)
     limits = None if limits is None else (*limits,)
     lags = None if spectrum is None else optional("autocovariance", (joint, LAGS, LAGS))
-    return PlaneNoise(sigma, spectrum, gains, curve, limits, level_map, autocovariance=lags)
+    if (logarithm := entry.get("logarithm")) is not None:
+        knee, own = float(_numbers(logarithm, "knee", (), 1e-300)), logarithm.get("noise")
+        _numbers(own, "sigma", (), 0)
+        logarithm = Logarithm(knee, _plane(own | {"logarithm": None}, joint))
+    return PlaneNoise(sigma, spectrum, gains, curve, limits, level_map, lags, logarithm)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from patchpca import reference
 from patchpca.arrays.finishing import finish
-from patchpca.arrays.method import Group, Method, Reach, picture_sample
+from patchpca.arrays.method import Group, Method, Reach, picture_samples
 from patchpca.arrays.pictures import Pictures
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
@@ -38,7 +38,7 @@ class Volume(LinkedLayers):
     noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
-        return [samples.mosaics_of(planes), *([picture_sample(planes)] if estimates else [])]
+        return [samples.mosaics_of(planes), *(picture_samples(planes) if estimates else [])]
 
     def analyse(self, group: Group) -> np.ndarray:
         layers = super().analyse(group)
@@ -48,7 +48,7 @@ class Volume(LinkedLayers):
         lone = np.flatnonzero(~layers["related"] & ~np.append(layers["related"][1:], False))
         if group.given is None and len(lone):
             layers["noise"][lone] = group.picture_noises(
-                group.samples[1].at((lone + group.leaders).tolist())
+                *(one.at((lone + group.leaders).tolist()) for one in group.samples[1:])
             )
         return layers
 

@@ -60,6 +60,8 @@ def test_a_file_that_an_editor_saved_again_opens(encoding, tmp_path):
         ({"level_map": {"factors": [1, 2], "size": [8, 8]}}, '"factors"'),
         ({"level_map": {"factors": [[1, 0]], "size": [8, 8]}}, '"factors"'),
         ({"level_map": {"factors": [[1, 2]]}}, '"size"'),
+        ({"logarithm": {"knee": 0, "noise": {"sigma": 1}}}, '"knee"'),
+        ({"logarithm": {"knee": 1, "noise": 3}}, '"sigma"'),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(change, message, tmp_path):
