@@ -66,16 +66,18 @@ def _prominence(
     value = tl.zeros(shown.shape, tl.float32)
     highest, lowest = value - LARGEST_VALUE, value + LARGEST_VALUE
     high, low = highest, lowest
-    for k in tl.static_range(9):
-        row = tl.maximum(height - 1 - tl.abs(height - 1 - tl.abs(y + (k // 3 - 1))), 0)
-        col = tl.maximum(width - 1 - tl.abs(width - 1 - tl.abs(x + (k % 3 - 1))), 0)
-        near = values_at(pixels + row * row_stride + col * col_stride, shown, BFLOAT)
-        near = tl.where(tl.abs(near) < LARGEST_VALUE, near, 0.0)
-        if k == 4:
-            value = near
-        else:
-            high, highest = tl.maximum(high, tl.minimum(highest, near)), tl.maximum(highest, near)
-            low, lowest = tl.minimum(low, tl.maximum(lowest, near)), tl.minimum(lowest, near)
+    for dy in range(-1, 2):  # the addresses of all nine neighbours would not fit in registers
+        row = tl.maximum(height - 1 - tl.abs(height - 1 - tl.abs(y + dy)), 0)
+        for dx in tl.static_range(-1, 2):
+            col = tl.maximum(width - 1 - tl.abs(width - 1 - tl.abs(x + dx)), 0)
+            near = values_at(pixels + row * row_stride + col * col_stride, shown, BFLOAT)
+            near = tl.where(tl.abs(near) < LARGEST_VALUE, near, 0.0)
+            is_centre = (dy == 0) & (dx == 0)
+            value = tl.where(is_centre, near, value)
+            up = tl.where(is_centre, -LARGEST_VALUE, near)
+            down = tl.where(is_centre, LARGEST_VALUE, near)
+            high, highest = tl.maximum(high, tl.minimum(highest, up)), tl.maximum(highest, up)
+            low, lowest = tl.minimum(low, tl.maximum(lowest, down)), tl.minimum(lowest, down)
     beyond = tl.maximum(value - high, low - value)
     return tl.maximum(beyond - SPREADS * (high - low), tl.abs(value) * WILD_SHARE)
 
