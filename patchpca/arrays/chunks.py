@@ -67,7 +67,7 @@ def _analyse_group(
 
 def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Array:
     image, layers, planes = source.image, analyse_chunks(source, method), source.planes()
-    depths = _depths(method, planes.extent, settings)
+    depths = _depths(method, planes, settings)
     may_be_grey = planes.pixels.shape[-3] > 1 and settings.model is None
     layers = layers.map_blocks(
         _concluded,
@@ -109,15 +109,17 @@ def _concluded(layers: np.ndarray, grey: Any, channels: np.ndarray | None) -> np
     return layers
 
 
-def _depths(method: Method, extent: tuple[int, ...], settings: Settings) -> list[int]:
+def _depths(method: Method, planes: Planes, settings: Settings) -> list[int]:
     """How far a chunk has to see into its neighbours along each axis of a box."""
+    extent = planes.extent
     along, sides = method.reach(1, settings)  # the grey model looks furthest
     depths = [0] * (len(extent) - 3) + [extent[-3] if along is None else sum(along) - 1]
     if sides is None:
         return [*depths, *extent[-2:]]
     reaches = sides, Pictures().reach(1, settings)[1] or sides  # a lone slice is a picture
     halo = max(widest_halo(reach) + 2 * reach.period for reach in reaches)
-    return [*depths, *[halo + untrusted.reach(method.joins_layers) + untrusted.SQUARE] * 2]
+    guessing = untrusted.reach(method.joins_layers, planes.sigma_map is not None)
+    return [*depths, *[halo + guessing + untrusted.SQUARE] * 2]
 
 
 def _denoise_chunk(

@@ -116,12 +116,12 @@ class Tile:
             return False
         self.untrusted_area = inner = survey.around(boxes, 1)
         box = (*self.box[:-2], *placed(inner, self.box[-2:]))
-        wide = self.job.widened(box, untrusted.reach(bool(masked.any())), untrusted.SQUARE)
+        reach = untrusted.reach(bool(masked.any()), self.original.sigma_map is not None)
+        wide = self.job.widened(box, reach, untrusted.SQUARE)
         planes = self.original if wide == self.box else self.job.read(wide, self.device)
         wider = self.conversion.over(wide)
         floats = self.floats if wide == self.box else wider(planes)
-        options = planes.visible, wider, masked, self.settings.remove_outliers
-        floats, found = untrusted.set_aside(floats, *options)
+        floats, found = untrusted.set_aside(floats, planes.visible, wider, masked, self.settings)
         if wide == self.box:
             self.floats, self.untrusted = floats._replace(survey=survey), found
             return True
@@ -151,9 +151,9 @@ class Tile:
         if self.settings.remove_outliers or (visible is not None and not visible.bool().all()):
             return True
         if sigma_map is not None and not self.is_all:
-            wide = self.job.widened(self.box, untrusted.SQUARE, untrusted.SQUARE)
+            wide = self.job.widened(self.box, untrusted.MAP_REACH, untrusted.SQUARE)
             sigma_map = self.job.read(wide, self.device).sigma_map
-        return sigma_map is not None and untrusted.noisy_pixels(sigma_map.float().abs()) is not None
+        return sigma_map is not None and untrusted.is_steep(sigma_map.float().abs())
 
     def grey_layers(self) -> np.ndarray:
         """Which layers repeat one channel, if there is a grey model to turn to."""

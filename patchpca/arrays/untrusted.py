@@ -15,17 +15,22 @@ from patchpca import retouch
 from patchpca.arrays import outliers
 from patchpca.arrays.floats import Conversion, Floats
 from patchpca.arrays.planes import area, widened, within
+from patchpca.arrays.settings import Settings
 from patchpca.models.base import Sigma
 from patchpca.noise.description import CELL
 from patchpca.noise.filling import FILL_REACH, filled
 from patchpca.ops import fused
 from patchpca.resampling import repeated
+from patchpca.retouch.cells import around
 from patchpca.retouch.regions import REGION_REACH
 from patchpca.support.precision import LARGEST_VALUE
 
 OUTLIER = 16  # the `prominence` of one, as a multiple of σ
-# A pixel is noisy if its σ is this many times the lowest in each square of this side around it.
+# A pixel is noisy if its σ is this many times that in each square of this side around it.
 _NOISIER, SQUARE = 4, 8
+# So is the rim of a larger area, this many squares deep, if its σ is this many times that outside.
+_RIM, _FAR_NOISIER = 8, 500
+MAP_REACH = (_RIM + 1) * SQUARE
 
 
 class Untrusted(NamedTuple):
@@ -36,10 +41,10 @@ class Untrusted(NamedTuple):
     excess: Tensor | None  # what noisy pixels hold beyond their guess and their noise
 
 
-def reach(has_masks: bool) -> int:
+def reach(has_masks: bool, has_map: bool) -> int:
     """No pixel further away decides on a guess."""
-    finding = max(2 * SQUARE, outliers.REACH) + CELL + has_masks * REGION_REACH
-    return FILL_REACH + finding
+    finding = MAP_REACH if has_map else outliers.REACH
+    return FILL_REACH + finding + CELL + has_masks * REGION_REACH
 
 
 def are_outliers(x: Tensor, sigma: Sigma) -> Tensor:
@@ -58,21 +63,38 @@ def may_hold_outliers(floats: Floats, conversion: Conversion) -> np.ndarray:
     return (floats.survey.prominence() / OUTLIER > levels) & (levels > 0)
 
 
-def noisy_pixels(sigma: Tensor) -> Tensor | None:
-    """Where a map of σ is infinite or far above that of the pixels around. None for nowhere."""
+def _squares(pixels: Tensor) -> Tensor:
+    """(N, 1, rows, SQUARE, columns, SQUARE), with the last ones filled out with their edge."""
+    spare = (0, -pixels.shape[3] % SQUARE, 0, -pixels.shape[2] % SQUARE)
+    pixels = F.pad(pixels, spare, "replicate") if any(spare) else pixels
+    return pixels.unflatten(3, (-1, SQUARE)).unflatten(2, (-1, SQUARE))
+
+
+def _limits(low: Tensor, usual: Tensor) -> Tensor:
+    """The highest σ that is trusted in each square, from its lowest and its usual one."""
+    near = around(low, 1, torch.amax).maximum(around(usual, 1, torch.amin, torch.inf))
+    far = around(usual, _RIM, torch.amin, torch.inf)
+    return (_NOISIER * near).minimum(_FAR_NOISIER * far).clamp_max(LARGEST_VALUE)
+
+
+def is_steep(sigma: Tensor) -> bool:
+    """Whether a map of σ may have `_noisy_pixels`, which is much quicker to tell."""
     if sigma.shape[2:] == (1, 1):
-        return None
-    sigma_map, (height, width) = sigma.detach(), sigma.shape[2:]
-    spare = (0, -width % SQUARE, 0, -height % SQUARE)
-    rows = (F.pad(sigma_map, spare, "replicate") if any(spare) else sigma_map).unflatten(
-        2, (-1, SQUARE)
-    )
-    low, high = (
-        end(end(rows, 3).unflatten(3, (-1, SQUARE)), 4) for end in (torch.amin, torch.amax)
-    )
-    limit = (_NOISIER * F.max_pool2d(low, 3, 1, 1)).clamp_max(LARGEST_VALUE)
-    limit = limit.where(limit > 0, LARGEST_VALUE)  # where σ is 0, nothing can be spoilt
-    return sigma_map > repeated(limit, SQUARE, height, width) if (high > limit).any() else None
+        return False
+    squares = _squares(sigma.detach())
+    low, high = squares.amin(3).amin(4), squares.amax(3).amax(4)
+    return bool((high > _limits(low, low)).any())
+
+
+def _noisy_pixels(x: Tensor, sigma: Tensor) -> Tensor:
+    """Where `sigma` is infinite, or far above that of most of the pixels around."""
+    # A σ of 0 is no measure for others. Nor is that of pixels which show no noise, such as the
+    # zeros among photon counts, or a mask.
+    varies = F.pad((x.diff() != 0).any(1, keepdim=True), (1, 0), value=True)
+    measures = _squares(sigma.where(varies & (sigma > 0), torch.inf))
+    usual = measures.transpose(3, 4).flatten(4).median(4)[0]
+    limits = _limits(_squares(sigma).amin(3).amin(4), usual)
+    return sigma > repeated(limits, SQUARE, *x.shape[2:])
 
 
 def set_aside(
@@ -80,7 +102,7 @@ def set_aside(
     visible: Tensor | None,
     conversion: Conversion,
     masked: np.ndarray,
-    removes_outliers: bool,
+    settings: Settings,
 ) -> tuple[Floats, Untrusted]:
     """`floats` with guesses in place. The constant regions of `masked` layers are untrusted too."""
     x, sigma, excess = floats.read.planar, floats.sigma, None
@@ -101,8 +123,10 @@ def set_aside(
     guessed = copied = missing
     if (peaks := may_hold_outliers(floats, conversion)).any():
         guessed = copied = missing | _prominent(floats, peaks)
-    if removes_outliers:
+    if settings.remove_outliers:
         found = outliers.find(x.detach().masked_fill(missing, torch.nan), _steady_sigma(floats))
+        is_left = [not (settings.strength and noise.sigma) for noise in conversion.noises]
+        copied = copied | found.new_tensor(is_left).view(-1, 1, 1, 1)  # in all but their outliers
         guessed, copied = guessed | found, copied & ~found
     if masked.any():
         regions = retouch.constant_regions(
@@ -110,7 +134,8 @@ def set_aside(
         )
         regions[np.flatnonzero(~masked).tolist()] = False
         guessed, copied = guessed | regions, copied | regions
-    if isinstance(sigma, Tensor) and (noisy := noisy_pixels(sigma)) is not None:
+    is_mapped = isinstance(sigma, Tensor) and is_steep(sigma)
+    if is_mapped and (noisy := _noisy_pixels(x.detach(), sigma.detach())).any():
         own, sigma = sigma, filled(sigma.clamp_max(LARGEST_VALUE), noisy)
         floats = guessing(guessed | noisy, guessed)
         distance = (x - floats.read.planar).where(noisy & ~guessed, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from array_cases import noisy_photo, photo, white
-from scipy.ndimage import binary_dilation, gaussian_filter
+from scipy.ndimage import binary_dilation, gaussian_filter, rotate
 from skimage import draw
 
 from patchpca import denoise, estimate_noise
@@ -37,12 +37,30 @@ def test_a_sigma_far_above_its_neighbours_blurs_none_of_them(where, high):
     assert rms((result - clean)[bad]) < 0.7 * rms((noisy - clean)[bad])
 
 
-def test_a_region_of_infinite_sigma_blurs_nothing_beside_it():
-    clean, sigma = photo(1), np.full((128, 128), 3.0)
-    noisy, sigma[:, 50:] = clean + 3 * white(clean.shape), np.inf
+@pytest.mark.parametrize("high", [np.inf, 1e10, 9999])
+def test_a_region_of_huge_sigma_blurs_nothing_beside_it(high):
+    clean, sigma = np.tile(photo(1)[:48], 3), np.full((48, 384), 3.0)
+    noisy, sigma[:, 181:] = clean + 3 * white(clean.shape), high
     result, plain = denoise(noisy, sigma), denoise(noisy, 3)
     assert np.isfinite(result).all()
-    assert rms((result - clean)[:, 40:50]) < 1.1 * rms((plain - clean)[:, 40:50])
+    assert rms((result - clean)[:, 170:181]) < 1.1 * rms((plain - clean)[:, 170:181])
+    lazy = denoise(pytest.importorskip("dask.array").from_array(noisy, 200), sigma)
+    np.testing.assert_allclose(lazy.compute(), result, atol=0.01)
+
+
+@pytest.mark.parametrize("where", [np.s_[::7, ::5], np.s_[:, ::6], np.s_[::3]])
+def test_a_few_precise_pixels_leave_the_others_to_be_denoised(where):
+    clean, noise, sigma = photo(1), white((128, 128)), np.full((128, 128), 10.0)
+    sigma[where] = 1
+    result, plain = denoise(clean + sigma * noise, sigma), denoise(clean + 10 * noise, 10)
+    assert rms(result - clean) < rms(plain - clean)
+
+
+@pytest.mark.parametrize("floor", [0, 1e-6, 0.1])
+@pytest.mark.parametrize("rate", [0.1, 0.5, 2])
+def test_a_map_that_is_read_from_the_counts_keeps_their_total(rate, floor):
+    counts = np.random.default_rng(0).poisson(rate, (64, 64)).astype("f4")
+    assert denoise(counts, np.sqrt(counts + floor)).mean() == pytest.approx(counts.mean(), rel=0.02)
 
 
 def test_a_star_with_a_sigma_of_its_own_keeps_its_height():
@@ -130,10 +148,14 @@ def test_remove_outliers_works_in_every_method(along):
     assert np.abs(result - clean).max() < 20
 
 
-def test_remove_outliers_alone_changes_nothing_else():
-    noisy, fireflies = noisy_photo(3, 64, 3), scattered((64, 64, 1), 0.002)
-    change = denoise(noisy + 1e4 * fireflies, strength=0, remove_outliers=True) - noisy
-    assert np.abs(change).max() < 100 and np.mean(np.abs(change) > 1e-3) < 0.005
+@pytest.mark.parametrize("along", [{}, {"z_axis": 0}, {"time_axis": 0}])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_remove_outliers_alone_changes_nothing_else(dtype, along):
+    pytest.importorskip("cv2")
+    noisy = (photo(3, 64) + 3 * white((5, 64, 64, 3))).astype(dtype)
+    image = np.where(scattered((5, 64, 64, 1), 0.002), 1e4, noisy)
+    change = denoise(image, strength=0, remove_outliers=True, channel_axis=-1, **along) - noisy
+    assert np.abs(change).max() < 100 and np.mean(change != 0) < 0.005
 
 
 def bayer_planes():
@@ -184,3 +206,18 @@ def hair():
 def test_real_alpha_is_copied(alpha, dtype):
     image = np.dstack([noisy_photo().clip(0, 255), 255 * alpha]).astype(dtype)
     np.testing.assert_array_equal(denoise(image, 15, quality="fast")[..., 3], image[..., 3])
+
+
+@pytest.mark.parametrize(
+    "alpha",
+    [
+        rotate(np.pad(np.ones((80, 80)), 24), 20, reshape=False),
+        np.random.default_rng(0).integers(253, 256, (128, 128)) / 255,
+        ~scattered((128, 128), 0.01),
+    ],
+    ids=["ringing", "nearly opaque", "pinholes"],
+)
+@pytest.mark.parametrize("colours", [noisy_photo, lambda: np.full((128, 128, 3), 90)])
+def test_alpha_that_is_mostly_opaque_may_be_rough(alpha, colours):
+    image = np.dstack([colours() / 255, alpha])
+    np.testing.assert_array_equal(denoise(image, 0.05, quality="fast")[..., 3], image[..., 3])
