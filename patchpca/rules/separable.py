@@ -1,6 +1,7 @@
 """The adaptive rule: a lapped, separable basis and each patch's own eigenvalues."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar, Self
 
 import torch
@@ -30,6 +31,8 @@ GAIN_CONSTANTS = {
     "smallest_noise": SMALLEST_NOISE,
     "energy_limit": SCORE_LIMIT**2,
 }
+# Of a grid of 4×4 cells, those that are each patch's top left, top right, and so on.
+_CORNERS = list(product((slice(None, -1), slice(1, None)), repeat=2))
 
 
 def patch_axis(x: Tensor, dim: int, offset: int) -> tuple[Axis, Tensor]:
@@ -97,22 +100,39 @@ class SeparableRule(Rule):
         return torch.cat([self.pool, self.head.T], 1).unique(dim=0, return_inverse=True)[1]
 
     def denoise(self, extended: Tensor, sigma: Tensor, grid: PatchGrid) -> Tensor:
-        q = grid.unfold(_each_pixel(self.mix, extended))
-        basis = self.basis
+        # Patches lie along the last axis, so that every step runs over long rows of numbers.
+        cells = F.pixel_unshuffle(_each_pixel(self.mix, extended)[:, :, None], SEPARABLE_STRIDE)
+        noise = self._noise(self._coefficients(cells), sigma.mT).unflatten(1, (cells.shape[1], -1))
+        patches = _by_cell(multiplied_out(self.synthesis)).T @ noise
+        quarters = patches.unflatten(3, (cells.shape[3] - 1, -1)).chunk(4, 2)
+        # Only the inner cells have all four of their patches, and the crop lies among those.
+        first, *others = (q[..., *at] for q, at in zip(quarters, _CORNERS[::-1], strict=True))
+        removed = F.pixel_shuffle(sum(others, first), SEPARABLE_STRIDE)[:, :, 0]
+        top, left, height, width = grid.crop
+        inner = _each_pixel(self.unmix, removed)[
+            ..., top - SEPARABLE_STRIDE :, left - SEPARABLE_STRIDE :
+        ]
+        return grid.cropped(extended) - inner[..., :height, :width]
+
+    def _coefficients(self, cells: Tensor) -> Tensor:
+        """(N, m, patches), from cells of 4×4 pixels as (N, C, 16, rows, columns)."""
+        q = torch.cat([cells[..., *at] for at in _CORNERS], 2)
         # Taking a pixel out first keeps data far from zero accurate, and flat patches exactly flat.
-        c = ((q - q[..., :1].detach()) @ (basis - basis.mean(0))).flatten(2)
-        scale = (
-            1 / sigma.clamp_min(SMALLEST_NOISE) / self.profile[:, None].clamp_min(SMALLEST_NOISE)
-        )
-        energy = F.hardtanh(c * scale, -SCORE_LIMIT, SCORE_LIMIT).square()
-        h = torch.log(ENERGY_FLOOR + energy @ self.pool)
+        q -= cells[:, :, :1, :-1, :-1].detach()
+        basis = _by_cell(multiplied_out(self.analysis))
+        return ((basis - basis.mean(1, keepdim=True)) @ q.flatten(3)).flatten(1, 2)
+
+    def _noise(self, c: Tensor, sigma: Tensor) -> Tensor:
+        profile = self.profile[..., None].clamp_min(SMALLEST_NOISE)
+        z = c * (1 / sigma.clamp_min(SMALLEST_NOISE) / profile)
+        energy = F.hardtanh_(z, -SCORE_LIMIT, SCORE_LIMIT).square()
+        del z
+        h = torch.log(ENERGY_FLOOR + self.pool.T @ energy)
         for layer, matrix in enumerate(self.hidden):
-            h = h + (h @ matrix + self.hidden_bias[:, layer, None]).relu()
-        finite = ~sigma.isinf()
-        t = (h * finite) @ self.head + self.head_bias * finite
-        noise = (c / torch.addcmul(energy * OWN_SHARE + 1, t, t)).view(q.shape)
-        removed = grid.total((noise @ multiplied_out(self.synthesis)).flatten(2))
-        return grid.cropped(extended) - _each_pixel(self.unmix, removed)
+            h = h + (matrix.T @ h + self.hidden_bias[:, layer, :, None]).relu()
+        head = torch.cat([self.head, self.head_bias[None]])
+        t = head.T @ (F.pad(h, (0, 0, 0, 1), value=1) * ~sigma.isinf())
+        return c / torch.add(c.new_ones(()), energy, alpha=OWN_SHARE).addcmul_(t, t)
 
     @classmethod
     def random(cls, channels: int, patch_size: int, generator: torch.Generator) -> Self:
@@ -154,6 +174,11 @@ def multiplied_out(half: Tensor) -> Tensor:
     # This is torch.kron, which the TorchScript exporter to ONNX lacks.
     products = (whole[:, None, :, None] * whole[:, None]).reshape(ADAPTIVE_PATCH**2, -1)
     return F.pad(products[1:], (0, 0, 1, 0))
+
+
+def _by_cell(basis: Tensor) -> Tensor:
+    """Each row's pixels in the order of a patch's four cells."""
+    return basis.reshape(-1, 2, SEPARABLE_STRIDE, 2, SEPARABLE_STRIDE).transpose(2, 3).flatten(1)
 
 
 def _each_pixel(matrix: Tensor, image: Tensor) -> Tensor:
