@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import untrusted
+from patchpca.arrays import outliers, untrusted
 from patchpca.arrays.planes import Planes
 from patchpca.noise.blocks import largest_value
 from patchpca.noise.description import CELL
@@ -18,6 +18,8 @@ from patchpca.support.precision import LARGEST_VALUE
 
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 _RAGGED = 0.3  # the outline of a mask, over its area or that of the rest
+_STRUCK = 3  # a block's range, over that of the same block in a layer beside it
+_DOUBTFUL = 3  # times σ, so that only outliers which could sway a whole layer are found
 
 
 def mosaics_of(planes: Planes, most: int = _LAYER_BLOCKS) -> Planes:
@@ -47,9 +49,13 @@ def fill_outliers(blocks: Tensor, noises: np.ndarray) -> None:
         fused.top_prominence(np.asarray(fused.read_in(scaled.flatten(0, 1), survey=True).findings))
         > untrusted.OUTLIER
     )
-    if (suspects := torch.from_numpy(peaks).view(blocks.shape[:2])).any():
-        some = blocks[suspects]
-        deep = fill_rim(some, untrusted.are_outliers(scaled[suspects], 1))
+    # A track or a blot has no lone peak, but gives its block a range that the next layers lack.
+    ranges = scaled.flatten(2).amax(2) - scaled.flatten(2).amin(2)
+    struck = ranges > _STRUCK * ranges.roll(1, 0).fmin(ranges.roll(-1, 0)) + untrusted.OUTLIER
+    if (suspects := torch.from_numpy(peaks).view(blocks.shape[:2]) | struck).any():
+        some, own = blocks[suspects], scaled[suspects]
+        found = untrusted.are_outliers(own, 1) | outliers.find(own, own.new_tensor(_DOUBTFUL))
+        deep = fill_rim(some, found)
         blocks[suspects] = some.masked_fill_(deep, math.nan)
 
 

@@ -100,6 +100,19 @@ def test_a_cosmic_ray_leaves_the_other_bands_of_its_spectrum_alone():
     assert rms((result - clean)[others]) < 1.5 * rms((plain - clean)[others])
 
 
+@pytest.mark.parametrize("along", [{"z_axis": 0}, {"color": "spectral", "channel_axis": 0}])
+@pytest.mark.parametrize("kind", ["blots", "track", "crowded"])
+def test_outliers_of_several_pixels_do_not_part_the_layers(kind, along):
+    clean = photo(1, 64) * np.linspace(1, 1.2, 10)[:, None, None]
+    noisy, hit = clean + 10 * white(clean.shape), scattered(clean.shape, 0.03 * (kind == "crowded"))
+    hit[3, 20:22, 20:22] = hit[7, 40:42, 10:12] = kind == "blots"
+    hit[4][draw.line(20, 20, 24, 27)] = kind == "track"
+    image = np.where(hit, np.random.default_rng(0).uniform(5e3, 3e4, hit.shape), noisy)
+    options = {"channel_axis": None, "remove_outliers": True, **along}
+    result, plain = (denoise(one, **options) for one in (image, noisy))
+    assert rms((result - clean)[~hit]) < 1.12 * rms((plain - clean)[~hit])
+
+
 def sky():
     """Stars of many widths and heights, and lines of one pixel, on a slope."""
     rng, (y, x) = np.random.default_rng(0), np.mgrid[:160, :160]
