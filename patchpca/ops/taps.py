@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchpca.geometry import spans, tile_numbers
 from patchpca.rules.fixed import wiener_gain
 from patchpca.support.precision import has_float64
 
@@ -67,21 +68,25 @@ class TapMaker:
         """Taps and bias are linear in the gains: `constant + gains @ table`, read at the places."""
         c, p, k = self.channels, self.patch_size, 2 * self.patch_size - 1
         components = self.basis.T.reshape(-1, c, p, p)
-        spectra = torch.fft.rfft2(components, s=(k + 1, k + 1))
-        lags = torch.fft.irfft2(spectra[:, :, None].conj() * spectra[:, None], s=(k + 1, k + 1))
-        taps = (lags.roll((p - 1, p - 1), (3, 4))[..., :k, :k] / p**2).flatten(1)
         # taps[c, c', δ] = taps[c', c, −δ]. Keeping one of each pair halves what a new σ reads.
         index = torch.arange(c * c * k * k, device="cpu").view(c, c, k, k)
         kept, places = index.minimum(index.transpose(0, 1).flip(2, 3)).unique(return_inverse=True)
-        bias = -self.mean_coefficients[:, None] * components.mean((2, 3))
-        self.table = torch.cat([bias, taps[:, kept.to(taps.device)]], 1)
-        self.constant = torch.cat([self.mean.view(c, -1).mean(1), taps.new_zeros(len(kept))])
-        self.places = (c + places).flatten().to(taps.device)
-        if taps.dtype != torch.float64 or taps.is_meta or not self.eigenvalues.any():
+        # Where each of those lies in a circular correlation of k + 1 pixels a side.
+        circular = torch.arange((c * (k + 1)) ** 2, device="cpu").view(c, c, k + 1, k + 1)
+        lags = circular.roll((p - 1, p - 1), (2, 3))[..., :k, :k].take(kept).to(components.device)
+        self.table = table = components.new_empty(len(components), c + len(kept))
+        table[:, :c] = -self.mean_coefficients[:, None] * components.mean((2, 3))
+        for some, _ in spans(len(table), max(tile_numbers(table) // (8 * circular.numel()), 1)):
+            spectra = torch.fft.rfft2(components[some] / p, s=(k + 1, k + 1))
+            sums = torch.fft.irfft2(spectra[:, :, None].conj() * spectra[:, None], s=(k + 1, k + 1))
+            table[some, c:] = sums.flatten(1)[:, lags]
+        self.constant = torch.cat([self.mean.view(c, -1).mean(1), table.new_zeros(len(kept))])
+        self.places = (c + places).flatten().to(table.device)
+        if table.dtype != torch.float64 or table.is_meta or not self.eigenvalues.any():
             return
         self.span = gain_span(self.eigenvalues[0])
         self.short_table = self.span.T @ self.table
-        if taps.is_cpu:
+        if table.is_cpu:
             parts = self.eigenvalues[0], self.span, self.short_table, self.constant
             self.arrays = [part.numpy() for part in (*parts, self.places.view(1, c, c, k, k))]
 
