@@ -141,7 +141,7 @@ def denoise_source(source: Source, settings: Settings) -> Array:
         )
     if settings.chroma > 1 and axes.joint > 1 and model is not None and not model.adapts_to_noise:
         raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
-    if 0 in image.shape:
+    if 0 in image.shape or (axes.kind == "video" and settings.changes_nothing):
         return image.clone() if isinstance(image, Tensor) else image.copy()
     method = _started(source, settings.device)
     if array_types.is_lazy(image):

@@ -23,11 +23,14 @@ namespace {
 #include "cells.h"
 #include "regions.h"
 #include "totals.h"
+#include "blend.h"
 
 }  // namespace
 
-extern const Kernels PATCHPCA_KERNELS = {
-    stencil, shrink_fixed, shrink_separable, read_in,   write_out,           block_features,
-    network, restore_tone, classify,         constrain, separable_gradients, multiply_add_loop};
+extern const Kernels PATCHPCA_KERNELS = {stencil,          shrink_fixed,        shrink_separable,
+                                         read_in,          write_out,           block_features,
+                                         network,          restore_tone,        classify,
+                                         constrain,        separable_gradients, blend,
+                                         multiply_add_loop};
 
 }  // namespace patchpca

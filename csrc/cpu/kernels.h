@@ -89,6 +89,7 @@ struct Kernels {
   void (*classify)(const ClassifyArgs&, const Pool&);
   void (*constrain)(const ConstrainArgs&, const Pool&);
   void (*separable_gradients)(const GradientArgs&, const Pool&);
+  void (*blend)(const BlendArgs&, const Pool&);
   double (*multiply_add_loop)(int64_t rounds);  // returns how many it did
 };
 

@@ -60,6 +60,9 @@ void prepare_result([[maybe_unused]] const Args& a) {
 void prepare_result(const ReadInArgs& a) {
   if (a.planar) ask_for_huge_pages(a.planar, a.in.batch * a.in.channels * a.in.height * a.in.width);
 }
+void prepare_result(const BlendArgs& a) {
+  ask_for_huge_pages(a.out, a.outputs * a.channels * a.height * a.width);
+}
 
 // (packed arguments, instruction set, address of torch_parallel_for, threads)
 template <class Args, auto Kernel>
@@ -118,6 +121,7 @@ PyMethodDef methods[] = {
     {"constrain", call<ConstrainArgs, &Kernels::constrain>, METH_VARARGS, nullptr},
     {"separable_gradients", call<GradientArgs, &Kernels::separable_gradients>, METH_VARARGS,
      nullptr},
+    {"blend", call<BlendArgs, &Kernels::blend>, METH_VARARGS, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -1,5 +1,5 @@
-// The arguments of the kernels for the noise estimate and for retouching, which only the CPU has.
-// As in args.h, every field is 8 bytes. The tensors are contiguous, apart from `Pixels`.
+// The arguments of the kernels for the noise estimate, retouching and video, which only the CPU
+// has. As in args.h, every field is 8 bytes. The tensors are contiguous, apart from `Pixels`.
 #pragma once
 #include "../args.h"
 
@@ -61,6 +61,21 @@ struct ConstrainArgs {
   Pixels result, x;
   const uint8_t* classes;
   const float* limits;
+};
+
+// See patchpca/stacks/blending.py.
+struct BlendTerm {
+  const float* image;
+  Coarse flow, weight;
+};
+
+struct BlendArgs {
+  float* out;
+  int64_t outputs, channels, height, width;
+  const BlendTerm* terms;
+  int64_t count;
+  const float* matrix;  // (count, outputs)
+  float* energies;
 };
 
 // See patchpca/ops/steps/gradients.py. `out` gets the gradient in the image, and nothing is fused.

@@ -33,6 +33,10 @@ class Settings:
     def retouches(self) -> bool:
         return self.model is None or self.model.allows_retouching
 
+    @property
+    def changes_nothing(self) -> bool:
+        return not (self.strength or self.remove_outliers)
+
     def model_for(self, channels: int) -> Denoiser:
         if self.model is None:
             return shipped_model(channels, self.quality, self.backend, self.device)

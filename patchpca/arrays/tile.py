@@ -33,7 +33,7 @@ from patchpca.support.array_types import Array, as_tensor
 from patchpca.support.precision import float64_device
 from patchpca.support.torch_private import untraced
 
-_LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
+LARGEST_SIGMA = 1e15  # whose square leaves room for sums in float32
 
 
 @dataclass
@@ -189,4 +189,4 @@ class Tile:
     def variance(self) -> Tensor:
         """(N, 1, h, w): that of the noise that is to be removed from each pixel."""
         levels = self.floats._replace(sigma=self.sigma()).sigma_map()
-        return levels.clamp_max(_LARGEST_SIGMA).square_()
+        return levels.clamp_max(LARGEST_SIGMA).square_()

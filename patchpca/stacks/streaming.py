@@ -77,6 +77,9 @@ def _streamed(
     clip = Source.of(first[None], read_axes(first[None], channel_axis, color, time_axis=0), sigma)
     if clip.sigma_map is not None:
         raise ValueError("denoise_frames takes one sigma or a Noise, and no map")
+    if settings.changes_nothing:
+        yield from chain([first], frames)
+        return
     if clip.axes.guessed_alpha:
         alpha.check(clip.alpha_sample())
     frames, (groups, _, *size) = chain([first], frames), clip.planes().extent

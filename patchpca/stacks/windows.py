@@ -8,48 +8,47 @@ back along the motion. Where no window shows a place, the draft stands.
 
 import math
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
-from itertools import pairwise
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays.cutting import cut
 from patchpca.arrays.finishing import finish
-from patchpca.arrays.pictures import CPU_TILE
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
-from patchpca.arrays.tile import Tile
+from patchpca.arrays.tile import LARGEST_SIGMA, Tile
 from patchpca.models.adaptive import AdaptivePatchPCA, shipped_model
+from patchpca.models.base import Sigma
 from patchpca.noise.description import PlaneNoise, shape_of
+from patchpca.ops import fused
+from patchpca.ops.steps.blending import CELL, Term
+from patchpca.resampling import reduced
 from patchpca.stacks import links, samples
+from patchpca.stacks.blending import blend
 from patchpca.stacks.motion import (
     Motion,
-    fade_faint_parts,
-    interleaved,
-    local_distance,
+    averaged,
+    for_all_blocks,
     motions_from,
-    resized,
-    separated,
+    on_device,
     sketch_of,
-    spread,
 )
 from patchpca.stacks.video import LONGEST_SIDE, WINDOW
 from patchpca.support.dct import dct_matrix
-from patchpca.support.precision import CPU
 
-_SMOOTHED = 0.91  # the share of the noise's deviation that is left after interpolation
+_SMOOTHED = 0.88  # the share of the noise's deviation that is left after interpolation
 # A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.
-_FAINT = 0.12
+_FAINT, _FAINT_CELLS = 0.12, 3
 _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of frames
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
 _SAMPLED_BLOCKS = 64  # from which cuts are found
-_MIXED_AT_ONCE = 2**12
 
 
 class _Effort(NamedTuple):
@@ -57,13 +56,13 @@ class _Effort(NamedTuple):
     draft: str  # the qualities for the drafts, for a window's mean and for its other planes
     mean: str
     changes: str
-    has_fine_motion: bool
+    block: int  # the side of the squares for which motion is found
 
 
 _EFFORTS = {
-    "fast": _Effort(6, "fast", "fast", "fast", False),
-    "balanced": _Effort(4, "fast", "balanced", "fast", False),
-    "best": _Effort(2, "balanced", "best", "balanced", True),
+    "fast": _Effort(6, "fast", "fast", "fast", 4),
+    "balanced": _Effort(4, "fast", "balanced", "fast", 4),
+    "best": _Effort(2, "balanced", "best", "balanced", 2),
 }
 
 
@@ -79,58 +78,77 @@ def _model_for(noise: PlaneNoise, channels: int, settings: Settings) -> Adaptive
 
 
 class _Frame:
-    """Its images are float32 (H, W, c), which is what OpenCV moves quickly."""
+    """Its images are (1, c, H, W) on the tile's device. Weights are kept for each cell."""
 
     def __init__(self, tile: Tile, last: "_Frame | None") -> None:
-        """Make its draft. `last` is the frame before, if that has a like noise."""
+        """`last` is the frame before, if that has a like noise."""
         self.tile, self.settings, (layer,) = tile, tile.settings, tile.layers
-        self.noise = layer["noise"]
+        self.noise, block = layer["noise"], _EFFORTS[tile.settings.quality].block
         self.is_wanted = tile.keep[-3].start < tile.keep[-3].stop
         self.repeated = float(layer["repeated"])  # the share of its noise that is `last`'s too
-        self.change: np.ndarray | None = None  # the windows' weighted changes to the draft
-        tile.device = CPU
-        x, variance = tile.prepare(units=last and last.tile.conversion.units), tile.variance()
-        # One channel costs less, and loses more by having fewer passes.
-        quality = self.settings.quality
-        quality = quality if x.shape[1] == 1 or self.noise.is_grey else _EFFORTS[quality].draft
-        self.draft = interleaved(self.run_model(x, variance.sqrt(), quality)[0].numpy())
-        self.sketch = sketch_of(self.draft, math.sqrt(variance[..., ::8, ::8].median()))
-        self.variance = resized(variance[0, 0].numpy(), self.sketch.grey)
+        self.change: Tensor | None = None  # the weighted mean of the windows' changes to the draft
+        x = tile.prepare(units=last and last.tile.conversion.units)
+        self.sketch, self.variance = sketch_of(x, block), _variance_of_cells(tile)
         self.weight = np.full_like(self.variance, _DRAFT_WEIGHT)
         # Whether it is denoised together with `last`.
         self.follows = last is not None and (layer["related"] or _related_by_motion(last, self))
 
-    def run_model(self, x: Tensor, sigma: Tensor, quality: str) -> Tensor:
-        """Planes (N, c, H, W) whose noise has the shape of this frame's."""
-        grey = self.noise.is_grey
-        seen = x.mean(1, keepdim=True) if grey else x
-        model = _model_for(self.noise, seen.shape[1], replace(self.settings, quality=quality))
-        result = model(seen.to(self.settings.device), sigma).cpu()
-        return x - seen + result if grey else result
+    @cached_property
+    def draft(self) -> Tensor:
+        quality = self.settings.quality
+        # One channel costs less, and loses more by having fewer passes.
+        is_grey = self.tile.x.shape[1] == 1 or self.noise.is_grey
+        return self._alone(quality if is_grey else _EFFORTS[quality].draft)
 
-    def add(self, change: np.ndarray, weight: np.ndarray) -> None:
+    def _alone(self, quality: str) -> Tensor:
+        return self.run_model(self.tile.floats.read, self.tile.sigma(), quality)
+
+    def run_model(self, read: fused.ReadIn, sigma: Sigma, quality: str) -> Tensor:
+        """On planes whose noise has the shape of this frame's."""
+        x, grey = read.planar, self.noise.is_grey
+        if grey:
+            read = read._replace(planar=x.mean(1, True), means=read.means.mean(1, True))
+        model = _model_for(
+            self.noise, 1 if grey else x.shape[1], replace(self.settings, quality=quality)
+        )
+        result = model.on_read(read, sigma, None)
+        return x - read.planar + result if grey else result.contiguous()
+
+    def add(self, change: Tensor, motion: Motion, weight: np.ndarray) -> None:
+        """A window's `change` (c, H, W) and its `weight`, which are aligned by `motion`."""
+        weight, device = motion.returned(weight), change.device
         self.weight += weight
-        change *= spread(weight, change)
-        self.change = change if self.change is None else np.add(self.change, change, out=change)
+        share = weight / self.weight
+        terms = [Term(change, motion.back(device), on_device(share, device))]
+        if self.change is None:
+            self.change = torch.empty_like(self.draft)
+        else:
+            terms.append(Term(self.change[0], None, on_device(1 - share, device)))
+        blend(self.change, np.ones((1, len(terms))), terms)
 
     def write(self) -> None:
-        x = self.tile.x
-        if self.change is None:
-            result = self.run_model(x, self.tile.variance().sqrt(), self.settings.quality)
+        if self.tile.changes_nothing:
+            result = None
+        elif (change := self.change) is None:
+            result = self._alone(self.settings.quality)
         else:
-            result = x.new_empty(x.shape)
-            change = torch.from_numpy(separated(self.change, result[0].numpy()))
-            change /= torch.from_numpy(resized(self.weight, self.change))
             # The draft has the frame's total, and motion would shift a little of it.
-            sizes = change.abs()
-            excess = change.sum((1, 2), keepdim=True) / sizes.sum((1, 2), keepdim=True)
-            change.addcmul_(sizes, excess.nan_to_num_(), value=-1)
-            change += torch.from_numpy(separated(self.draft, sizes.numpy()))
-        finish(self.tile, None if self.tile.changes_nothing else result)
+            result = self.draft.add_(change)
+            total, sizes = change.sum(3), change.abs_()
+            excess = (total.sum(2) / sizes.sum(3).sum(2)).nan_to_num_()
+            result.addcmul_(sizes, excess[..., None, None], value=-1)
+        finish(self.tile, result)
+        vars(self).clear()  # the next frames of its window can use its memory
 
 
-def _planar(images: np.ndarray) -> Tensor:
-    return torch.from_numpy(images).movedim(-1, -3)
+def _variance_of_cells(tile: Tile) -> np.ndarray:
+    read, sigma = tile.floats.read, tile.sigma()
+    if isinstance(sigma, Tensor):
+        variance = reduced(tile.variance(), CELL)
+    else:
+        levels = torch.ones_like(read.means[:, :1]) if read.levels is None else read.levels
+        variance = (levels * sigma).clamp_max(LARGEST_SIGMA).square_()
+    return for_all_blocks(variance[0, 0].cpu().numpy(), tile.x)
 
 
 class SlidingWindow:
@@ -142,6 +160,7 @@ class SlidingWindow:
         self.frames: deque[_Frame] = deque()
         self.stop = first  # the number of the next frame
         self._beyond = 0  # frames by which the window reaches past the last one
+        self._slab: Tensor | None = None  # kept, since new memory costs more than the work in it
 
     def add(self, tile: Tile) -> None:
         """`tile` holds one frame, which is not to be kept if only its neighbours are wanted."""
@@ -160,19 +179,26 @@ class SlidingWindow:
         self.stop += 1
         if self.stop % self.effort.hop:
             return
-        frames = list(self.frames)
+        frames, kept = list(self.frames), max(WINDOW - self.effort.hop - self._beyond, 0)
+        self.frames = deque(frames[max(len(frames) - kept, 0) :])
         starts = [index for index, frame in enumerate(frames) if not (index and frame.follows)]
         for start, stop in pairwise([*starts, len(frames)]):
-            if stop - start > 1 and any(frame.is_wanted for frame in frames[start:stop]):
-                _denoise_window(frames[start:stop], self.effort)
-        while self.frames and len(self.frames) + self._beyond > WINDOW - self.effort.hop:
-            if (frame := self.frames.popleft()).is_wanted:
-                frame.write()
+            run = frames[start:stop]
+            joins = len(run) > 1 and any(frame.is_wanted for frame in run)
+            for frame in _denoised(run, self.effort, self._room(run)) if joins else run:
+                if frame.is_wanted and frame not in self.frames:
+                    frame.write()
+
+    def _room(self, frames: list[_Frame]) -> Tensor:
+        if self._slab is None:
+            self._slab = frames[0].tile.x.new_empty(WINDOW + 1, *frames[0].tile.x.shape[1:])
+        return self._slab[: len(frames) + 1]
 
 
 def _related_by_motion(last: _Frame, frame: _Frame) -> bool:
-    (moved,) = Motion(last.sketch, frame.sketch, False).aligned(frame.draft)
-    both = Planes(np.moveaxis(np.stack([last.draft, moved]), 3, 1))
+    flow = Motion(last.sketch, frame.sketch).there(frame.draft.device)
+    terms = [Term(last.draft[0]), Term(frame.draft[0], flow)]
+    both = Planes(blend(last.draft.new_empty(2, *last.draft.shape[1:]), np.eye(2), terms)[0])
     return links.are_related(samples.blocks_of(samples.mosaics_of(both, _SAMPLED_BLOCKS)))[0]
 
 
@@ -187,61 +213,63 @@ def _plane_variances(waves: np.ndarray, frames: list[_Frame]) -> np.ndarray:
     return ((waves @ correlation) * waves).sum(1).clip(1)
 
 
-def _denoise_window(frames: list[_Frame], effort: _Effort) -> None:
-    middle = frames[len(frames) // 2]
-    motions = motions_from(len(frames) // 2, [one.sketch for one in frames], effort.has_fine_motion)
-    slab, drafts = np.empty((len(frames), *middle.draft.shape), np.float32), []
-    variance = np.zeros_like(middle.variance)
-    for plane, frame, motion in zip(slab, frames, motions, strict=True):
-        noisy = interleaved(frame.tile.x[0].numpy())
-        plane[:], draft = motion.aligned(noisy, frame.draft)
-        drafts.append(draft)
-        variance += motion.aligned_sketch(frame.variance) / len(frames)
-    trusts = _set_aside_what_stands_out(slab, drafts, variance)
+def _denoised(frames: list[_Frame], effort: _Effort, slab: Tensor) -> Iterator[_Frame]:
+    """Each frame of a window, as soon as it has the window's change.
 
-    waves = dct_matrix(len(frames)).astype(np.float32)
-    levels = torch.tensor(np.sqrt(_plane_variances(waves, frames))).float().view(-1, 1, 1, 1)
-    sigma = _SMOOTHED * torch.from_numpy(resized(np.sqrt(variance), middle.draft))[None, None]
-    _mix(waves, slab)
-    # Each plane's memory is used again for its result, in which the channels lie apart.
-    planes = _planar(slab)
-    results = torch.from_numpy(slab).view(planes.shape)
-    results[:1] = middle.run_model(planes[:1], sigma * levels[:1], effort.mean)
-    for some in cut(slice(1, len(frames)), max(CPU_TILE // sigma.numel(), 1)):
-        results[some] = middle.run_model(planes[some], sigma * levels[some], effort.changes)
-    for result in results[1:].numpy():
-        fade_faint_parts(result, _FAINT**2 * variance)
-    _mix(waves.T, slab)
-
-    for frame, motion, result in zip(frames, motions, results.numpy(), strict=True):
-        change = interleaved(result)
-        change -= drafts.pop(0)
-        change, shown = motion.returned(change, trusts.pop(0))
-        frame.add(change, len(frames) * shown)
-
-
-def _set_aside_what_stands_out(
-    slab: np.ndarray, drafts: list[np.ndarray], variance: np.ndarray
-) -> list[np.ndarray]:
-    """Take what only one frame shows out of it and its draft, so that it leaves no ghost.
-
-    Returns an image of a sketch's size for each frame, which falls from 1 to 0 at those places.
+    `slab` has room for a plane for each frame, which every step overwrites, and for their mean.
     """
-    mean = sum(drafts[1:], drafts[0]) / len(drafts)
-    distances = [local_distance(draft, mean, variance) for draft in drafts]
-    usual = np.maximum(np.mean(distances, 0) + _STANDING_OUT * variance, 1e-30)
-    shares = [np.minimum(distance, 2 * usual) / usual - 1 for distance in distances]
-    for index, share in enumerate(shares):
-        if np.maximum(share, 0, out=share).any():
-            own = (drafts[index] - mean) * spread(share, mean)
-            slab[index] -= own
-            drafts[index] = drafts[index] - own
-    return [1 - share for share in shares]
+    count, middle, planes, mean = len(frames), frames[len(frames) // 2], slab[:-1], slab[-1]
+    waves, each = dct_matrix(count), np.eye(count)
+    motions = motions_from(count // 2, [frame.sketch for frame in frames])
+    flows = [motion.there(slab.device) for motion in motions]
+    variance = np.mean(list(map(Motion.aligned, motions, (one.variance for one in frames))), 0)
+    noisy, drafts = (frame.tile.x[0] for frame in frames), [frame.draft[0] for frame in frames]
+
+    def terms(
+        images: Iterable[Tensor], weights: Iterable[np.ndarray], flows: Iterable[Any] = repeat(None)
+    ) -> list[Term]:
+        return list(map(Term, images, flows, (on_device(one, slab.device) for one in weights)))
+
+    # What only one frame shows is taken out of it and of its draft, so that it leaves no ghost.
+    around_mean = np.vstack([each - 1 / count, each.mean(0)])
+    distances = blend(slab, around_mean, list(map(Term, drafts, flows)))[1]
+    own = _own_shares(distances[:-1].cpu().numpy(), variance)
+    blend(planes, np.hstack([waves, -waves]), [*map(Term, noisy, flows), *terms(planes, own)])
+
+    kept = []
+    for plane, factor in zip(planes.split(1), _plane_variances(waves, frames), strict=True):
+        quality = effort.changes if kept else effort.mean
+        energy = _denoise_plane(
+            plane, _SMOOTHED**2 * variance * np.float32(factor), middle, quality
+        )
+        kept.append(_unfaded_share(energy, variance) if kept else np.ones_like(variance))
+
+    # Back from planes to frames, less what was left of the drafts.
+    left = terms(drafts, 1 - own, flows) + terms(repeat(mean), own)
+    blend(planes, np.hstack([waves.T, -each, -each]), terms(planes, kept) + left)
+    del drafts, left
+    for frame, change, motion, share in zip(frames, planes, motions, own, strict=True):
+        if frame.is_wanted:
+            frame.add(change, motion, count * (1 - share))
+            yield frame
 
 
-def _mix(matrix: np.ndarray, slab: np.ndarray) -> None:
-    """Multiply along the frames, in place."""
-    rows = slab.reshape(len(slab), -1)
-    for start in range(0, rows.shape[1], _MIXED_AT_ONCE):
-        part = rows[:, start : start + _MIXED_AT_ONCE]
-        part[:] = matrix @ part
+def _denoise_plane(plane: Tensor, variance: np.ndarray, like: _Frame, quality: str) -> np.ndarray:
+    """In place. Returns the result's mean square in each cell."""
+    read = fused.read_in(plane, backend=like.settings.backend)
+    whole = variance[: read.means.shape[2], : read.means.shape[3]]
+    read = read._replace(levels=on_device(np.sqrt(whole), plane.device).change)
+    result = like.run_model(read, 1.0, quality)
+    return blend(plane, np.eye(1), [Term(result[0])])[1][0].cpu().numpy()
+
+
+def _unfaded_share(energy: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    faint = _FAINT**2 / 2 * variance
+    return np.square(1 - faint / np.maximum(averaged(energy, _FAINT_CELLS) + faint, 1e-30))
+
+
+def _own_shares(distances: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """From 0 to 1: how far each draft stands out, by its squared `distances` from their mean."""
+    distances = distances.clip(None, LARGEST_SIGMA**2)
+    usual = np.maximum(distances.mean(0) + _STANDING_OUT * variance, 1e-30)
+    return (distances / usual).clip(1, 2) - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-import patchpca.arrays  # noqa: F401  (the steps of `denoise` register themselves)
+import patchpca.stacks.blending  # noqa: F401  (the steps of `denoise` register themselves)
 from patchpca.ops.dispatch import BACKENDS, STEPS, BackendError, Step
 from patchpca.ops.self_check import Result
 from patchpca.ops.steps import Example

@@ -6,8 +6,10 @@ import torch
 from scipy.ndimage import fourier_shift, gaussian_filter, rotate
 from stack_cases import crop, gain, pan, rms, spots, with_noise
 
-from patchpca import denoise, estimate_noise
+from patchpca import AdaptivePatchPCA, denoise, estimate_noise
 from patchpca.stacks import denoise_frames
+from patchpca.stacks.blending import blend
+from patchpca.stacks.video import Video
 
 pytest.importorskip("cv2")
 
@@ -149,6 +151,46 @@ def test_a_stream_gives_what_the_array_does(channels, dtype):
     frames = list(denoise_frames(iter(noisy), **options))
     assert frames[0].dtype == dtype
     np.testing.assert_array_equal(frames, denoise(noisy, time_axis=0, **options))
+
+
+@pytest.mark.parametrize("quality", ["balanced", "best"])
+def test_rounding_in_the_model_changes_no_decision(quality, monkeypatch):
+    """A GPU's arithmetic is about as coarse as this, which would turn a search the other way."""
+    scene = np.stack([rotate(crop(60, 150, 128), 1.5 * t, reshape=False) for t in range(8)])
+    noisy = with_noise(scene[:, 16:-17, 16:-18])
+    wanted = denoise(noisy, 20, time_axis=0, quality=quality)
+    plain = denoise(noisy, 20, time_axis=0, quality=quality, backend="torch")
+    np.testing.assert_allclose(plain, wanted, atol=2e-3)
+    exact = AdaptivePatchPCA.on_read
+
+    def coarse(*operands):
+        result = exact(*operands)
+        return result + 0.01 * (1e3 * result).sin()
+
+    monkeypatch.setattr(AdaptivePatchPCA, "on_read", coarse)
+    assert 0 < np.abs(denoise(noisy, 20, time_axis=0, quality=quality) - wanted).max() < 0.2
+
+
+def test_neither_threads_nor_a_missing_kernel_change_the_result(monkeypatch):
+    noisy, before, results = with_noise(pan(9, 3, 75, "astronaut")), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(denoise(noisy, 20, time_axis=0))
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(*results)
+    monkeypatch.delitem(blend.kernels, "simd")
+    np.testing.assert_allclose(denoise(noisy, 20, time_axis=0), results[0], atol=0.02)
+
+
+def test_no_strength_copies_the_frames_without_looking_at_them(monkeypatch):
+    monkeypatch.setattr(Video, "samples", None)
+    noisy = with_noise(pan(3, 1, 32))
+    for result in (denoise(noisy, time_axis=0, strength=0), denoise_frames(noisy, strength=0)):
+        frames = list(result)
+        np.testing.assert_array_equal(frames, noisy)
+        assert not np.shares_memory(frames[0], noisy)
 
 
 def test_a_stream_holds_few_frames_and_copies_them():

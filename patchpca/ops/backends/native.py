@@ -58,7 +58,7 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _coarse(coarse: Coarse | None) -> tuple[int, ...]:
+def coarse_fields(coarse: Coarse | None) -> tuple[int, ...]:
     if coarse is None:
         return 0, 0, 0, 0
     return coarse.change.data_ptr(), *coarse.change.shape[2:], coarse.scale
@@ -70,7 +70,7 @@ def _fusion(fusion: Fusion) -> tuple[int, ...]:
         values, shift = fusion.levels
         levels = values.data_ptr(), batch_stride(values), *values.shape[2:], shift
     feedback = map(_address, fusion.feedback or (None, None))
-    return *_coarse(fusion.coarse), *levels, *feedback, fusion.change_only
+    return *coarse_fields(fusion.coarse), *levels, *feedback, fusion.change_only
 
 
 def pixel_fields(x: Tensor) -> tuple[int, ...]:
@@ -93,7 +93,7 @@ def read_in_args(
 ) -> bytes:
     addresses = map(_address, (means, planar, levels, findings, curve))  # 0 for an empty tensor
     sizes = (0, 0) if curve is None else (batch_stride(curve), curve.shape[2])
-    return packed(*pixel_fields(pixels), *_coarse(coarse), scale, *addresses, *sizes)
+    return packed(*pixel_fields(pixels), *coarse_fields(coarse), scale, *addresses, *sizes)
 
 
 def write_out_args(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> bytes:
