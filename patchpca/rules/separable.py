@@ -106,17 +106,15 @@ class SeparableRule(Rule):
         patches = _by_cell(multiplied_out(self.synthesis)).T @ noise
         quarters = patches.unflatten(3, (cells.shape[3] - 1, -1)).chunk(4, 2)
         # Only the inner cells have all four of their patches, and the crop lies among those.
-        first, *others = (q[..., *at] for q, at in zip(quarters, _CORNERS[::-1], strict=True))
+        first, *others = (q[..., y, x] for q, (y, x) in zip(quarters, _CORNERS[::-1], strict=True))
         removed = F.pixel_shuffle(sum(others, first), SEPARABLE_STRIDE)[:, :, 0]
-        top, left, height, width = grid.crop
-        inner = _each_pixel(self.unmix, removed)[
-            ..., top - SEPARABLE_STRIDE :, left - SEPARABLE_STRIDE :
-        ]
-        return grid.cropped(extended) - inner[..., :height, :width]
+        top, left = (start - SEPARABLE_STRIDE for start in grid.crop[:2])
+        inner = _each_pixel(self.unmix, removed)[..., top:, left:]
+        return grid.cropped(extended) - inner[..., : grid.crop.height, : grid.crop.width]
 
     def _coefficients(self, cells: Tensor) -> Tensor:
         """(N, m, patches), from cells of 4×4 pixels as (N, C, 16, rows, columns)."""
-        q = torch.cat([cells[..., *at] for at in _CORNERS], 2)
+        q = torch.cat([cells[..., y, x] for y, x in _CORNERS], 2)
         # Taking a pixel out first keeps data far from zero accurate, and flat patches exactly flat.
         q -= cells[:, :, :1, :-1, :-1].detach()
         basis = _by_cell(multiplied_out(self.analysis))
@@ -126,7 +124,7 @@ class SeparableRule(Rule):
         profile = self.profile[..., None].clamp_min(SMALLEST_NOISE)
         z = c * (1 / sigma.clamp_min(SMALLEST_NOISE) / profile)
         energy = F.hardtanh_(z, -SCORE_LIMIT, SCORE_LIMIT).square()
-        del z
+        del z  # so that its memory, still in the cache, serves the next step
         h = torch.log(ENERGY_FLOOR + self.pool.T @ energy)
         for layer, matrix in enumerate(self.hidden):
             h = h + (matrix.T @ h + self.hidden_bias[:, layer, :, None]).relu()
