@@ -50,6 +50,21 @@ def test_colour_costs_nothing_when_nothing_is_removed(denoise, format):
             np.testing.assert_array_equal(after, before)
 
 
+def test_no_strength_passes_the_frames_by_the_denoiser(denoise, monkeypatch):
+    monkeypatch.setattr("patchpca.stacks.denoise_frames", None)
+    denoise(make("in.mkv", "ffv1", "yuv420p"), "out.mkv", "--strength", 0)
+    for old, new in zip(frames_of("in.mkv"), frames_of("out.mkv"), strict=True):
+        np.testing.assert_array_equal(new.to_ndarray(), old.to_ndarray())
+
+
+def test_damage_to_the_last_frame_is_not_passed_over(refuse):
+    data = bytearray((source := Path(make("in.mp4", "libx264", "yuv420p"))).read_bytes())
+    start = data.index(packets_of("in.mp4", video=0)[-1][1])
+    data[start : start + 4] = b"\x7f" * 4  # the length of its first part
+    source.write_bytes(data)
+    assert "damaged" in refuse("in.mp4", "out.mp4")
+
+
 def test_alpha_is_copied(denoise, refuse):
     assert "alpha copied" in denoise(make("in.mkv", "ffv1", "yuva420p"), "out.mkv").out
     assert_denoised("in.mkv", "out.mkv")

@@ -4,6 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain
@@ -22,6 +23,7 @@ from patchpca.files.video.structure import is_truncated
 _DAMAGED = "it is truncated or damaged"
 _LONGEST_STEP_BACK = 1  # second
 _LONGEST_HEADER = 512  # bytes, of y4m
+_AHEAD = 4  # frames that are decoded while others are denoised
 _LONGEST_SIDE = 32_766  # that OpenCV can warp
 _WIDEST_INTERLEAVE = 2  # seconds by which sound may be stored after its picture
 _ENCODER_NOTES = (b"x264 - core", b"x265 (build")  # after the 16 bytes that identify a message
@@ -77,6 +79,8 @@ class Reader:
         self.wanted = {stream.index for stream in self.file.streams}
         self.waiting: deque[av.Packet] = deque()
         self.side_data: set[str] = set()  # the kinds that the frames so far have carried
+        # Not FFmpeg's own threads, which drop damaged last frames without an error.
+        self._decoder = ThreadPoolExecutor(1)
         frames = self._in_order(self._decoded())
         self._begin(self._only(self.part, frames) if self.part else frames)
         self.tags = dict(self.stream.metadata)
@@ -110,6 +114,7 @@ class Reader:
         return start.partition(b"\n")[0]
 
     def close(self) -> None:
+        self._decoder.shutdown()
         self.file.close()
 
     def share_done(self, frame: Any) -> float | None:
@@ -132,7 +137,8 @@ class Reader:
                 return
 
     def _decoded(self) -> Iterator[Any]:
-        end = 0
+        end, ahead = 0, 0
+        decoding: deque[Future[list[Any]]] = deque()
         with _naming_damage():
             for packet in self.file.demux():
                 if packet.is_corrupt:
@@ -140,9 +146,16 @@ class Reader:
                 if packet.stream.index == self.stream.index:
                     end = max(end, (packet.pos or 0) + packet.size)
                     # An empty packet with a time repeats a frame, and would end the decoding.
-                    yield from packet.decode() if packet.size or packet.dts is None else ()
+                    if packet.size or packet.dts is None:
+                        decoding.append(self._decoder.submit(packet.decode))
+                    while len(decoding) > ahead:
+                        for frame in decoding.popleft().result():
+                            yield frame
+                            ahead = _AHEAD  # only now, since the decoder's tags were being read
                 elif packet.size and packet.stream.index in self.wanted:
                     self.waiting.append(packet)
+            for rest in decoding:
+                yield from rest.result()
         size = self._pipe.count if self._pipe else self.file.size
         if self.container == "y4m" and end < size:
             raise ValueError("it is truncated")

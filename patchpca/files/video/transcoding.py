@@ -92,7 +92,8 @@ class DenoisedVideo:
                     compared[frame.pts], has_middle = _rgb(frame), is_late
                 yield frame
 
-        for frame in planes.denoised(reader.first, watched(), denoised):
+        is_idle = not (arguments["strength"] or arguments.get("remove_outliers"))
+        for frame in watched() if is_idle else planes.denoised(reader.first, watched(), denoised):
             if (before := measured.pop(frame.pts, None)) is not None:
                 self.removed_little &= comparison.removed_little(before, _brightness(frame))
             if (before := compared.pop(frame.pts, None)) is not None:

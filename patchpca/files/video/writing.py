@@ -3,7 +3,9 @@
 import math
 import struct
 import sys
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -21,6 +23,7 @@ from patchpca.files.video.other_streams import RICH_CONTAINERS, OtherStreams, as
 from patchpca.files.video.reading import Reader
 
 _MOST_THREADS = 8  # each holds frames of its own
+_QUEUED = 4  # frames that wait for the encoder, since the denoiser finishes as many at once
 _TOP_FIRST, _BOTTOM_FIRST = 4, 5  # FFmpeg's orders of interleaved fields
 
 
@@ -157,22 +160,29 @@ class Writer:
         origin, base = self._origin(), main.codec_context.time_base
         count, last, until = 0, None, math.inf
 
-        def send(frame: Any) -> None:
-            for packet in main.encode(frame):
-                packet.duration = durations.pop(packet.pts, 0)
-                file.mux(packet)
-            if with_others:
-                self.others.copy_waiting(file, origin, until)
+        encoding: deque[Future[list[Any]]] = deque()
 
-        for frame in frames:
-            if self._reader.part:  # the sound ends with the picture
-                until = (frame.pts + frame.duration) * frame.time_base
-            # A container with a fixed rate may put two frames on one tick.
-            time = round((frame.pts * frame.time_base - origin) / base)
-            last = time if last is None else max(time, last + 1)
-            durations[last] = round(frame.duration * frame.time_base / base)
-            frame.pts, frame.time_base, frame.pict_type = last, base, PictureType.NONE
-            send(frame)
-            count += 1
-        send(None)
+        def store(but: int) -> None:
+            while len(encoding) > but:
+                for packet in encoding.popleft().result():
+                    packet.duration = durations.pop(packet.pts, 0)
+                    file.mux(packet)
+                if with_others:
+                    self.others.copy_waiting(file, origin, until)
+
+        # Frames are encoded while the next ones are denoised. Only this thread writes the file.
+        with ThreadPoolExecutor(1) as encoder:
+            for frame in frames:
+                if self._reader.part:  # the sound ends with the picture
+                    until = (frame.pts + frame.duration) * frame.time_base
+                # A container with a fixed rate may put two frames on one tick.
+                time = round((frame.pts * frame.time_base - origin) / base)
+                last = time if last is None else max(time, last + 1)
+                durations[last] = round(frame.duration * frame.time_base / base)
+                frame.pts, frame.time_base, frame.pict_type = last, base, PictureType.NONE
+                encoding.append(encoder.submit(main.encode, frame))
+                store(but=_QUEUED)
+                count += 1
+            encoding.append(encoder.submit(main.encode, None))
+            store(but=0)
         return count
