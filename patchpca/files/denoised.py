@@ -98,7 +98,7 @@ class Denoised:
     @property
     def removed_little(self) -> bool:
         """Whether that holds for all that was loaded. A lazy result is not looked at."""
-        return bool(self._were_little) and all(self._were_little)
+        return bool(self._options.strength and self._were_little) and all(self._were_little)
 
     @property
     def noise_map(self) -> NoiseMap | None:

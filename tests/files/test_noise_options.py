@@ -126,3 +126,4 @@ def test_the_line_says_when_next_to_nothing_was_removed(denoise):
     assert "--noise-from" in denoise("clean.npy", "a.npy").out
     assert "--noise-from" not in denoise("clean.npy", "b.npy", "--sigma=0").out
     assert "--noise-from" not in denoise("noisy.npy", "c.npy").out
+    assert "--noise-from" not in denoise("noisy.npy", "d.npy", "--strength=0").out
