@@ -132,9 +132,8 @@ class Tile:
             ground[area(inner)] = part[area(within(box[-2:], wide[-2:]))]
             return ground
 
-        self.untrusted = untrusted.Untrusted(
-            *[one if one is None else pasted(one) for one in found]
-        )
+        excess = None if found.excess is None else pasted(found.excess)
+        self.untrusted = untrusted.Untrusted(pasted(found.guessed), pasted(found.copied), excess)
         is_own = untraced(self.x) and self.x.data_ptr() != self.original.pixels.data_ptr()
         read = self.conversion.read_in(
             pasted(floats.read.planar, self.x if is_own else self.x.clone())

@@ -88,6 +88,7 @@ def is_steep(sigma: Tensor) -> bool:
 
 def _noisy_pixels(x: Tensor, sigma: Tensor) -> Tensor:
     """Where `sigma` is infinite, or far above that of most of the pixels around."""
+    x, sigma = x.detach(), sigma.detach()
     # A σ of 0 is no measure for others. Nor is that of pixels which show no noise, such as the
     # zeros among photon counts, or a mask.
     varies = F.pad((x.diff() != 0).any(1, keepdim=True), (1, 0), value=True)
@@ -134,8 +135,7 @@ def set_aside(
         )
         regions[np.flatnonzero(~masked).tolist()] = False
         guessed, copied = guessed | regions, copied | regions
-    is_mapped = isinstance(sigma, Tensor) and is_steep(sigma)
-    if is_mapped and (noisy := _noisy_pixels(x.detach(), sigma.detach())).any():
+    if isinstance(sigma, Tensor) and is_steep(sigma) and (noisy := _noisy_pixels(x, sigma)).any():
         own, sigma = sigma, filled(sigma.clamp_max(LARGEST_VALUE), noisy)
         floats = guessing(guessed | noisy, guessed)
         distance = (x - floats.read.planar).where(noisy & ~guessed, 0)
