@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchpca.arrays.cutting import cut
 from patchpca.arrays.finishing import finish
+from patchpca.arrays.pictures import CPU_TILE
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import LARGEST_SIGMA, Tile
@@ -236,13 +238,12 @@ def _denoised(frames: list[_Frame], effort: _Effort, slab: Tensor) -> Iterator[_
     own = _own_shares(distances[:-1].cpu().numpy(), variance)
     blend(planes, np.hstack([waves, -waves]), [*map(Term, noisy, flows), *terms(planes, own)])
 
-    kept = []
-    for plane, factor in zip(planes.split(1), _plane_variances(waves, frames), strict=True):
-        quality = effort.changes if kept else effort.mean
-        energy = _denoise_plane(
-            plane, _SMOOTHED**2 * variance * np.float32(factor), middle, quality
-        )
-        kept.append(_unfaded_share(energy, variance) if kept else np.ones_like(variance))
+    sigmas = slab.new_tensor(_SMOOTHED * np.sqrt(_plane_variances(waves, frames))).view(-1, 1, 1, 1)
+    _denoise_planes(planes[:1], sigmas[:1], variance, middle, effort.mean)
+    kept = [np.ones_like(variance)]
+    for some in cut(slice(1, count), max(CPU_TILE // mean[0].numel(), 1)):
+        energies = _denoise_planes(planes[some], sigmas[some], variance, middle, effort.changes)
+        kept += [_unfaded_share(energy, variance) for energy in energies.cpu().numpy()]
 
     # Back from planes to frames, less what was left of the drafts.
     left = terms(drafts, 1 - own, flows) + terms(repeat(mean), own)
@@ -254,13 +255,15 @@ def _denoised(frames: list[_Frame], effort: _Effort, slab: Tensor) -> Iterator[_
             yield frame
 
 
-def _denoise_plane(plane: Tensor, variance: np.ndarray, like: _Frame, quality: str) -> np.ndarray:
-    """In place. Returns the result's mean square in each cell."""
-    read = fused.read_in(plane, backend=like.settings.backend)
+def _denoise_planes(
+    planes: Tensor, sigmas: Tensor, variance: np.ndarray, like: _Frame, quality: str
+) -> Tensor:
+    """In place. `sigmas` multiply each cell's noise. Returns the results' mean squares in those."""
+    read = fused.read_in(planes, backend=like.settings.backend)
     whole = variance[: read.means.shape[2], : read.means.shape[3]]
-    read = read._replace(levels=on_device(np.sqrt(whole), plane.device).change)
-    result = like.run_model(read, 1.0, quality)
-    return blend(plane, np.eye(1), [Term(result[0])])[1][0].cpu().numpy()
+    read = read._replace(levels=on_device(np.sqrt(whole), planes.device).change)
+    results = like.run_model(read, sigmas, quality)
+    return blend(planes, np.eye(len(planes)), list(map(Term, results)))[1]
 
 
 def _unfaded_share(energy: np.ndarray, variance: np.ndarray) -> np.ndarray:
