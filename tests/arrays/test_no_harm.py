@@ -13,7 +13,7 @@ def test_each_kind_stays_within_its_bounds(name):
 
 
 def test_an_unchanged_input_passes_only_the_bounds_on_what_must_be_kept(monkeypatch):
-    monkeypatch.setattr(patchpca, "denoise", lambda image, **_: image.copy())
+    monkeypatch.setattr(patchpca, "denoise", lambda image, *_, **__: image.copy())
     passed = {name for name, (measure, low, high) in CASES.items() if low <= measure() <= high}
     assert passed == {name for name in CASES if name.endswith(("dB", "total kept"))}
 
