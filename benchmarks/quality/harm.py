@@ -106,6 +106,16 @@ def _scan_lines() -> float:
     return float((patchpca.denoise(image) - clean).mean(1).std() / (image - clean).mean(1).std())
 
 
+def _uneven(sigma_at: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float:
+    clean = data.coffee()[:384, 100:484, 1].astype(float)
+    return _error_left(_noisy(clean, sigma_at(*np.meshgrid(*[np.linspace(-1, 1, 384)] * 2))), clean)
+
+
+def _lawn() -> float:
+    """The grass below the sky must not pass for more noise."""
+    return _error_left(_noisy(data.camera(), 5), data.camera(), np.s_[350:, 330:])
+
+
 def _sampled(make: Callable[[np.ndarray], np.ndarray], smoothing: float) -> float:
     """`make` turns two fields of white noise into another kind, of which 96×96 pixels are given."""
     white = _random().standard_normal((2, SIDE, SIDE + 96))
@@ -206,6 +216,9 @@ def _cases() -> Iterator[tuple[str, Case]]:
         "radar speckle of 1 look, in decibels": (partial(_ratio_left, partial(_speckle, 1)), 0.3),
         "radar speckle of 9 looks, in decibels": (partial(_ratio_left, partial(_speckle, 9)), 0.3),
         "a linear render, in decibels": (partial(_ratio_left, _render), 0.75),
+        "corrected vignetting": (partial(_uneven, lambda x, y: 7 + 7 * (x**2 + y**2)), 0.5),
+        "a corrected surface coil": (partial(_uneven, lambda x, y: 12 * 2 ** (x - y / 3)), 0.5),
+        "a lawn below a sky": (_lawn, 0.99),
         "0.02 photons a pixel": (partial(_sparse_counts, 0.02), 0.2),
         "0.5 photons a pixel": (partial(_sparse_counts, 0.5), 0.25),
     }

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.noise import fullest, multiplicative, steps, untrusted
+from patchpca.noise import fullest, multiplicative, position, steps, untrusted
 from patchpca.noise.bands import RINGS
+from patchpca.noise.blocks import Statistics
 from patchpca.noise.description import Curve, Logarithm, PlaneNoise
-from patchpca.noise.estimator import knots_of, plane_inputs, prediction_of
+from patchpca.noise.estimator import knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.ops.steps import Shape
 from patchpca.support.array_types import Array
@@ -53,6 +54,7 @@ class _Summary(NamedTuple):
     is_grey: np.ndarray  # although it has three channels
     is_hot: np.ndarray  # whether most blocks have hot pixels
     knees: np.ndarray  # of its `Logarithm`, or 0 if its noise does not multiply the signal
+    level_maps: np.ndarray  # or None for even noise. `pooled` and `levels` have it divided out.
 
 
 def estimate_planes(planes: Array, alpha: Array | None = None) -> np.ndarray:
@@ -92,7 +94,8 @@ def _in_parts(
     if alpha is not None and alpha.ndim < planes.ndim:
         alpha = alpha[..., None, :, :, :]
     on_gpu = isinstance(planes, Tensor) and not planes.is_cpu
-    sides = planes.shape[-2:] if sample is as_blocks else map(len, sample_lines(*size))
+    usual = tuple(map(len, sample_lines(*size)))
+    sides = tuple(planes.shape[-2:]) if sample is as_blocks else usual
     samples = math.prod((*planes.shape[:-2], *sides))
     if math.prod(batch) > 1 and samples > (_SAMPLES_ON_GPU if on_gpu else _SAMPLES_ON_CPU):
         axis, half, halves = batch.index(max(batch)), max(batch) // 2, []
@@ -107,8 +110,11 @@ def _in_parts(
         if alpha is not None:
             blocks.masked_fill_(sample(alpha) == 0, torch.nan)
         of_blocks = _of_any_range if blocks.dtype == torch.float64 else _of_blocks
+        placed = tuple(size) if sides == usual and min(size) >= position.SHORTEST_SIDE else None
         usable = np.empty(math.prod(batch))
-        noises = of_blocks(blocks.view(-1, *blocks.shape[-4:]), usable=usable).reshape(batch)
+        noises = of_blocks(blocks.view(-1, *blocks.shape[-4:]), placed, usable=usable).reshape(
+            batch
+        )
     if spare is None or usable.min() >= _FEW_BLOCKS or not fullest.has_gaps(size):
         return noises
     for index in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
@@ -122,7 +128,7 @@ def _in_parts(
     return noises
 
 
-def _of_any_range(blocks: Tensor, usable: np.ndarray) -> np.ndarray:
+def _of_any_range(blocks: Tensor, size: Shape | None, usable: np.ndarray) -> np.ndarray:
     """float64 may have any range, and float32's markers of holes."""
     typical = blocks[..., 0, 0].flatten(1).abs().cpu().nanmedian(1)[0]
     if not (blocks.is_cpu and blocks.amin() >= -LARGEST_VALUE and blocks.amax() <= LARGEST_VALUE):
@@ -133,7 +139,7 @@ def _of_any_range(blocks: Tensor, usable: np.ndarray) -> np.ndarray:
         if 0 < value < math.inf and abs(math.log(value)) >= _PLAIN_LOGARITHM:
             units[plane] = 2.0 ** (math.frexp(value)[1] - 1)  # a power of two rounds no pixel
             blocks[plane] /= units[plane]
-    noises = _of_blocks(blocks, usable=usable)
+    noises = _of_blocks(blocks, size, usable=usable)
     for plane, unit in units.items():
         noise = noises[plane]
         curve = noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance)
@@ -145,17 +151,20 @@ def _of_any_range(blocks: Tensor, usable: np.ndarray) -> np.ndarray:
     return noises
 
 
-def _of_blocks(blocks: Tensor, repairs: int = 2, usable: np.ndarray | None = None) -> np.ndarray:
+def _of_blocks(
+    blocks: Tensor, size: Shape | None = None, repairs: int = 2, usable: np.ndarray | None = None
+) -> np.ndarray:
     """Holes may hide hot pixels, so a plane can need a second of its `repairs`.
 
     `usable` is filled with the number of each plane's blocks that are.
+    Given the planes' `size`, which places the blocks, the level may vary with position.
     """
     planes, count, channels = blocks.shape[:3]
     if channels not in (1, 3):
         each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK))
         overall = _of_blocks(blocks.mean(2, keepdim=True), usable=usable)
         return np.array(list(map(_of_separate_channels, each.reshape(planes, -1), overall)))
-    summary, noises = _summarised(blocks), np.full(planes, _NO_NOISE)
+    summary, noises = _summarised(blocks, size), np.full(planes, _NO_NOISE)
     if usable is not None:
         usable[:] = summary.usable
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
@@ -168,12 +177,14 @@ def _of_blocks(blocks: Tensor, repairs: int = 2, usable: np.ndarray | None = Non
         kept = untrusted.repair(repaired, ceilings, summary.is_hot[doubtful])
         doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
         if changed.any():  # filled pixels carry hardly any noise of their own
-            found = _of_blocks(_chosen(repaired, changed), repairs - 1)
+            found = _of_blocks(_chosen(repaired, changed), size, repairs - 1)
             pairs = zip(found, kept[changed], strict=True)
             noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in pairs]
             pending &= ~doubtful
     if (grey := pending & summary.is_grey).any():
-        noises[grey] = list(map(_in_rgb, _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous())))
+        noises[grey] = list(
+            map(_in_rgb, _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous(), size))
+        )
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
     if (multiplied := rest & (summary.knees > 0)).any():
@@ -216,13 +227,14 @@ def _of_separate_channels(each: np.ndarray, overall: PlaneNoise) -> PlaneNoise:
     return PlaneNoise(sigma, np.mean(spectra, 0).repeat(len(each), 0), gains, overall.curve)
 
 
-def _summarised(blocks: Tensor) -> _Summary:
+def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
     planes, _, channels = blocks.shape[:3]
     found, (rows, means, levels) = steps.block_features(blocks.flatten(0, 1), planes)
     layers = steps.shipped_estimator(channels, blocks.device).of_blocks
     pooled = steps.network(rows, layers, ~means.isnan())
     energies = found.spectral[..., : len(RINGS)].amax(3)
     parts = [pooled, levels, torch.cat([energies, found.values, *untrusted.clues(found)], 2)]
+    parts += found if size else []
     if not blocks.is_cpu:
         together = torch.cat([part.flatten() for part in parts]).cpu()
         pieces = together.split([part.numel() for part in parts])
@@ -233,9 +245,12 @@ def _summarised(blocks: Tensor) -> _Summary:
     brightness, (low, high, *clues) = colours.sum(0) / channels, columns[2 * channels :]
     limits = np.array([np.fmin.reduce(low, 1), np.fmax.reduce(high, 1)]).T
     usable, finest, flattest = (brightness == brightness).sum(1), clues[2], clues[-1]
+    pooled, levels, maps = parts[0].numpy(), parts[1].numpy().astype(float), np.full(planes, None)
+    if size:
+        maps = position.level_maps(Statistics(*parts[3:]), size, pooled, levels)
     return _Summary(
-        parts[0].numpy(),
-        parts[1].numpy().astype(float),
+        pooled,
+        levels,
         usable,
         brightness,
         np.fmax.reduce(np.abs(colours), 2).T,
@@ -243,14 +258,13 @@ def _summarised(blocks: Tensor) -> _Summary:
         ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
         untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
         multiplicative.knees_of(brightness, finest, flattest, limits[:, 0]),
+        maps,
     )
 
 
 def _predicted(summary: _Summary) -> list[PlaneNoise]:
-    inputs = torch.from_numpy(plane_inputs(summary.pooled, summary.usable)).float()
     levels, is_rgb = summary.levels, summary.levels.shape[1] > 1
-    out = steps.network(inputs, steps.shipped_estimator(levels.shape[1], inputs.device).of_planes)
-    prediction = prediction_of(out.numpy().astype(float), levels)
+    prediction = steps.prediction(summary.pooled, levels, summary.usable)
     log_variance, log_spectrum, log_gains, log_curve, clipped = prediction
     sigmas, spectra = np.exp(log_variance / 2), np.exp(log_spectrum - log_variance[:, None, None])
     finest = _FINEST_NOISE * summary.farthest / sigmas[:, None]
@@ -260,6 +274,7 @@ def _predicted(summary: _Summary) -> list[PlaneNoise]:
     noises = []
     for i, (sigma, pair) in enumerate(zip(sigmas.tolist(), summary.limits.tolist(), strict=True)):
         limits = tuple(pair) if is_rgb and clipped[i] > _SURELY_CLIPPED else None
-        noise = PlaneNoise(sigma, spectra[i], gains[i] if is_rgb else None, curves[i], limits)
+        own_gains, level_map = gains[i] if is_rgb else None, summary.level_maps[i]
+        noise = PlaneNoise(sigma, spectra[i], own_gains, curves[i], limits, level_map)
         noises.append(_NO_NOISE if sigma < negligible[i] else noise)
     return noises

@@ -6,6 +6,7 @@ In plain torch they are about 200 small operators, which would take longer than 
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,3 +57,10 @@ _CHECK = Check(BLOCKS.row, _network_inputs, _EXAMPLES, BLOCKS.rounding)
 network = Step(
     "noise network", estimator.network, NETWORK_KERNELS, _CHECK, lambda *it: (HEADS, *it)
 )
+
+
+def prediction(pooled: np.ndarray, levels: np.ndarray, usable: np.ndarray) -> estimator.Prediction:
+    """The last step, on the host. `usable` counts each plane's blocks."""
+    inputs = torch.from_numpy(estimator.plane_inputs(pooled, usable)).float()
+    out = network(inputs, shipped_estimator(levels.shape[1], inputs.device).of_planes)
+    return estimator.prediction_of(out.numpy().astype(float), levels)

@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from patchpca import AdaptivePatchPCA, denoise, geometry
 from patchpca.models.adaptive import shipped_model
-from patchpca.noise import blocks, estimation, steps
+from patchpca.noise import blocks, estimation, position, steps
 from patchpca.noise.sampling import as_blocks, mosaic_of
 from patchpca.ops import dispatch
 from patchpca.ops.backends import triton_launch
@@ -140,6 +140,17 @@ def test_estimating_a_batch_takes_the_launches_of_one_image(counted):
             assert estimation.estimate_planes(x).shape == (len(x),)
         works.append((len(work.launches), work.waits))
     assert works[2] == (works[1][0], 1)
+
+
+def test_looking_for_a_level_map_takes_no_launch_and_no_wait(counted, monkeypatch):
+    x, works, seen = photo(1), [], []
+    monkeypatch.setattr(position, "_trends", lambda found, size: seen.extend(found) or ())
+    for side in (192, 192, 16):  # an emulated card would take a minute over a plane of 192
+        monkeypatch.setattr(position, "SHORTEST_SIDE", side)
+        with counted() as work:
+            estimation.estimate_planes(x)
+        works.append((len(work.launches), work.waits))
+    assert works[2] == (works[1][0], 1) and seen and all(part.is_cpu for part in seen)
 
 
 def test_the_passes_are_launched_before_the_host_waits_for_the_findings(counted):
