@@ -114,6 +114,18 @@ def test_with_sigma_given(counted, channels, dtype, quality):
     assert work.bytes_to_host == boxes(x)
 
 
+def test_the_frames_of_a_video_stay_on_the_card(counted):
+    pytest.importorskip("cv2")
+    scene = torch.arange(24.0).sin().outer(torch.arange(30.0).div(3).cos()).expand(3, -1, -1)
+    clip = torch.stack([100 * scene[..., step : step + 24] for step in (0, 2)])
+    clip += 5 * torch.randn(clip.shape, generator=torch.Generator().manual_seed(0))
+    x, options = clip.cuda(), {"time_axis": 0, "quality": "fast"}
+    with counted() as work:
+        result = denoise(x, 5, **options)
+    assert result.is_cuda and "grid_sampler_2d" in work.launches
+    torch.testing.assert_close(result.cpu(), denoise(clip, 5, **options), atol=0.25, rtol=0)
+
+
 def test_with_two_coarse_passes(counted):
     model = separable_model(3, 0, "random").to(photo().device)
     work = work_of(counted, photo(), 10, model=model)
