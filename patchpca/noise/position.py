@@ -84,7 +84,7 @@ def _is_textured(spectral: np.ndarray, trust: np.ndarray) -> bool:
     It is coarser than that of the quiet ones, and than white noise even where it is flattest.
     """
     quiet, loud = np.average(spectral[..., 3] - spectral[..., len(RINGS) - 1], 1, trust)
-    flattest = np.quantile(_coarseness(spectral[1])[:, 1], 0.3)
+    flattest = np.quantile(_coarseness(spectral[1])[:, 1], 0.22)
     return bool(min(loud - quiet, flattest) > _COARSER)
 
 

@@ -123,3 +123,10 @@ def even_noises():
 def test_texture_photons_and_clipping_give_no_map():
     found = [estimate_noise(image).planes[0].level_map for image in even_noises()]
     assert not any(found)
+
+
+def test_noise_that_is_strongest_on_the_subject_is_found_whatever_its_draw():
+    clean = data.camera()
+    sigma = 6 + 18 * np.exp(-3 * np.add.outer(*[np.linspace(-1, 1, len(clean)) ** 2] * 2))
+    images = np.array([clean + sigma * white(clean.shape, seed) for seed in range(6)])
+    assert all(plane.level_map for plane in estimate_noise(images, channel_axis=None).planes.flat)
