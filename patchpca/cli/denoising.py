@@ -324,7 +324,8 @@ def _part(text: str | None) -> slice | None:
     found = re.fullmatch("([0-9]{0,12}):([0-9]{0,12})", text)
     if not found or (found[2] and int(found[2]) <= int(found[1] or 0)):
         raise ValueError(f"--frames takes a range such as 100:150, :50 or 100:, not '{text}'")
-    return slice(int(found[1] or 0), int(found[2]) if found[2] else None)
+    start, stop = int(found[1] or 0), int(found[2]) if found[2] else None
+    return slice(start, stop) if start or stop else None
 
 
 def _can_be_lossy(job: "Job") -> bool:

@@ -198,6 +198,51 @@ def test_an_avi_keeps_its_capture_date_and_camera(denoise):
         assert {"Model 7", maker.decode()} < set(file.metadata.values())
 
 
+@pytest.mark.parametrize(
+    ("suffix", "part", "name"),
+    [
+        ("avi", b"JUNK\xd0\7\0\0" + b"Camera 7" * 250, "'JUNK'"),
+        ("avi", b"IDIT\x14\0\0\0" + b"17.08.2005 11:42:43\0", "capture date"),
+        ("mp4", box(b"free", b"$GPRMC,114243"), "'free'"),
+        ("mov", box(b"skip", b"settings"), "'skip'"),
+    ],
+    ids=["JUNK", "IDIT", "free", "skip"],
+)
+def test_notes_that_ffmpeg_passes_over_are_copied_or_named(denoise, suffix, part, name):
+    source = append(make(f"in.{suffix}"), part)
+    assert f"{name} left out" in denoise(source, "out.mkv").out
+    denoise(source, source, "--overwrite")
+    assert Path(source).read_bytes().count(part) == 1 and len(frames_of(source)) == 7
+
+
+def test_marks_that_say_nothing_do_not_bar_replacing(denoise):
+    ipod = box(b"uuid", bytes.fromhex("6b6840f25f244fc5ba39a51bcf0323f3") + bytes(4))
+    source = edit_box(make("in.mp4"), VIDEO_ENTRY + "avc1", lambda body: body + ipod)
+    epoch = (2_082_844_800).to_bytes(4)  # 1970, which was once FFmpeg's mark for no date
+    edit_box(source, "moov/mvhd", lambda body: body[:4] + epoch + body[8:])
+    assert (
+        "left out" not in denoise(append(source, box(b"free", b"????")), source, "--overwrite").out
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        (b"ARTISU", b"ARTIST", "further titles or tags"),
+        (b"\x44\x87\x83Bob", b"\x44\x85\x83Bob", "binary tags"),
+        (b"\x53\x6e\x86Camera", b"\x22\xb5\x9d\x85pt-BR", "region of a language"),
+    ],
+)
+def test_matroska_tags_that_ffmpeg_passes_over_are_named(denoise, refuse, old, new, name):
+    def prepare(file, stream):
+        file.metadata.update(title="Été", ARTIST="Ann", ARTISU="Bob")
+        stream.metadata["title"] = "Camera"
+
+    source = make("in.mkv", prepare=prepare)
+    assert "left out" not in denoise(source, "whole.mkv").out
+    assert_named_and_safe(denoise, refuse, replace_bytes(source, old, new), name)
+
+
 def test_a_camcorders_data_in_the_frames_is_kept(denoise, refuse):
     message = bytes(range(1, 17)) + b"MDPM date and model"
 
@@ -279,7 +324,7 @@ def test_the_bit_rate_follows_the_input_unless_crf_is_given(denoise, refuse):
         sizes[crf] = Path(f"{crf}.mp4").stat().st_size
     assert sizes[35] < sizes[19] < sizes[None] < 0.8 * sizes[14]
     assert "written as H.264" in denoise(make("in.mkv", "ffv1"), "out.mkv", "--crf", 20).out
-    assert "takes --crf 60" in refuse("in.mp4", "out.mov", "--crf", 60)
+    assert "H.264 takes --crf from 0 to 51" in refuse("in.mp4", "out.mp4", "--crf", 52)
     assert "takes --crf 20" in refuse("in.mp4", "out.y4m", "--crf", 20)
 
 
@@ -300,9 +345,10 @@ def test_a_part_has_those_frames_and_their_sound(denoise, frames, first, count):
         assert time == pytest.approx(heard[data] - first / 25, abs=0.001)
 
 
-def test_a_part_never_replaces_the_whole(refuse):
+def test_a_part_never_replaces_the_whole(denoise, refuse):
     assert "other frames" in refuse(make("in.mp4"), "in.mp4", "--frames", "2:4", "--overwrite")
     assert "ends before frame 9" in refuse("in.mp4", "out.mp4", "--frames", "9:")
+    assert "left out" not in denoise("in.mp4", "out.mkv", "--frames", "0:").out
     assert "takes a range" in refuse("in.mp4", "out.mp4", "--frames", "4:2")
 
 

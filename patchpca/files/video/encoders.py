@@ -64,10 +64,14 @@ def choose(container: str, stream: Any, frame: Any, crf: int | None) -> str:
         what = f"{frame.width}×{frame.height} {frame.format.name} frames"
         raise ValueError(f"{container} cannot hold {what}; write a .mkv file instead")
     if crf is not None:
-        able = [name for name in able if 0 < ENCODERS[name].highest_crf >= crf]
+        able = [name for name in able if ENCODERS[name].highest_crf]
         if not able:
             raise ValueError(f"{container} has no codec for its frames that takes --crf {crf}")
-    return min(able, key=lambda name: (not is_same_codec(name, stream), name != wanted))
+    chosen = min(able, key=lambda name: (not is_same_codec(name, stream), name != wanted))
+    title, _, highest = ENCODERS[chosen]
+    if (crf or 0) > highest:
+        raise ValueError(f"{title} takes --crf from 0 to {highest}, not {crf}")
+    return chosen
 
 
 def is_same_codec(encoder: str, stream: Any) -> bool:

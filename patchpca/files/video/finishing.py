@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import IO
 
 from patchpca.files.nesting import Part, children
-from patchpca.files.video.structure import XMP_BOX_ID, leaves
+from patchpca.files.video.structure import XMP_BOX_ID, is_used_padding, leaves
 
 _TAG_BOXES = (b"udta", b"meta")  # in the movie's header
+_NOTES = (b"INFO", b"IDIT")  # an AVI's tags and its capture date
 _STREAM_START = 28  # the place of dwStart in an AVI stream's header
 
 
@@ -31,20 +32,27 @@ def copy_tag_boxes(source: Path, target: Path) -> None:
         new.seek(header.start)
         new.writelines([(8 + sum(map(len, boxes))).to_bytes(4), b"moov", *boxes])
         for part in top:
+            is_xmp = part.kind == b"uuid" and part.read(old, 16) == XMP_BOX_ID
             # Samsung's data counts its offsets from the file's end, so it too can be moved.
-            if part.kind == b"sefd" or (part.kind == b"uuid" and part.read(old, 16) == XMP_BOX_ID):
+            if part.kind == b"sefd" or is_xmp or is_used_padding(old, part):
                 new.write(_whole(old, part))
         new.truncate()
 
 
-def complete_avi(path: Path, delays: dict[int, int], date: str, source: Path | None) -> None:
-    """Record the capture date, the tags of an AVI `source`, and the streams' delays in ticks."""
-    added = b""
+def avi_notes(date: str, source: Path | None) -> bytes:
+    """The chunks with the tags, date and maker's notes of an AVI `source`, or else with `date`."""
     if source:  # FFmpeg would drop some, and put its own name in place of the camera's
         with source.open("rb") as old:
-            added = b"".join(_whole(old, p) for p in leaves(old, "chunk") if p.kind == b"INFO")
+            parts = list(leaves(old, "chunk"))
+            kept = (_whole(old, p) for p in parts if p.kind in _NOTES or is_used_padding(old, p))
+            return b"".join(chunk + bytes(len(chunk) % 2) for chunk in kept)
     with suppress(ValueError):  # if there is no date
-        added += b"IDIT\x1a\0\0\0" + datetime.fromisoformat(date).ctime().encode() + b"\n\0"
+        return b"IDIT\x1a\0\0\0" + datetime.fromisoformat(date).ctime().encode() + b"\n\0"
+    return b""
+
+
+def complete_avi(path: Path, delays: dict[int, int], notes: bytes, keeps_tags: bool) -> None:
+    """Record the streams' delays in ticks, and `notes`, for which the padding must have room."""
     with path.open("rb+") as file:
         parts = list(leaves(file, "chunk"))
         for index, header in enumerate(part for part in parts if part.kind == b"strh"):
@@ -54,7 +62,6 @@ def complete_avi(path: Path, delays: dict[int, int], date: str, source: Path | N
         own, padding, *_ = (
             p for p in parts if p.parent == b"RIFF" and p.kind in (b"INFO", b"JUNK")
         )
-        start = own.start if source else padding.start
-        if (rest := padding.end - start - len(added) - 8) >= 0:
-            file.seek(start)
-            file.write(added + struct.pack("<4sI", b"JUNK", rest) + bytes(rest))
+        start = file.seek(padding.start if keeps_tags else own.start)
+        rest = padding.end - start - len(notes) - 8
+        file.write(notes + struct.pack("<4sI", b"JUNK", rest) + bytes(rest))

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import IO, Any
 
 from patchpca.files.document import TRAILER, quoted
-from patchpca.files.nesting import children
+from patchpca.files.nesting import Part, children
 from patchpca.files.video import PIPE, hidden_tags, structure
 from patchpca.files.video.reading import Reader
 
@@ -31,11 +31,11 @@ _UNDERSTOOD = {
     "©cpy ©lyr ©grp",
     "chunk": "avih strh strf strn vprp indx odml JUNK movi idx1 INFO IDIT",
     # By their numbers in Matroska's specification.
-    "element": "1a45dfa3 114d9b74 1c53bb6b 1f43b675 1254c367 1941a469 ec bf e7 a3 a0 a7 ab "
+    "element": "1a45dfa3 114d9b74 1c53bb6b 1f43b675 1941a469 ec bf e7 a3 a0 a7 ab "
     "73a4 2ad7b1 4489 4461 7ba9 4d80 5741 d7 73c5 83 b9 88 55aa 55ab 55ac 55ad 55ae 55af 9c 6de7 "
     "23e383 23314f 55ee 536e 22b59c 22b59d 86 63a2 258688 aa 56aa 56bb 6d80 9a 9d 53c0 b0 ba 54aa "
     "54bb 54cc 54dd 54b0 54ba 54b2 2eb524 2383e3 55b0 7670 b5 78b5 9f 6264 45bc 45db 73c4 91 92 "
-    "4598 80",
+    "4598 85 437c 437d 437e 63c0 45a3 447a 447b 4484 44b4 4487",
 }
 _UNDERSTOOD_KINDS = {
     syntax: {bytes.fromhex(k) if syntax == "element" else k.encode("latin-1") for k in text.split()}
@@ -46,6 +46,11 @@ _STORAGE_TAGS = re.compile(
     "|number_of_.*|_statistics.*"
 )
 _CODEC_PRIVATE, _STYLED_WEB_VTT = b"\x63\xa2", re.compile(rb"(?s).{,3}WEBVTT.*(STYLE|REGION)")
+_LANGUAGE = b"\x22\xb5\x9d"  # with its region, as in pt-BR. FFmpeg reads only an older element
+# Matroska's titles of the file, a track and a chapter, and a tag's value.
+_TEXTS = (b"\x7b\xa9", b"\x53\x6e", b"\x85", b"\x44\x87")
+_IPOD_MARK = bytes.fromhex("6b6840f25f244fc5ba39a51bcf0323f3")  # says only how the frames are coded
+_NO_VALUE = re.compile("|und|Lavf.*|1970-01-01T00:00:00.*")  # as FFmpeg fills in unknown ones
 _RESPELLED_TAGS = ("creation_time", "language", "location")  # each container has its own form
 _NAMES = {
     "DISPLAYMATRIX": "rotation",
@@ -59,6 +64,8 @@ _NAMES = {
     "XMP": "XMP",
     "sefd": "Samsung's slow-motion data",
     "0xb6": "nested chapters",
+    "0x67c8": "nested tags",
+    "0x4485": "binary tags",
     "0x45dd": "order of chapters",
     **dict.fromkeys(["MASTERING_DISPLAY_METADATA", "CONTENT_LIGHT_LEVEL"], "HDR light levels"),
     **dict.fromkeys(["DOVI_METADATA", "DOVI_RPU_BUFFER", "dvcC", "dvvC"], "Dolby Vision metadata"),
@@ -75,7 +82,7 @@ def of(reader: Reader, others: Iterable[Any]) -> dict[Hashable, str]:
         items += _of_tags(tags)
     if reader.path != PIPE:
         with reader.path.open("rb") as file:
-            items += _of_structure(file, reader.container)
+            items += _of_structure(file, reader)
     if _has_cuts(reader):
         items.append(("cuts", "footage that was trimmed off"))
     return dict(items)
@@ -107,19 +114,21 @@ def _of_tags(tags: dict[str, str]) -> Iterator[Item]:
     for key, text in tags.items():
         key = re.sub("-[a-z]{3}$", "", key.lower())  # a language may follow
         key = "title" if key == "name" else key
-        if not (_STORAGE_TAGS.fullmatch(key) or text in ("", "und") or text.startswith("Lavf")):
+        if not (_STORAGE_TAGS.fullmatch(key) or _NO_VALUE.fullmatch(text)):
             yield key, _name(key)
             if key not in _RESPELLED_TAGS:
                 yield (key, text), _name(key)
 
 
-def _of_structure(file: IO[bytes], container: str) -> Iterator[Item]:
-    if container == "MPEG-TS" and _has_service_name(file.read(_TABLE_BYTES)):
+def _of_structure(file: IO[bytes], reader: Reader) -> Iterator[Item]:
+    if reader.container == "MPEG-TS" and _has_service_name(file.read(_TABLE_BYTES)):
         yield "service", "channel's name"
-    if not (syntax := structure.SYNTAX.get(container)):
+    if not (syntax := structure.SYNTAX.get(reader.container)):
         return
+    tags = [one.metadata for one in (reader.file, *reader.file.streams)]
+    tags += [chapter["metadata"] for chapter in reader.file.chapters()]
+    shown = {text.encode(errors="surrogateescape") for one in tags for text in one.values()}
     for part in structure.leaves(file, syntax):
-        is_understood = part.kind in _UNDERSTOOD_KINDS[syntax]
         if part.kind == b"elst":
             body = part.read(file)
             rates = struct.iter_unpack(">16xi" if body[:1] == b"\1" else ">8xi", body[8:])
@@ -127,17 +136,31 @@ def _of_structure(file: IO[bytes], container: str) -> Iterator[Item]:
                 yield "speed", "changes of speed"
         elif part.kind == _CODEC_PRIVATE and _STYLED_WEB_VTT.match(body := part.read(file)):
             yield body, "styles of its subtitles"
+        elif part.kind in _TEXTS:  # of several with one name, FFmpeg shows only the last
+            if (text := part.read(file, part.end).rstrip(b"\0")) and text not in shown:
+                yield text, "further titles or tags"
+        elif part.kind == _LANGUAGE and b"-" in (body := part.read(file)):
+            yield body, "region of a language"
+        elif part.kind == b"IDIT" and any(part.read(file)):  # FFmpeg knows few ways to spell it
+            yield "creation_time", _name("creation_time")
         elif part.kind == b"keys":  # the names of tags, whose values are in boxes named by number
             for key in children(file, syntax, part, skip=8):
                 name = key.read(file).decode(errors="replace").lower()
                 if not _STORAGE_TAGS.fullmatch(name):
                     yield name, _name(name)
-        elif not (is_understood or (part.parent == b"ilst" and part.kind.startswith(b"\0"))):
+        elif not _is_understood(file, syntax, part):
             name = f"0x{part.kind.hex()}" if syntax == "element" else part.kind.decode("latin-1")
             is_trailer = not part.parent and not re.fullmatch("[ -~]+", name)
             if any(body := part.read(file)):  # zeros are padding, or a flag that is off
                 name = "XMP" if body.startswith(structure.XMP_BOX_ID) else name
                 yield (part.kind, body), TRAILER if is_trailer else _name(name)
+
+
+def _is_understood(file: IO[bytes], syntax: str, part: Part) -> bool:
+    if part.kind in _UNDERSTOOD_KINDS[syntax]:
+        return not structure.is_used_padding(file, part)
+    is_numbered_tag = part.parent == b"ilst" and part.kind.startswith(b"\0")
+    return is_numbered_tag or part.read(file, len(_IPOD_MARK)) == _IPOD_MARK
 
 
 def _has_service_name(start: bytes) -> bool:

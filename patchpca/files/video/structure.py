@@ -13,8 +13,9 @@ XMP_BOX_ID = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 
 _SEGMENT = bytes.fromhex("18538067")
 _BOXES = b"moov trak edts mdia minf stbl udta meta ilst"
-# Segment, Info, Tracks, TrackEntry, Video, Audio, Chapters, EditionEntry and ChapterAtom.
-_ELEMENTS = "18538067 1549a966 1654ae6b ae e0 e1 1043a770 45b9 b6"
+# Segment, Info, Tracks, TrackEntry, Video and Audio, then the levels of Chapters and of Tags.
+_ELEMENTS = "18538067 1549a966 1654ae6b ae e0 e1 1043a770 45b9 b6 80 1254c367 7373 67c8"
+_PADDING, _OUTER_PARENTS = (b"free", b"skip", b"JUNK"), (b"", b"RIFF", b"hdrl")
 # By kind, where the parts inside it begin. Those that hold frames or an index are not entered.
 _NESTING = {
     "box": dict.fromkeys(_BOXES.split(), 0) | {b"stsd": 8},
@@ -42,6 +43,12 @@ def leaves(
             )
         else:
             yield part
+
+
+def is_used_padding(file: IO[bytes], part: Part) -> bool:
+    """Some cameras keep their settings or their route where other files have a filler."""
+    body = part.read(file) if part.kind in _PADDING and part.parent in _OUTER_PARENTS else b""
+    return len(set(body)) > 1 and not body.startswith(b"odml")  # room for a long AVI's header
 
 
 def is_truncated(path: Path, container: str) -> bool:

@@ -24,6 +24,7 @@ from patchpca.files.video.reading import Reader
 
 _MOST_THREADS = 8  # each holds frames of its own
 _QUEUED = 4  # frames that wait for the encoder, since the denoiser finishes as many at once
+_AVI_PADDING = 1016  # the bytes that FFmpeg usually leaves for editors of tags
 _TOP_FIRST, _BOTTOM_FIRST = 4, 5  # FFmpeg's orders of interleaved fields
 
 
@@ -85,6 +86,10 @@ class Writer:
             with path.open("wb") as file:
                 return y4m.write(file, reader, frames)
         options = self.others.muxer_options(path.suffix)
+        if self._container == "AVI":
+            source = reader.path if reader.container == "AVI" and not reader.part else None
+            notes = finishing.avi_notes(reader.file.metadata.get("creation_time", ""), source)
+            options["metadata_header_padding"] = str(len(notes) + _AVI_PADDING)
         if self.encoder == "ffv1" and reader.aspect != 1:  # it takes that from the frames alone
             frames = hidden_tags.filtered(frames, "setsar", f"{reader.aspect}:max={2**31 - 1}")
         with av.open(
@@ -102,9 +107,7 @@ class Writer:
         if self.others.copies_tag_boxes:
             finishing.copy_tag_boxes(reader.path, path)
         elif self._container == "AVI":
-            date = reader.file.metadata.get("creation_time", "")
-            source = reader.path if reader.container == "AVI" and not reader.part else None
-            finishing.complete_avi(path, self.others.delays, date, source)
+            finishing.complete_avi(path, self.others.delays, notes, keeps_tags=not source)
         return count
 
     def _still_true(self, tags: dict[str, str]) -> dict[str, str]:
