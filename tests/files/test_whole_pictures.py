@@ -61,6 +61,7 @@ CASES = [
     ("heic", "pixels outside the crop", lambda: with_property("heic", b"clap", CROP)),
     ("png", "'prVT'", lambda: png_with(b"prVT")),
     ("webp", "'PSAI'", lambda: webp_with(b"PSAI")),
+    ("tif", "after its end", lambda: saved("tiff", compression="tiff_lzw") + b"a maker's notes"),
     ("tif", "private tags", tiff_with_private_directory),
 ]
 
@@ -71,6 +72,24 @@ def test_what_no_output_holds_is_named_and_never_lost(denoise, refuse, suffix, n
     assert f"{name} left out" in denoise(source, f"b.{suffix}", "--strength", 0).out
     assert name in refuse(source, source, "--overwrite")
     assert "left out" not in denoise(f"b.{suffix}", f"b.{suffix}", "--overwrite").out
+
+
+def test_imagemagicks_orientation_is_copied(denoise):
+    Path("a.png").write_bytes(png_with(b"orNT"))
+    denoise("a.png", "a.png", "--overwrite")
+    assert b"orNT" in dict(png_chunks(Path("a.png").read_bytes()))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_other_files_in_a_zarr_array_are_copied(denoise, version):
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array("a.zarr", data=PIXELS, chunks=(48, 64, 3), zarr_format=version)
+    Path("a.zarr/notes").mkdir()
+    for name in (others := ("a.zarr/README.txt", "a.zarr/notes/1")):
+        Path(name).write_text(name)
+    denoise("a.zarr", "a.zarr", "--overwrite")
+    assert all(Path(name).read_text() == name for name in others)
+    assert not np.array_equal(zarr.open("a.zarr")[:], PIXELS)
 
 
 def test_a_conversion_names_what_stays_behind(denoise):

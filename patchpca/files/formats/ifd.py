@@ -36,6 +36,7 @@ class Tag(NamedTuple):
     offset: int = 0  # of a camera maker's note, whose own pointers count from the file's start
     entry: int = 0  # where the tag itself was in its file
     order: str = "="  # the byte order of that file
+    end: int = 0  # of its directory or its values in that file, whichever is further on
 
 
 def tag(code: int, kind: int, values: bytes | Sequence[int], order: str = "=") -> Tag:
@@ -58,7 +59,7 @@ def read(tiff: TiffFile, offset: int, depth: int = 0) -> list[Tag]:
     file, form = tiff.filehandle, tiff.tiff
     file.seek(offset)
     (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
-    tags = []
+    tags, end = [], offset + form.tagnosize + count * form.tagsize + form.offsetsize
     for index in range(count):
         place = offset + form.tagnosize + index * form.tagsize
         entry = TiffTag.fromfile(tiff, offset=place, validate=False)
@@ -75,10 +76,14 @@ def read(tiff: TiffFile, offset: int, depth: int = 0) -> list[Tag]:
             file.seek(start)
             found = tag(entry.code, entry.dtype, file.read(entry.valuebytecount), form.byteorder)
             is_note = entry.code == _MAKER_NOTE and not inline
-            tags.append(
-                found._replace(offset=start if is_note else 0, entry=place, order=form.byteorder)
-            )
+            found = found._replace(offset=start * is_note, entry=place, order=form.byteorder)
+            tags.append(found._replace(end=max(end, start + entry.valuebytecount)))
     return tags
+
+
+def end_of(tags: Sequence[Tag]) -> int:
+    """Where the last of these tags, or of those that they point to, ended in their file."""
+    return max((max(tag.end, end_of(tag.children)) for tag in tags), default=0)
 
 
 def append(file: Any, tags: Sequence[Tag], form: TiffFormat) -> int:

@@ -30,7 +30,7 @@ _XMP = b"XML:com.adobe.xmp\0"
 _EXIF_KEYWORDS = (b"Raw profile type exif", b"Raw profile type APP1")
 _FRAME_CONTROL = struct.Struct(">5I2H2B")
 # Chunks that the standard calls unsafe to copy, but that say nothing of how pixels are stored.
-_STILL_TRUE = b"gAMA cHRM sRGB iCCP cICP mDCV cLLI tIME sPLT sCAL pCAL sTER".split()
+_STILL_TRUE = b"gAMA cHRM sRGB iCCP cICP mDCV cLLI tIME sPLT sCAL pCAL sTER orNT".split()
 # Chunks that say how they are stored, and that are made anew or no longer needed.
 _STORAGE = b"IHDR PLTE IDAT IEND tRNS sBIT hIST iDOT acTL fcTL fdAT".split()
 _CONVERTED = (b"iCCP", b"cICP", b"sRGB", b"eXIf", b"pHYs")

@@ -3,10 +3,12 @@
 import base64
 import math
 import os
+import re
 import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import filterfalse
 from numbers import Real
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ _TASK_PIXELS = 2**20  # a few rows of tasks wait in memory for their neighbours
 _SHORTEST_SIDE = 512  # or the halo would be much of the work
 _NEW_CHUNK_SIDE = 1024
 _OME_PARTS = ("labels", "tables")
-_ARRAY_METADATA = ("zarr.json", ".zarray", ".zattrs")
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")  # of a chunk's file, or of a folder of them
 
 
 class Member(NamedTuple):
@@ -197,8 +199,8 @@ def _copy_all_but_pixels(root: Path, destination: Path, images: set[Path]) -> No
     for name, folders, files in os.walk(root, onerror=fail, followlinks=True):
         folder = Path(name)
         if folder in images:
-            folders.clear()
-            files = [file for file in files if file in _ARRAY_METADATA]
+            for names in (folders, files):
+                names[:] = filterfalse(_CHUNK_NAME.fullmatch, names)
         copy = destination / folder.relative_to(root)
         copy.mkdir()
         for file in files:

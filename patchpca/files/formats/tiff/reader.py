@@ -10,7 +10,16 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffFileError
 
-from patchpca.files.document import Color, Document, Metadata, Raster, ReadOptions, decoding, quoted
+from patchpca.files.document import (
+    TRAILER,
+    Color,
+    Document,
+    Metadata,
+    Raster,
+    ReadOptions,
+    decoding,
+    quoted,
+)
 from patchpca.files.formats import ifd
 from patchpca.files.formats.tiff import series
 
@@ -25,6 +34,7 @@ YCBCR_TAGS = {529, 532}  # what the samples mean, unless a JPEG decoder has made
 POINTER_KINDS = (13, 18)
 
 _WIDTH, _EXIF_THUMBNAIL, _METAMORPH_PLANES = 256, 513, 33629
+_REPEATED_BYTES = 4  # that GDAL writes again after each tile
 _COLORS: dict[int, Color] = {
     PHOTOMETRIC.MINISWHITE: "gray",
     PHOTOMETRIC.MINISBLACK: "gray",
@@ -52,6 +62,11 @@ class Page(NamedTuple):
         """Whether its samples lie in the file as they do in memory."""
         parsed = self.parsed
         return parsed.is_final and not self.expanded and sum(parsed.databytecounts) >= parsed.nbytes
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its file has parts that are found only if nothing moves."""
+        return self.planes > 1 or any(tag.code in MICROSCOPE_TAGS for tag in self.tags)
 
     @property
     def has_private_directory(self) -> bool:
@@ -86,6 +101,9 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     as_array = partial(series.axes_and_shape, tiff, offsets, [r for r in rasters if r.scale == 1])
     document = Document("TIFF", rasters, as_array, _metadata(pages[0]), Original(pages))
     dropped = ("Photoshop layers",) * any(PHOTOSHOP_LAYERS in page.parsed.tags for page in pages)
+    stays_whole = any(p.is_pinned for p in pages) or all(p.is_one_block for p in pages)
+    if (dropped or not stays_whole) and _has_trailer(tiff, pages):
+        dropped += (TRAILER,)
     if any(page.has_private_directory for page in pages):
         dropped += ("private tags",) * (bool(dropped) or not all(p.is_one_block for p in pages))
     document = replace(document, own_metadata=_own_metadata(pages), dropped=dropped)
@@ -97,6 +115,24 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     if first.is_shaped and first.shaped[0] > 1 and rasters[0].color == "rgb":
         document = replace(document, hint="if these are separate planes, pass --axes")
     return document
+
+
+def _has_trailer(tiff: TiffFile, pages: list[Page]) -> bool:
+    """Whether anything follows the last of its tags and pixels."""
+    ends = [ifd.end_of(page.tags) for page in pages]
+    for parsed in (page.parsed for page in pages):
+        ends += map(sum, zip(parsed.dataoffsets, parsed.databytecounts, strict=True))
+    if has_thumbnail(pages):
+        tags = ifd.read(tiff, tiff.pages[-1].offset)
+        picture = (ifd.find(tags, code) for code in (_EXIF_THUMBNAIL, _EXIF_THUMBNAIL + 1))
+        ends += [ifd.end_of(tags), sum(value.item(0) for value in picture if value is not None)]
+    tiff.filehandle.seek(max(ends) + _REPEATED_BYTES)
+    return any(tiff.filehandle.read())
+
+
+def has_thumbnail(pages: list[Page]) -> bool:
+    """Whether the file has one in EXIF's manner, which is not among `pages`."""
+    return len(pages[0].parsed.parent.pages) > sum(not page.parsed.is_subifd for page in pages)
 
 
 def _own_metadata(pages: list[Page]) -> tuple[str, ...]:

@@ -17,13 +17,13 @@ from patchpca.files.formats.tiff import ome, patching, series
 from patchpca.files.formats.tiff.reader import (
     ICC,
     JPEG_COMPRESSIONS,
-    MICROSCOPE_TAGS,
     PHOTOSHOP_LAYERS,
     POINTER_KINDS,
     STORAGE_TAGS,
     XMP,
     YCBCR_TAGS,
     Page,
+    has_thumbnail,
     open_tiff,
 )
 from patchpca.files.formats.tiff.storage_options import as_stored, keeps_codec, storage_options
@@ -57,10 +57,8 @@ def write(path: Path, document: Document) -> None:
 def _is_patched(document: Document) -> bool:
     """Whether to change a copy of the input. A file written anew is smaller if it is compressed."""
     pages: list[Page] = document.original.pages
-    has_thumbnail = len(pages[0].parsed.parent.pages) > sum(not p.parsed.is_subifd for p in pages)
-    can = all(map(keeps_codec, pages)) and not (document.dropped or has_thumbnail)
-    codes = {tag.code for page in pages for tag in page.tags}
-    must = bool(codes & MICROSCOPE_TAGS) or any(page.planes > 1 for page in pages)
+    can = all(map(keeps_codec, pages)) and not (document.dropped or has_thumbnail(pages))
+    must = any(page.is_pinned for page in pages)
     must |= any(page.has_private_directory for page in pages) and not document.dropped
     if must and not can:
         raise ValueError(
