@@ -80,7 +80,8 @@ def plan(inputs: Sequence[Path], destination: str | Path, extension: str | None 
     else:
         result = _into_folder(inputs, output)
         result = result._replace(jobs=_converted(result.jobs, example)) if example else result
-    _check_apart([*result.jobs, *result.companions], output)
+    following = dict.fromkeys(sidecar for job in result.jobs for sidecar in sidecars(job))
+    _check_apart([*result.jobs, *result.companions, *following], output)
     return result
 
 

@@ -134,6 +134,16 @@ def test_sidecars_follow_their_photos(denoise, run, folder):
     assert Path("clean.xmp").read_text() == "a.xmp"
 
 
+def test_two_sidecars_never_share_an_output(denoise, refuse, folder):
+    Path("in/deep/b.png").rename("in/deep/a.png")
+    for name in ("in/a.xmp", "in/deep/a.xmp"):
+        Path(name).write_text(name)
+    assert "would both be written" in refuse("in/a.jpg", "out", "in/deep/a.png", "--overwrite")
+    Path("in/deep/a.png").rename("in/a.png")  # now one sidecar belongs to both
+    denoise(folder, "out")
+    assert listing("out") == ["a.jpg", "a.png", "a.xmp"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
