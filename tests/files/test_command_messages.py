@@ -18,6 +18,7 @@ import patchpca
 
 imagecodecs = pytest.importorskip("imagecodecs")
 
+DENOISE = "patchpca.denoising.denoise_source"
 IMAGE = Image.fromarray(noisy(32, 40, 3))
 
 
@@ -46,7 +47,7 @@ def test_file_is_read_by_its_content_and_keeps_its_format(denoise, name):
     assert ": PNG, " in denoise("in", "out").out
     assert text in png_chunks(Path("out", name).read_bytes())
     denoise(Path("in", name), "b.tif")
-    np.testing.assert_array_equal(tifffile.imread("b.tif"), patchpca.denoise(pixels))
+    np.testing.assert_array_equal(tifffile.imread("b.tif"), patchpca.denoise(pixels, color=True))
 
 
 def test_jpeg_of_an_unreadable_kind_is_not_called_damaged(refuse):
@@ -92,7 +93,7 @@ def test_unreadable_pictures_of_a_folder_are_listed(run):
 _WITH_LITTLE_MEMORY = """
 import resource, sys
 from pathlib import Path
-import patchpca.arrays, patchpca.cli.outcomes
+import patchpca.denoising, patchpca.cli.outcomes
 from patchpca.cli import main
 from patchpca.files.formats import jpeg, png, tiff, webp
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -117,7 +118,7 @@ def test_lack_of_memory_is_not_called_damage(run):
 
 def test_torch_out_of_memory(refuse, monkeypatch):
     IMAGE.save("a.png")
-    monkeypatch.setattr(patchpca, "denoise", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(DENOISE, lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert refuse("a.png", "b.png").endswith(": there is not enough memory\n")
 
 
@@ -128,7 +129,7 @@ def test_slash_marks_a_folder(denoise, name):
     assert Path(name, "a.png").is_file()
 
 
-@pytest.mark.parametrize("broken", ["patchpca.denoise", "patchpca.files.planning.plan"])
+@pytest.mark.parametrize("broken", [DENOISE, "patchpca.files.planning.plan"])
 def test_internal_error_can_show_its_traceback(run, refuse, monkeypatch, broken):
     def faulty(*_, **__):
         raise KeyError("\x1b[2J")

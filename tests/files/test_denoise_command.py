@@ -214,13 +214,13 @@ def test_interrupt_leaves_the_old_file(run, monkeypatch, number):
     Path("b.tif").write_text("old")
     calls = []
 
-    def interrupted(pixels, **_):
-        calls.append(pixels)
+    def interrupted(source, settings):
+        calls.append(source)
         if len(calls) == 3:
             signal.raise_signal(number)
-        return pixels
+        return source.image
 
-    monkeypatch.setattr(patchpca, "denoise", interrupted)
+    monkeypatch.setattr("patchpca.denoising.denoise_source", interrupted)
     assert run("denoise", "a.tif", "-o", "b.tif", "--overwrite").code == 128 + number
     assert sorted(path.name for path in Path().iterdir()) == ["a.tif", "b.tif"]
     assert Path("b.tif").read_text() == "old"

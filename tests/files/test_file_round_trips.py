@@ -54,6 +54,8 @@ def convert(source, target, sigma):
 )
 def test_chain_of_formats(data, height, width, samples, dtype):
     array = random_array(data.draw(st.integers(0, 99)), (height, width, *samples), dtype)
+    if samples == (4,):  # a noisy fourth channel would need --axes
+        array[..., 3] = array[0, :, 3]
     formats = ["tif", "npy"] + ["png"] * (dtype in ("u1", "u2"))
     formats += ["webp"] * (dtype == "u1" and samples == (3,))
     chain = data.draw(st.lists(st.sampled_from(formats), min_size=2, max_size=4))
