@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import alpha, in_memory
+from patchpca.arrays import alpha, complex_parts, in_memory
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Method
 from patchpca.arrays.pictures import Pictures
@@ -51,6 +51,7 @@ def denoise(
     grain: float = 0.0,
     quality: str = "balanced",
     remove_outliers: bool = False,
+    rician: bool = False,
     channel_axis: ChannelAxis = "auto",
     color: Color = "auto",
     z_axis: int | None = None,
@@ -67,6 +68,7 @@ def denoise(
 
     Args:
         image: a NumPy array, torch tensor or Dask array (which gives a lazy result), in any range.
+            The real and imaginary parts of a complex one are denoised as two channels.
         sigma: the standard deviation of white noise in the image's own units, as one number, one
             for each image of a batch or band of a spectrum, or a map that is shaped like one
             channel of the image; a `Noise`; or None to estimate each image's own.
@@ -76,6 +78,8 @@ def denoise(
         grain: the share of what was removed that is mixed back in, from 0 to 1.
         quality: "fast", "balanced" or "best".
         remove_outliers: replace hot pixels, cosmic rays and fireflies, which are otherwise kept.
+        rician: also remove the floor that noise leaves in a magnitude image, as in MRI. A `sigma`
+            that is a number or a map is then that of the real or the imaginary part.
         channel_axis: "auto" reads NumPy and Dask (H, W) and (H, W, C), and torch (H, W), (C, H, W)
             and (N, C, H, W), with C up to 4. Otherwise give the axis, or None for no channels.
             The last two other axes are the image, and the rest are a batch.
@@ -83,7 +87,8 @@ def denoise(
             whose alpha is copied. It refuses a fourth channel that is noisy, and True does not.
             Other counts, and any under False, are independent channels. "spectral" denoises any
             number of bands together, each with its own noise.
-        z_axis: the axis of a volume's slices, which are then denoised together.
+        z_axis: the axis of a volume's slices, which are then denoised together. With
+            `color="spectral"` the channels are a series of volumes, as in diffusion MRI.
         time_axis: the axis of a video's frames, which are then denoised together, following
             motion. `channel_axis="auto"` reads the shape that is left without either axis.
         model: a `PatchPCA` or `AdaptivePatchPCA` in place of the shipped model. A `PatchPCA` sees
@@ -95,9 +100,9 @@ def denoise(
     >>> bool(denoise(noisy).std() < 2)
     True
     """
-    array_types.check_image(image)
+    array_types.check_image(image, may_be_complex=True)
     options = strength, chroma, grain, quality, remove_outliers, model, device, backend
-    settings = checked_settings(image, *options)
+    settings = checked_settings(image, *options, rician)
     axes = read_axes(
         image, channel_axis, color, z_axis, time_axis, getattr(model, "channels", None)
     )
@@ -123,13 +128,21 @@ def estimate_noise(
     >>> round(estimate_noise(noisy).sigma)
     10
     """
-    array_types.check_image(image)
+    array_types.check_image(image, may_be_complex=True)
     return estimate_source(
         Source.of(image, read_axes(image, channel_axis, color, z_axis, time_axis))
     )
 
 
 def denoise_source(source: Source, settings: Settings) -> Array:
+    if source.complex_image is not None:
+        if settings.rician:
+            raise ValueError("rician is for magnitudes, and a complex image has no floor to remove")
+        return complex_parts.joined(_denoised(source, settings), source.axes, source.complex_image)
+    return _denoised(source, settings)
+
+
+def _denoised(source: Source, settings: Settings) -> Array:
     image, axes, model = source.image, source.axes, settings.model
     if axes.kind != "pictures" and model is not None:
         raise ValueError(
@@ -182,4 +195,4 @@ def _started(source: Source, device: Any) -> Method:
         return Pictures()
     from patchpca.stacks import method_for
 
-    return method_for(source.axes.kind)
+    return method_for(source)

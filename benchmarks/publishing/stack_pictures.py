@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/stacks.md: python -m benchmarks.publishing.stack_pictures"""
+"""Draw the pictures of stacks.md and mri.md: python -m benchmarks.publishing.stack_pictures"""
 
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ from scipy.ndimage import gaussian_filter
 from skimage.transform import rotate
 
 import patchpca
+from benchmarks.quality import phantoms
 from benchmarks.quality.photos import psnr, with_noise
 
 FOLDER = Path(__file__).parents[2] / "docs" / "images"
-ZOOM, CAPTION = 2, 22
+CAPTION = 22
 
 
 def save(name: str, stack: np.ndarray, shown: Any, axis: str, plane: str, **options: Any) -> None:
@@ -21,13 +22,18 @@ def save(name: str, stack: np.ndarray, shown: Any, axis: str, plane: str, **opti
     (noisy,), clean = with_noise([stack], 35), stack[shown]
     alone, joint = (patchpca.denoise(noisy, **options, **{axis: along}) for along in (None, 0))
     panels = {"noisy": noisy[shown], f"{plane} by {plane}": alone[shown], f"{axis}=0": joint[shown]}
-    height, width = (ZOOM * size for size in clean.shape[:2])
-    sheet = Image.new("RGB", (len(panels) * (width + 4) - 4, height + CAPTION), "white")
-    for index, (label, panel) in enumerate(panels.items()):
+    draw(name, {f"{label}, {psnr(panel, clean):.1f} dB": panel for label, panel in panels.items()})
+
+
+def draw(name: str, panels: dict[str, np.ndarray], across: int = 3, zoom: int = 2) -> None:
+    height, width = (zoom * size for size in next(iter(panels.values())).shape[:2])
+    size = across * (width + 4) - 4, len(panels) // across * (height + CAPTION)
+    sheet = Image.new("RGB", size, "white")
+    for index, (caption, panel) in enumerate(panels.items()):
         picture = Image.fromarray(panel.clip(0, 255).astype(np.uint8))
-        left, caption = index * (width + 4), f"{label}, {psnr(panel, clean):.1f} dB"
-        sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), (left, 0))
-        ImageDraw.Draw(sheet).text((left, height + 3), caption, "black", font_size=14)
+        left, top = index % across * (width + 4), index // across * (height + CAPTION)
+        sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), (left, top))
+        ImageDraw.Draw(sheet).text((left, top + height + 3), caption, "black", font_size=14)
     sheet.save(FOLDER / name, quality=88)
 
 
@@ -45,6 +51,23 @@ def video() -> None:
     save("stacks-video.jpg", clean, 6, "time_axis", "frame", channel_axis=-1)
 
 
+def series() -> None:
+    scan = phantoms.diffusion_scan()
+    noisy = phantoms.magnitudes(scan, 10).astype(np.float32)
+    result = patchpca.denoise(noisy, color="spectral", z_axis=2)
+    one = {"one volume, noisy": noisy, "denoised": result, "removed": noisy - result + 100}
+    panels = {label: 1.3 * volumes[..., 1] for label, volumes in one.items()}
+    for label, volumes in {
+        "FA, noisy": noisy,
+        "FA, denoised": result,
+        "FA, true": scan.truth,
+    }.items():
+        panels[label] = np.zeros(scan.brain.shape)
+        panels[label][scan.brain] = 300 * phantoms.anisotropy(scan, volumes)
+    draw("mri-series.jpg", {label: panel[..., 16] for label, panel in panels.items()}, 3, 4)
+
+
 if __name__ == "__main__":
+    series()
     volume()
     video()

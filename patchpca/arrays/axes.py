@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from patchpca.ops import checks
-from patchpca.support.array_types import Array, move_axis
+from patchpca.support.array_types import Array, is_complex, move_axis
 
 ChannelAxis = int | Literal["auto"] | None
 Color = bool | Literal["auto", "spectral"]
-Kind = Literal["pictures", "volume", "video", "spectra"]
+Kind = Literal["pictures", "volume", "video", "spectra", "series"]
 
 
 class Axes(NamedTuple):
@@ -68,11 +68,14 @@ def read_axes(
 ) -> Axes:
     """`model_channels` is that of a caller's own model, which settles what belongs together."""
     shape, usual = tuple(image.shape), -3 if isinstance(image, Tensor) else -1
-    if sum((z_axis is not None, time_axis is not None, color == "spectral")) > 1:
+    if time_axis is not None and (z_axis is not None or color == "spectral"):
         raise ValueError(
-            "give only one of z_axis, time_axis and color='spectral'; any other axes are a batch"
+            "give only one of time_axis and either z_axis or color='spectral'; any other axes are "
+            "a batch. For volumes in time, give z_axis and color='spectral', with time as channels"
         )
-    if color == "spectral":
+    if color != "spectral" and is_complex(image):
+        color = False
+    if color == "spectral" and z_axis is None:
         channel_axis = usual if channel_axis == "auto" and len(shape) > 2 else channel_axis
         axes = _channel_axes(shape, usual, channel_axis, False)
         return axes._replace(kind="spectra", along=len(shape) - 2 - (axes.channel is not None))
@@ -94,10 +97,18 @@ def read_axes(
         if int(channel_axis) % count == axis:
             raise ValueError(f"{name} and channel_axis are both axis {axis}")
         channel_axis = others.index(int(channel_axis) % count)
+    kind: Kind = "video" if z_axis is None else "volume"
+    if color == "spectral":
+        if count < 4:
+            raise ValueError(
+                f"z_axis with color='spectral' needs 4 axes, and the image has shape {shape}"
+            )
+        kind, color = "series", False
+        channel_axis = usual if channel_axis == "auto" else channel_axis
     axes = _channel_axes(tuple(shape[index] for index in others), usual, channel_axis, color)
 
     channel = None if axes.channel is None else others[axes.channel]
-    axes = axes._replace(kind="video" if z_axis is None else "volume", channel=channel)
+    axes = axes._replace(kind=kind, channel=channel)
     batch = [index for index in range(count) if index != channel][:-2]
     if axis in batch:
         return axes._replace(along=batch.index(axis))

@@ -34,8 +34,10 @@ def analyse_chunks(source: Source, method: Method) -> da.Array:
     if method.joins_layers:  # each group gets a chunk, which begins with a copy of its leaders
         step = method.group_size or count
         groups = [taken[max(at - method.leaders, 0) : at + step] for at in range(0, count, step)]
-        chunks = da.core.normalize_chunks((*[1] * len(batch), step), (*batch, count))
-        taken, spans = np.concatenate(groups), (*chunks[:-1], tuple(map(len, groups)))
+        steps = (*[1] * (len(batch) - method.joins_bands), *[-1] * method.joins_bands, step)
+        chunks = da.core.normalize_chunks(steps, (*batch, count))
+        lengths = tuple(map(len, groups)) if len(groups) > 1 else -1  # which may be sampled too
+        taken, spans = np.concatenate(groups), (*chunks[:-1], lengths)
 
     def grouped(sample: da.Array) -> da.Array:
         sample = sample if len(taken) == count else sample[..., taken, :, :, :]
@@ -54,14 +56,16 @@ def analyse_chunks(source: Source, method: Method) -> da.Array:
 
 
 def _analyse_group(
-    method: Method, size: tuple[int, ...], has_map: bool, given: Any, *parts: Any, block_id: Any
+    method: Method, size: tuple[int, ...], has_map: bool, given: Any, *parts: Any, block_info: Any
 ) -> np.ndarray:
-    batch = (0,) * (len(block_id) - 4) * method.joins_layers
+    block_id, shape = block_info[None]["chunk-location"], block_info[None]["chunk-shape"]
+    batch = (0,) * (len(block_id) - 4 - method.joins_bands) * method.joins_layers
     samples = [Planes(*parts[at : at + 3]).at(batch) for at in range(0, len(parts), 3)]
     given = None if given is None else given[(*batch, ..., 0, 0, 0)]
     leaders = method.leaders if block_id[-4] else 0
     with plain_torch(CPU):
-        layers = method.analyse(Group(samples, leaders, given, size, has_map, are_mosaics=True))
+        group = Group(samples, leaders, given, size, has_map, True, shape[len(batch) : -3])
+        layers = method.analyse(group)
     return layers[(*[None] * len(batch), ..., None, None, None)]
 
 
@@ -114,6 +118,8 @@ def _depths(method: Method, planes: Planes, settings: Settings) -> list[int]:
     extent = planes.extent
     along, sides = method.reach(1, settings)  # the grey model looks furthest
     depths = [0] * (len(extent) - 3) + [extent[-3] if along is None else sum(along) - 1]
+    if method.joins_bands:
+        depths[-2] = extent[-4]
     if sides is None:
         return [*depths, *extent[-2:]]
     reaches = sides, Pictures().reach(1, settings)[1] or sides  # a lone slice is a picture

@@ -30,7 +30,10 @@ def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
         max(most // math.prod(extent_of((*outer[axis + 1 :], wanted))), 1)
         for axis in range(len(outer))
     )
-    for batch in product(*map(cut, outer, steps)):
+    batches = list(map(cut, outer, steps))
+    if method.joins_bands:
+        batches[-1] = outer[-1:]
+    for batch in product(*batches):
         for run, own in method.runs(layers[batch]):
             for keep, box in _boxes(job, own, layers, batch, run):
                 own.denoise_tile(Tile(job, keep, box, layers[box[:-2]]))

@@ -12,13 +12,19 @@ from patchpca import retouch
 from patchpca.arrays import progress
 from patchpca.arrays.planes import area, extent_of, overlap, with_channels, within
 from patchpca.arrays.tile import Tile, tensor_of
+from patchpca.noise.description import CELL
 from patchpca.ops import fused
+from patchpca.resampling import repeated
+from patchpca.retouch import rician
 from patchpca.support.precision import as_signed
 from patchpca.support.torch_private import untraced
 
 
-def finish(tile: Tile, result: Tensor | None) -> None:
-    """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile."""
+def finish(tile: Tile, result: Tensor | None, bands: int = 1) -> None:
+    """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile.
+
+    Its layers are those of so many `bands` in turn, whose noise was measured together.
+    """
     job = tile.job
     out = (
         job.out
@@ -29,7 +35,9 @@ def finish(tile: Tile, result: Tensor | None) -> None:
     if result is None:
         out.copy_(job.read(tile.keep, out.device).pixels.unflatten(0, out.shape[:-3]))
     else:
-        values = tile.kept(_in_own_units(tile, _retouched(tile, result)))
+        result = _retouched(tile, result)
+        result = _without_floor(tile, result, bands) if tile.settings.rician else result
+        values = tile.kept(_in_own_units(tile, result))
         original = tile.kept(tile.original.pixels)
         if job.may_replace_out and tile.keep == job.wanted and _can_stand_for(values, out):
             job.out = near = out = values
@@ -83,6 +91,21 @@ def _constrain(tile: Tile, result: Tensor) -> None:
         own = sigma.expand_as(result[:, :1])[at] if isinstance(sigma, Tensor) else sigma
         unknown = None if untrusted is None else untrusted[at]
         retouch.constrain(result[at], tile.x[at], own, unknown, limits)
+
+
+def _without_floor(tile: Tile, result: Tensor, bands: int) -> Tensor:
+    """What was copied, such as a constant region, has no noise and so no floor."""
+    units, sigma = tile.conversion.units, tile.floats.sigma_map()
+    zero = result.new_tensor(np.reshape(-units.offset / units.scale, (-1, 1, 1, 1)))
+    means = result - zero
+    if any(noise.spectrum is not None for noise in tile.conversion.noises):  # it was measured
+        cells = [
+            fused.read_in(one.detach().float()).means.mean(1, True).unflatten(0, (bands, -1))
+            for one in (means, sigma)
+        ]
+        shares = rician.channel_sigma(cells[0], cells[1].square()) / cells[1]
+        sigma = sigma * repeated(shares.nan_to_num(1).flatten(0, 1), CELL, *sigma.shape[2:])
+    return (rician.without_floor(means, sigma) + zero).where(result != tile.x, result)
 
 
 def _in_own_units(tile: Tile, result: Tensor) -> Tensor:

@@ -24,13 +24,16 @@ def analyse_in_memory(source: Source, method: Method, planes: Planes | None = No
     *batch, count, height, width = planes.extent
     layers, step = np.empty((*batch, count), method.fields), method.group_size or count
     has_map = planes.sigma_map is not None
-    for index in np.ndindex(*batch) if method.joins_layers else [(...,)]:
+    for index in (
+        np.ndindex(*batch[: len(batch) - method.joins_bands]) if method.joins_layers else [()]
+    ):
         for start in range(0, count, step):
-            leaders, own = min(start, method.leaders), (*index, slice(start, start + step))
-            part = (*index, slice(start - leaders, start + step), *(slice(None),) * 3)
+            leaders, own = min(start, method.leaders), (*index, ..., slice(start, start + step))
+            part = (*index, ..., slice(start - leaders, start + step), *(slice(None),) * 3)
             samples = method.samples(planes.at(part), given is None)
             noises = None if given is None else given[own]
-            layers[own] = method.analyse(Group(samples, leaders, noises, (height, width), has_map))
+            group = Group(samples, leaders, noises, (height, width), has_map)
+            layers[own] = method.analyse(group._replace(shape=layers[own].shape))
     return layers
 
 
@@ -44,7 +47,9 @@ def denoise_in_memory(source: Source, method: Method, settings: Settings) -> Arr
             planes, box, target, box, settings, planes.extent, source.numbering(planes.extent)
         )
         job.may_replace_out = not axes.has_alpha
-        most, largest = method.largest_tile(pixels.shape, settings)
+        most, largest = (
+            (0, 0) if method.joins_bands else method.largest_tile(pixels.shape, settings)
+        )
         is_cut = math.prod(pixels.shape[-2:]) > largest
         is_one_tile = not is_cut and math.prod(pixels.shape[:-3]) <= most
         if source.given is None and is_one_tile and getattr(pixels, "is_cuda", False):

@@ -42,6 +42,7 @@ class Group(NamedTuple):
     size: tuple[int, ...]  # the layers' height and width
     has_map: bool
     are_mosaics: bool = False  # or else the `picture_samples` are the layers themselves
+    shape: tuple[int, ...] = ()  # that of the `fields` that are wanted
 
     def picture_noises(self, sample: Planes, spare: Planes | None = None) -> np.ndarray:
         if self.are_mosaics:
@@ -72,6 +73,9 @@ class Method(ABC):
 
     fields: ClassVar[list[tuple[str, Any]]] = LAYER_FIELDS
     joins_layers: ClassVar[bool] = True
+    joins_bands: ClassVar[bool] = (
+        False  # which lie along the axis before the layers, and are never cut
+    )
     # The layers in a `Group`, or None for all, and how many layers before it it looks at.
     group_size: ClassVar[int | None] = None
     leaders: ClassVar[int] = 0

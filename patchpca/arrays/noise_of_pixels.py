@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca import resampling
+from patchpca.arrays import complex_parts
 from patchpca.arrays.axes import read_axes
 from patchpca.arrays.source import Source
 from patchpca.noise.description import CELL, Noise, PlaneNoise
@@ -16,7 +17,7 @@ from patchpca.support.array_types import Array, check_image
 
 def source_of(image: Array, noise: Noise | None, *layout: Any) -> Source:
     """`layout` holds the arguments of `read_axes`."""
-    check_image(image)
+    check_image(image, may_be_complex=True)
     return Source.of(image, read_axes(image, *layout), noise)
 
 
@@ -45,6 +46,8 @@ def sigma_map_of(source: Source) -> Array:
     layered = axes.layered(axes.grouped(axes.arranged(result)))
     for index, noise in np.ndenumerate(source.given):
         layered[index] = _sigmas(noise, planes.pixels[index])
+    if source.complex_image is not None:
+        result = np.hypot(*complex_parts.parts_of(result, axes, source.complex_image)) / 2**0.5
     if isinstance(image, Tensor):
         return torch.from_numpy(result).to(image.device)
     return result

@@ -28,6 +28,7 @@ class Settings:
     model: Denoiser | None
     device: torch.device
     backend: str
+    rician: bool = False
 
     @property
     def retouches(self) -> bool:
@@ -60,6 +61,7 @@ def checked_settings(
     model: Any,
     device: Any,
     backend: str,
+    rician: bool = False,
 ) -> Settings:
     checks.choice("quality", quality, QUALITIES)
     checks.choice("backend", backend, MODEL_BACKENDS)
@@ -80,4 +82,4 @@ def checked_settings(
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     amounts = float(strength), float(chroma), float(grain)
-    return Settings(*amounts, quality, bool(remove_outliers), model, device, backend)
+    return Settings(*amounts, quality, bool(remove_outliers), model, device, backend, bool(rician))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import alpha
+from patchpca.arrays import alpha, complex_parts
 from patchpca.arrays.axes import Axes
 from patchpca.arrays.planes import Planes
 from patchpca.noise.description import Noise, noise_of_planes
@@ -35,9 +35,14 @@ class Source(NamedTuple):
     place: tuple[
         tuple[int, int], ...
     ] = ()  # its index and the length, along axes of a larger whole
+    complex_image: Array | None = None  # of which `image` holds the parts
 
     @classmethod
     def of(cls, image: Array, axes: Axes, sigma: Any = None, visible: Array = None) -> "Source":
+        if array_types.is_complex(image):
+            if _is_for_each_band(sigma, axes.arranged(image), axes):
+                sigma = np.repeat(sigma.tolist() if isinstance(sigma, Tensor) else sigma, 2)
+            return cls.of(*complex_parts.split(image, axes), sigma)._replace(complex_image=image)
         given, sigma_map = _given_noise(sigma, axes.arranged(image), axes)
         gradient = False
         if isinstance(image, Tensor):
@@ -76,13 +81,19 @@ class Source(NamedTuple):
         return Planes(pixels, visible, self.sigma_map).map(spread).map(axes.layered)
 
 
+def _is_for_each_band(sigma: Any, image: Array, axes: Axes) -> bool:
+    """A row holds a σ for each band, unless it may as well hold one for each cube of a batch."""
+    *batch, groups = axes.grouped(image).shape[:-3]
+    has_bands = axes.kind == "series" or (axes.kind == "spectra" and batch[-1:] != [groups])
+    return has_bands and np.shape(sigma) == (groups,)
+
+
 def _given_noise(sigma: Any, image: Array, axes: Axes) -> tuple[np.ndarray | None, Array | None]:
     if sigma is None:
         return None, None
     shape = axes.grouped(image).shape
     *batch, groups = shape[:-3]
-    # A row holds a σ for each band, unless it may as well hold one for each cube of a batch.
-    if axes.kind == "spectra" and np.shape(sigma) == (groups,) and batch[-1:] != [groups]:
+    if _is_for_each_band(sigma, image, axes):
         sigma = Noise(noise_of_planes(sigma, (groups, 1, *shape[-3:]))[:, 0], 1)
     # A map that has all of the image's axes, or all but its channels, is arranged as the image is.
     spare = image.ndim - getattr(sigma, "ndim", 0)

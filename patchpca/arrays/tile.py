@@ -27,8 +27,9 @@ from patchpca.arrays.source import Numbering
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.models.base import Sigma
 from patchpca.noise.bands import NoiseShape
-from patchpca.noise.description import shape_of
+from patchpca.noise.description import CELL, shape_of
 from patchpca.ops import fused
+from patchpca.resampling import repeated
 from patchpca.support.array_types import Array, as_tensor
 from patchpca.support.precision import float64_device
 from patchpca.support.torch_private import untraced
@@ -187,5 +188,20 @@ class Tile:
 
     def variance(self) -> Tensor:
         """(N, 1, h, w): that of the noise that is to be removed from each pixel."""
-        levels = self.floats._replace(sigma=self.sigma()).sigma_map()
+        return self.enlarged(self.coarse_variance()).contiguous()
+
+    def coarse_variance(self) -> Tensor:
+        """The same for each layer, each cell or each pixel: as few numbers as will hold it."""
+        sigma, levels = self.sigma(), self.floats.read.levels
+        if isinstance(sigma, Tensor) and sigma.shape[2:] != (1, 1):
+            levels = self.floats._replace(sigma=sigma).sigma_map()
+        else:
+            levels = (self.x.new_ones(len(self.x), 1, 1, 1) if levels is None else levels) * sigma
         return levels.clamp_max(LARGEST_SIGMA).square_()
+
+    def enlarged(self, coarse: Tensor) -> Tensor:
+        """What is laid out as `coarse_variance` is, for each pixel."""
+        size = self.x.shape[2:]
+        if coarse.shape[2:] in ((1, 1), size):
+            return coarse.expand(-1, -1, *size)
+        return repeated(coarse, CELL, *size)

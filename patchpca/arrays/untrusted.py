@@ -161,7 +161,7 @@ def _prominent(floats: Floats, boxes: np.ndarray) -> Tensor:
     for strip in floats.survey.strips(boxes):
         sides = zip(strip, x.shape[2:], strict=True)
         near = tuple(widened(part, 1, 1, slice(0, size)) for part, size in sides)
-        mask[area(strip)] = are_outliers(x[area(near)], sigma[area(near)])[
-            area(within(strip, near))
-        ]
+        layers = np.flatnonzero(boxes[:, strip[0].start // fused.SURVEY_BOX].any(1)).tolist()
+        found = are_outliers(x[area(near)][layers], sigma[area(near)][layers])
+        mask[area(strip)][layers] = found[area(within(strip, near))]
     return mask

@@ -146,6 +146,10 @@ def denoise(
             help="Replace hot pixels, cosmic rays and fireflies, which are otherwise kept.",
         ),
     ] = False,
+    rician: Annotated[
+        bool,
+        Option("--rician", help="Also remove the noise floor of a magnitude image, as in MRI."),
+    ] = False,
     quality: Annotated[
         Quality,
         Option(
@@ -169,7 +173,8 @@ def denoise(
             case_sensitive=False,
             metavar="Z|T|C",
             help="Denoise a stack's planes jointly: Z for the slices of a volume, T for frames "
-            "and C for spectral bands. [default: T for video, Z for NIfTI, and otherwise none]",
+            "and C for spectral bands. [default: T for video, Z for NIfTI together with any "
+            "series of volumes, and otherwise none]",
         ),
     ] = None,
     compare: Annotated[
@@ -236,9 +241,10 @@ def denoise(
     is_piped = work.jobs[0].target == video.PIPE
     if is_piped and sys.stdout.isatty():
         raise ValueError("-o - writes raw video, so send it to a pipe or a file")
-    if videos and (noise or save_noise or noise_map or model):
+    if videos and (noise or save_noise or noise_map or model or rician):
         raise ValueError(
-            "--noise, --save-noise, --noise-map and --model are for pictures, not for videos"
+            "--noise, --save-noise, --noise-map, --model and --rician are for pictures, "
+            "not for videos"
         )
     if not videos and (frames or crf is not None):
         raise ValueError("--frames and --crf are for videos; pictures have --output-quality")
@@ -281,6 +287,7 @@ def denoise(
         chroma,
         grain,
         remove_outliers,
+        rician,
     )
     if not cluster and (device or backend != Backend.auto):
         options.check()

@@ -103,11 +103,25 @@ def _along(letter: str, axes: str, shape: tuple[int, ...], color: Color) -> Alon
     return Along(letter, axis) if axis in long else None
 
 
+def along_series(axes: str, raster: Raster, fewest: int) -> Along | None:
+    """For volumes that follow one another along their next axis, if there are `fewest` of them."""
+    stack = [axes[axis] for axis in raster_order(axes)][: len(raster.shape) - 3]
+    others = [axis for axis, letter in enumerate(stack) if letter != "Z" and raster.shape[axis] > 1]
+    if "Z" not in stack or raster.shape[-1] > 1 or not others or raster.shape[others[-1]] < fewest:
+        return raster.along
+    return Along("Z", stack.index("Z"), others[-1])
+
+
 def to_raster(
-    axes: str, shape: tuple[int, ...], dtype: np.dtype, load: Callable, along: str | None = None
+    axes: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    load: Callable,
+    along: str | None = None,
+    kinds: str = "uif",
 ) -> Raster:
-    """The array that `load` gives, seen as a raster."""
-    if dtype.kind not in "uif":
+    """The array that `load` gives, seen as a raster. Its type has to be one of these `kinds`."""
+    if dtype.kind not in kinds:
         raise ValueError(f"it holds {dtype} values, and only integers and real floats are denoised")
     shape = raster_shape(axes, shape)
     color: Color = "gray" if shape[-1] == 1 else "separate"

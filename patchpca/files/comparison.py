@@ -35,6 +35,7 @@ def compare(before: Any, after: Any, raster: Raster, metadata: Metadata) -> Comp
 
     def crop(pixels: Any, top: int, left: int) -> np.ndarray:
         part = np.asarray(pixels[(*middle, slice(top, top + SIDE), slice(left, left + SIDE))])
+        part = np.abs(part) if np.iscomplexobj(part) else part
         return convert.upright(_light(part, raster), metadata.orientation)
 
     places = product(*map(_starts, raster.shape[-3:-1]))
@@ -52,7 +53,7 @@ def removed_little(before: np.ndarray, after: np.ndarray) -> bool:
     """Whether even the flatter parts of a plane (H, W, S) vary nearly as they did."""
     from patchpca.noise.sampling import blocks_of
 
-    old, new = (blocks_of(np.moveaxis(one, -1, 0)).double() for one in (before, after))
+    old, new = (blocks_of(np.moveaxis(one.real, -1, 0)).double() for one in (before, after))
     spread, removed = (one.var((2, 3)).sum(1) for one in (old, old - new))
     flat = (spread > 0) & (spread <= spread[spread > 0].nanmedian())
     return bool(removed[flat].sum() <= _LITTLE**2 * spread[flat].sum())

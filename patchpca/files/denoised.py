@@ -29,6 +29,7 @@ class DenoiseOptions:
     chroma: float = 1.0
     grain: float = 0.0
     remove_outliers: bool = False
+    rician: bool = False
 
     def arguments(self) -> dict[str, Any]:
         from patchpca.ops.dispatch import best_device
@@ -43,12 +44,12 @@ class DenoiseOptions:
             raise ValueError(
                 f"--model takes single planes, and it is read jointly along {raster.along.letter}"
             )
-        joint = {}
-        if raster.along and raster.along.letter == "C":
-            color = "spectral"
-        elif raster.along:
-            joint = {"z_axis" if raster.along.letter == "Z" else "time_axis": raster.along.axis}
-        return {"channel_axis": -1, "color": color, **joint}
+        layout, along = {"channel_axis": -1, "color": color}, raster.along
+        if along and along.letter != "C":
+            layout["z_axis" if along.letter == "Z" else "time_axis"] = along.axis
+        if along and (bands := along.axis if along.letter == "C" else along.series) is not None:
+            layout |= {"channel_axis": bands, "color": "spectral"}
+        return layout
 
     def check(self) -> None:
         """Raise now what an unusable device or backend would raise for every file."""
@@ -102,7 +103,8 @@ class Denoised:
 
     @property
     def noise_map(self) -> NoiseMap | None:
-        maps = [np.concatenate(list(parts.values()), -1) for parts in self._maps.values()]
+        each = (list(parts.values()) for parts in self._maps.values())
+        maps = [np.concatenate(parts, -1) if parts[1:] else parts[0] for parts in each]
         return NoiseMap.of(self._noisy, maps) if maps else None
 
     def _load(self, raster: Raster) -> Any:
@@ -141,17 +143,18 @@ class Denoised:
         values, visible = pixels[..., samples], raster.visible(pixels, samples)
         # Scaled values are denoised as the integers that they are stored in, and so rounded alike.
         scaling = raster.scaling or Scaling(raster.dtype)
-        stored = scaling.store(values) if raster.scaling else values
+        if self._options.rician and (scaling.intercept or scaling.slope < 0):
+            scaling = Scaling(raster.dtype)  # the floor lies above the values' own zero
+        stored = scaling.store(values) if scaling is raster.scaling else values
         layout, options = (
             self._options.channel_arguments(raster, samples),
             self._options.arguments(),
         )
         # Bands take the place of a pixel's one sample.
-        is_spectral = layout["color"] == "spectral" and raster.shape[-1] == 1
-        bands = raster.along.axis if raster.along and is_spectral else -1
-        image, visible = (
-            None if one is None else one.swapaxes(bands, -1) for one in (stored, visible)
-        )
+        bands = layout["channel_axis"]
+        own = (..., 0 if 0 <= bands < len(raster.shape) - 1 else slice(None))
+        image, visible = (None if one is None else one[own] for one in (stored, visible))
+        restored = (..., None) if own[1] == 0 else own
         axes = read_axes(
             image, **layout, model_channels=getattr(options["model"], "channels", None)
         )
@@ -160,15 +163,15 @@ class Denoised:
             noise = denoising.estimate_source(Source.of(image, axes, None, visible))
         elif isinstance(noise, Region):
             rows, cols = noise.stored(raster.shape[-3:-1], self._noisy.metadata.orientation)
-            part, shown = (
-                None if it is None else it[..., rows, cols, :] for it in (image, visible)
-            )
+            region = (..., rows, cols) if own[1] == 0 else (..., rows, cols, slice(None))
+            part, shown = (None if one is None else one[region] for one in (image, visible))
             noise = noise_of_sample(Source.of(part, axes, None, shown))
         elif isinstance(noise, patchpca.Noise):
             in_units = np.frompyfunc(
                 lambda one: one.in_units(scaling.intercept, scaling.slope), 1, 1
             )
-            noise = replace(noise, planes=in_units(noise.planes.swapaxes(bands, -1)))
+            planes = np.moveaxis(noise.planes[own], bands, -1) if own[1] == 0 else noise.planes
+            noise = replace(noise, planes=in_units(planes))
         else:
             noise /= abs(scaling.slope)
         if raster.scale == 1:
@@ -182,10 +185,11 @@ class Denoised:
         )
         source = source._replace(place=self._places.get(id(raster), ()))
         if id(raster) in self._maps:
-            sigmas = sigma_map_of(source).swapaxes(bands, -1) * abs(scaling.slope)
+            sigmas = sigma_map_of(source)[restored]
+            sigmas *= abs(scaling.slope)
             self._maps[id(raster)][samples.start] = sigmas.astype(np.float32, copy=False)
-        result = denoising.denoise_source(source, settings).swapaxes(bands, -1)
-        result = scaling.values(result) if raster.scaling else result
+        result = denoising.denoise_source(source, settings)[restored]
+        result = scaling.values(result) if scaling is raster.scaling else result
         if raster.nodata is not None:  # no other pixel may get the mark
             result = np.where(result == raster.nodata, values, result)
         return np.minimum(result, raster.largest) if raster.largest else result

@@ -26,6 +26,7 @@ class Along(NamedTuple):
 
     letter: str  # Z for a volume, T for frames or C for spectral bands
     axis: int
+    series: int | None = None  # the axis of a volume's series, which is denoised together too
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Raster:
         parts = [_COLOR_NAMES[self.color]] if self.color != "separate" else []
         parts += [f"{others} separate channel" + "s" * (others > 1)] * bool(others)
         bits = self.largest.bit_length() if self.largest else 8 * self.dtype.itemsize
-        kind = {"i": " signed", "f": " float"}.get(self.dtype.kind, "")
+        kind = {"i": " signed", "f": " float", "c": " complex"}.get(self.dtype.kind, "")
         return f"{bits}-bit{kind}{',' * (self.color == 'separate')} {' with '.join(parts)}"
 
     def groups(self) -> Iterator[tuple[str, slice]]:
@@ -142,7 +143,10 @@ class Document:
         parts = [self.format, "×".join(map(str, sides)), " and ".join(kinds)]
         if first.along:
             count = first.shape[first.along.axis]
-            parts.append(f"{count} {_PLANE_NAMES[first.along.letter]} denoised together")
+            planes = f"{count} {_PLANE_NAMES[first.along.letter]}"
+            if first.along.series is not None:
+                planes = f"{first.shape[first.along.series]} volumes of {planes}"
+            parts.append(f"{planes} denoised together")
         elif self.planes > 1:
             parts.append(f"{self.planes} {'frames' if self.metadata.durations else 'images'}")
         parts += ["alpha copied"] * any(raster.alpha for raster in self.full_size)

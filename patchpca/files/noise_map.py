@@ -25,14 +25,17 @@ class NoiseMap(NamedTuple):
         axes, shape = noisy.axes_and_shape()
         axes = axis_letters.as_stored(axes, noisy.full_size[0].shape[-1])
         stack = axis_letters.raster_shape(axes, shape)[:-1]
-        sigmas = axis_letters.from_raster(np.reshape(maps, (*stack, -1)), axes)
+        sigmas = axis_letters.from_raster(
+            np.reshape(maps if maps[1:] else maps[0], (*stack, -1)), axes
+        )
         sigmas = convert.upright(sigmas, noisy.metadata.orientation, *map(axes.index, "YX"))
         metadata = Metadata(dpi=noisy.metadata.dpi)
         if noisy.format != "NIfTI":
             return cls(sigmas, axes, metadata)
         # A series gets one volume, which is what the tools for diffusion MRI expect.
-        series = tuple(range(sigmas.ndim - _SPACE))
-        sigmas = np.sqrt(np.square(sigmas, dtype=float).mean(series)).astype(np.float32)
+        series = sigmas.reshape(-1, *sigmas.shape[-_SPACE:])
+        variances = sum(np.square(volume, dtype=float) for volume in series) / len(series)
+        sigmas = np.sqrt(variances, dtype=np.float32)
         header = formats.module("NIfTI").header_of(noisy.original.file)
         return cls(sigmas, axes[-_SPACE:], metadata, header)
 

@@ -302,9 +302,10 @@ def levels_of_cells(maps: Sequence[LevelMap | None], area: Sequence[slice]) -> T
         for part in area
     ]
     levels = np.ones((len(maps), 1, *map(len, centres)), np.float32)
+    distinct = {id(one): one for one in maps if one is not None}  # the bands of a slice share one
+    values = {key: one.at(*centres) for key, one in distinct.items()}
     for own, level_map in zip(levels, maps, strict=True):
-        if level_map is not None:
-            own[0] = level_map.at(*centres)
+        own[0] = values.get(id(level_map), 1)
     return torch.from_numpy(levels)
 
 

@@ -1,8 +1,8 @@
 """The methods for volumes, video and spectra, which denoise across slices, frames or bands."""
 
-from patchpca.arrays.axes import Kind
 from patchpca.arrays.method import Method
-from patchpca.stacks.spectra import Spectra
+from patchpca.arrays.source import Source
+from patchpca.stacks.spectra import MOST_BANDS, Series, Spectra
 from patchpca.stacks.streaming import denoise_frames
 from patchpca.stacks.video import Video
 from patchpca.stacks.volumes import Volume
@@ -10,5 +10,13 @@ from patchpca.stacks.volumes import Volume
 __all__ = ["denoise_frames"]
 
 
-def method_for(kind: Kind) -> Method:
-    return Volume() if kind == "volume" else Video() if kind == "video" else Spectra()
+def method_for(source: Source) -> Method:
+    image, axes = source.image, source.axes
+    if axes.kind in ("volume", "video"):
+        return Volume() if axes.kind == "volume" else Video()
+    if (bands := axes.grouped(axes.arranged(image)).shape[-4]) > MOST_BANDS:
+        raise ValueError(
+            f"color='spectral' takes at most {MOST_BANDS} bands, of which a complex one counts as "
+            f"two, and the image has {bands}: denoise them in parts"
+        )
+    return Series() if axes.kind == "series" else Spectra()

@@ -45,18 +45,22 @@ def fill_outliers(blocks: Tensor, noises: np.ndarray) -> None:
     scaled = (
         (blocks / sigmas.view(-1, 1, 1, 1, 1)).clamp_(-LARGEST_VALUE / 2, LARGEST_VALUE / 2).float()
     )
-    peaks = (
-        fused.top_prominence(np.asarray(fused.read_in(scaled.flatten(0, 1), survey=True).findings))
-        > untrusted.OUTLIER
-    )
+    if (found := find_outliers(scaled)) is not None:
+        some = blocks[found[0]]
+        blocks[found[0]] = some.masked_fill_(fill_rim(some, found[1]), math.nan)
+
+
+def find_outliers(scaled: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Which blocks (layers, count, c, h, w) in units of σ may hold any, and where in those."""
+    findings = np.asarray(fused.read_in(scaled.flatten(0, 1), survey=True).findings)
+    peaks = torch.from_numpy(fused.top_prominence(findings).max((1, 2)) > untrusted.OUTLIER)
     # A track or a blot has no lone peak, but gives its block a range that the next layers lack.
     ranges = scaled.flatten(2).amax(2) - scaled.flatten(2).amin(2)
     struck = ranges > _STRUCK * ranges.roll(1, 0).fmin(ranges.roll(-1, 0)) + untrusted.OUTLIER
-    if (suspects := torch.from_numpy(peaks).view(blocks.shape[:2]) | struck).any():
-        some, own = blocks[suspects], scaled[suspects]
-        found = untrusted.are_outliers(own, 1) | outliers.find(own, own.new_tensor(_DOUBTFUL))
-        deep = fill_rim(some, found)
-        blocks[suspects] = some.masked_fill_(deep, math.nan)
+    if not (suspects := peaks.view(struck.shape) | struck).any():
+        return None
+    own = scaled[suspects]
+    return suspects, untrusted.are_outliers(own, 1) | outliers.find(own, own.new_tensor(_DOUBTFUL))
 
 
 def without_mask(blocks: Tensor) -> Tensor:

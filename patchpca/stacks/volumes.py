@@ -80,7 +80,7 @@ class Volume(LinkedLayers):
         x, settings = tile.prepare(shares_units=True), tile.settings
         shape = mean_shape(self.noises, x.shape[1], max(settings.chroma, 1))
         inputs = x.to(settings.device), tile.variance().to(settings.device)
-        result = _by_colour_axis(*inputs, shape, settings).to(x.device)
+        result = denoise_volume(*inputs, shape, settings).to(x.device)
         del inputs
         finish(tile, result)
 
@@ -130,7 +130,7 @@ def _removed(
     return noisy - x
 
 
-def _by_colour_axis(
+def denoise_volume(
     x: Tensor, variance: Tensor, shape: NoiseShape | None, settings: Settings
 ) -> Tensor:
     """(D, c, H, W), one colour axis at a time."""

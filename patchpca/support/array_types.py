@@ -13,7 +13,11 @@ def is_lazy(image: object) -> bool:
     return type(image).__module__.startswith("dask.array")
 
 
-def check_image(image: object, name: str = "image") -> None:
+def is_complex(image: Array) -> bool:
+    return image.is_complex() if isinstance(image, Tensor) else image.dtype.kind == "c"
+
+
+def check_image(image: object, name: str = "image", may_be_complex: bool = False) -> None:
     if isinstance(getattr(image, "_meta", image), np.ma.MaskedArray):  # Dask's sample of a chunk
         raise TypeError(f"{name} is a masked array: fill its masked pixels with NaN instead")
     if not (isinstance(image, np.ndarray | Tensor) or is_lazy(image)):
@@ -22,7 +26,8 @@ def check_image(image: object, name: str = "image") -> None:
         )
     if is_lazy(image) and np.isnan(image.size):  # type: ignore[attr-defined]
         raise ValueError(f"{name} has chunks of unknown size: call its compute_chunk_sizes() first")
-    dtype = image.dtype  # type: ignore[attr-defined]
+    array: Array = image
+    dtype = (array.real if may_be_complex and is_complex(array) else array).dtype
     if isinstance(dtype, torch.dtype):
         real = not dtype.is_complex and dtype != torch.bool
     else:

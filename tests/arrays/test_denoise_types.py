@@ -145,8 +145,7 @@ FLAT = np.zeros((8, 8), np.float32)
 @pytest.mark.parametrize(
     ("image", "options", "error", "message"),
     [
-        (FLAT.astype(complex), {}, TypeError, "complex128"),
-        (torch.zeros(8, 8, dtype=torch.complex64), {}, TypeError, "complex64"),
+        (FLAT.astype(complex), {"rician": True}, ValueError, "no floor"),
         (FLAT > 0, {}, TypeError, "bool"),
         (FLAT.tolist(), {}, TypeError, "not list"),
         (np.ma.array(FLAT), {}, TypeError, "masked"),

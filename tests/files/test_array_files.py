@@ -105,7 +105,6 @@ def test_big_endian_fortran_array(denoise):
         (noisy(5, 20, 20), ["--axes", "YX"], "do not fit"),
         (noisy(20), [], "not an image"),
         (noisy(0, 20), [], "not an image"),
-        (np.zeros((8, 8), complex), [], "complex128"),
         (np.zeros((8, 8), bool), [], "bool"),
         (np.full((8, 8), None), [], "not an array of numbers"),
     ],

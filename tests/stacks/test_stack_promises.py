@@ -215,7 +215,7 @@ def test_chunks_leave_no_seams(kind, monkeypatch):
     ("options", "message"),
     [
         ({"z_axis": 0, "time_axis": 1}, "only one"),
-        ({"z_axis": 0, "color": "spectral"}, "only one"),
+        ({"time_axis": 0, "color": "spectral"}, "only one"),
         ({"z_axis": 4}, "z_axis"),
         ({"time_axis": 3, "channel_axis": -1}, "both axis 3"),
         ({"z_axis": 0, "model": AdaptivePatchPCA.load("rgb")}, "omit model"),

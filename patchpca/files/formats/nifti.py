@@ -1,4 +1,4 @@
-"""NIfTI-1 and NIfTI-2 volumes. Their spatial axes are denoised jointly."""
+"""NIfTI-1 and NIfTI-2 volumes. Their spatial axes are denoised jointly, and so is a series."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,9 @@ except ImportError as error:
     raise ImportError("NIfTI needs the science extra: pip install 'patchpca[science]'") from error
 
 _AXES = "WVUTZYX"
-_TYPES = "u1 i1 u2 i2 u4 i4 u8 i8 f4 f8"
+_TYPES = "u1 i1 u2 i2 u4 i4 u8 i8 f4 f8 c8 c16"
 _LABELS_AND_SURFACES = {1002, 1003, *range(3000, 3100)}  # intent codes
+_SHORTEST_SERIES = 5  # volumes, from which their noise can be measured
 _LONGEST_SIDE = 32767  # of NIfTI-1
 
 
@@ -45,11 +46,18 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
     block = Block(file, max(header.get_data_offset(), header.single_vox_offset), shape, scaling)
     axes = axis_letters.resolve(options.axes or _axes(shape), shape)
     along = options.along or ("Z" if "Z" in axes else None)
-    raster = axis_letters.to_raster(axes, shape, scaling.dtype, block.load, along)
+    raster = axis_letters.to_raster(axes, shape, scaling.dtype, block.load, along, "uifc")
+    if options.along is None:
+        raster = replace(raster, along=axis_letters.along_series(axes, raster, _SHORTEST_SERIES))
     raster = replace(raster, scaling=scaling.of_integers)
-    options.check_size(raster.shape)
+    series = raster.along and raster.along.series  # whose volumes count as a pixel's samples
+    options.check_size(raster.shape if series is None else _swapped(raster.shape, series))
     block.check_whole()
     return Document("NIfTI", [raster], lambda: (axes, shape), original=block, copied=("header",))
+
+
+def _swapped(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], *shape[axis + 1 : -1], shape[axis])
 
 
 def _axes(shape: tuple[int, ...]) -> str:

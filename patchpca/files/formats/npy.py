@@ -17,7 +17,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Document:
         raise ValueError(f"it is truncated or is not an array of numbers ({error})") from error
     axes = axis_letters.of_array(options.axes, array, options.along)
     raster = axis_letters.to_raster(
-        axes, array.shape, array.dtype, lambda: np.asarray(array), options.along
+        axes, array.shape, array.dtype, lambda: np.asarray(array), options.along, "uifc"
     )
     options.check_size(raster.shape[-3:])
     has_more = file.seek(0, os.SEEK_END) > array.offset + array.nbytes  # such as a second array

@@ -70,6 +70,7 @@ class DenoisedVideo:
         from patchpca.stacks import denoise_frames
 
         arguments = self._options.arguments()
+        del arguments["rician"]
         del arguments["model"]
         reader, compared, measured, given = self._reader, {}, {}, arguments.pop("sigma")
 
