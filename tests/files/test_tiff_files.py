@@ -180,7 +180,7 @@ def test_tags_say_what_is_colour_and_alpha(denoise, photometric, extras, colors)
     image = noisy(32, 32, count + len(extras))
     tifffile.imwrite("a.tif", image, photometric=photometric, extrasamples=extras, planarconfig=1)
     denoise("a.tif", "b.tif")
-    expected = patchpca.denoise(image, channel_axis=-1, color=False)
+    expected = np.dstack([patchpca.denoise(plane) for plane in image.transpose(2, 0, 1)])
     if colors:
         expected[..., :3] = patchpca.denoise(image[..., :3])
     alpha = [count + index for index, extra in enumerate(extras) if extra]
@@ -206,7 +206,7 @@ def test_noise_is_not_measured_under_transparent_pixels(denoise, colors):
     tifffile.imwrite("a.tif", image, photometric=photometric, extrasamples=["unassalpha"])
     level = float(denoise("a.tif", "b.tif").out.split("noise ")[1].split(",")[0])
     assert level == pytest.approx(
-        patchpca.estimate_noise(image).sigma if colors == 3 else 10.2, 0.1
+        patchpca.estimate_noise(image, color=True).sigma if colors == 3 else 10.2, 0.1
     )
 
 
