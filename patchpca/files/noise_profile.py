@@ -85,25 +85,39 @@ def measure(path: Path, options: ReadOptions, region: Region | None = None) -> N
         typical = []
         for planes in by_channel.values():
             chosen = planes[:: math.ceil(len(planes) / _MOST_PLANES)]
-            noises = [_estimate(raster, index, box) for raster, index in chosen]
+            if first.along and first.along.letter != "C" and not box:
+                chosen = [planes[len(planes) // 2]]  # which stands for its whole volume or clip
+            noises = [one for raster, index in chosen for one in _estimates(raster, index, box)]
+            noises = [noise for noise in noises if noise.sigma] or noises  # padding has none
             typical.append(sorted(noises, key=lambda noise: noise.sigma)[len(noises) // 2])
     stacked = np.stack([noise.planes for noise in typical])
     noise = replace(typical[0], planes=stacked) if len(typical) > 1 else typical[0]
     return NoiseProfile(noise, first.sample_type)
 
 
-def _estimate(raster: Raster, index: tuple[int, ...], box: tuple[slice, slice] | None) -> "Noise":
+def _estimates(
+    raster: Raster, index: tuple[int, ...], box: tuple[slice, slice] | None
+) -> list["Noise"]:
+    """Of the plane at `index`, and of those that are denoised together with it."""
     from patchpca.arrays.axes import read_axes
     from patchpca.arrays.noise_of_pixels import noise_of_sample
     from patchpca.arrays.source import Source
     from patchpca.denoising import estimate_source
 
     (role, samples), *_ = raster.groups()
-    pixels = raster.load()[index][box or ()]
+    place: list[Any] = list(index)
+    joint = {}
+    if (along := raster.along) and along.letter != "C" and not box:
+        place[along.axis], joint = (
+            slice(None),
+            {"z_axis" if along.letter == "Z" else "time_axis": 0},
+        )
+    pixels = raster.load()[tuple(place)][box or ()]
     values = pixels[..., samples]
-    axes = read_axes(values, -1, role == "color")
+    axes = read_axes(values, -1, role == "color", **joint)
     source = Source.of(values, axes, None, raster.visible(pixels, samples))
-    return noise_of_sample(source) if box else estimate_source(source)
+    noise = noise_of_sample(source) if box else estimate_source(source)
+    return [replace(noise, planes=one) for one in np.atleast_2d(noise.planes)]
 
 
 def load(path: Path, options: ReadOptions, region: Region | None = None) -> NoiseProfile:

@@ -53,9 +53,9 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
     return planes[..., cols][..., rows, :]
 
 
-def as_blocks(mosaic: Array) -> Tensor:
-    """Mosaics (..., c, H, W) as (..., count, c, BLOCK, BLOCK), in floats that hold their values."""
-    cut = as_tensor(mosaic).unfold(-2, BLOCK, BLOCK).unfold(-2, BLOCK, BLOCK)
+def as_blocks(mosaic: Array, side: int = BLOCK) -> Tensor:
+    """Mosaics (..., c, H, W) as (..., count, c, side, side), in floats that hold their values."""
+    cut = as_tensor(mosaic).unfold(-2, side, side).unfold(-2, side, side)
     return _as_floats(cut.movedim(-5, -3), copy=True)
 
 

@@ -3,47 +3,91 @@
 They are read in fixed groups, so that an array, its chunks and a stream all get the same answer.
 """
 
+import math
+from dataclasses import replace
+from typing import ClassVar
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from patchpca.arrays.method import LAYER_FIELDS, Group, Method
-from patchpca.stacks import layer_noise, links, samples
+from patchpca.noise.bands import white_spectrum
+from patchpca.noise.description import PlaneNoise
+from patchpca.noise.estimation import estimate
+from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
+from patchpca.stacks import change, links, samples
 
-_LINK_SAMPLE = 256  # blocks of one channel, from which half as many are enough
+SAME_NOISE = 1.25  # a ratio of the energy of fine detail in flat parts
+_SAMPLE = 128  # blocks of one channel that are compared in each layer
 
 
 class LinkedLayers(Method):
     fields = LAYER_FIELDS + links.LINK_FIELDS
     group_size = 16
-    leaders = 1
+    leaders = change.LAG
+    caution: ClassVar[change.Caution]
 
+    @np.errstate(all="ignore")  # NaN stands for what is unknown, and −∞ for no noise
     def analyse(self, group: Group) -> np.ndarray:
         """The first of the samples are `samples.mosaics_of` the layers."""
-        lead = min(group.leaders, 1)
-        blocks = samples.blocks_of(group.samples[0].at(slice(group.leaders - lead, None)))
-        known = samples.without_mask(blocks)
-        is_masked = known is not blocks
-        if group.given is None:
-            noises = layer_noise.noises_of(
-                known[lead:], blocks[lead:] if is_masked else None, group.size
-            )
-            noises = self.checked(noises, group)
-        else:
-            noises = layer_noise.suited(group.given, blocks[lead:])
-        if known.shape[1] * known.shape[2] > _LINK_SAMPLE:  # colour says as much in fewer blocks
-            known = known[:, ::2]
-        each = np.concatenate([noises[:lead], noises])
-        if not group.has_map:
-            samples.fill_outliers(known, each)
-        found = links.links_of(known, each, group.has_map)[lead:]
-        layers = np.zeros(len(noises), self.fields)
-        layers[list(found.dtype.fields or ())], layers["noise"], layers["masked"] = (
-            found,
-            noises,
-            is_masked,
-        )
-        layers["grey"] = [noise.is_grey for noise in noises]
-        return layers
+        blocks, lead = samples.blocks_of(group.samples[0]), group.leaders
+        known, layers = samples.without_mask(blocks), np.zeros(len(blocks), self.fields)
+        few = known[:, :: math.ceil(known.shape[1] * known.shape[2] / _SAMPLE)]
+        compared, noises = links.Layers(few), group.given
+        if noises is None:
+            noises = self.estimates(group, known, blocks, compared.levels)
+        elif blocks.shape[2] > 1 and not (blocks[lead:].diff(dim=2).abs() > 0).any():
+            in_luma = {noise: _all_in_luma(noise, blocks.shape[2]) for noise in set(noises)}
+            noises = np.array([in_luma[noise] for noise in noises])
+        if not group.has_map and samples.fill_outliers(few, np.pad(noises, (lead, 0), "edge")):
+            compared = links.Layers(few)
+        is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= 2 * BLOCK
+        if is_measurable and not self.confirms(compared, np.pad(noises, (lead, 0), "edge")):
+            looks = self.looks(group, few, change.looks_at(len(blocks)))
+            noises = change.bounded(noises, compared.alike(), *looks, self.caution)
+        layers["noise"], layers["masked"] = np.pad(noises, (lead, 0), "edge"), known is not blocks
+        layers["grey"][lead:] = [noise.is_grey for noise in noises]
+        found = compared.links(layers["noise"], group.has_map)
+        layers[list(found.dtype.fields or ())][1:] = found
+        return layers[lead:]
 
-    def checked(self, noises: np.ndarray, group: Group) -> np.ndarray:
-        """The estimated `noises`, corrected by whatever else the method knows."""
-        return noises
+    def estimates(
+        self, group: Group, known: Tensor, blocks: Tensor, levels: np.ndarray
+    ) -> np.ndarray:
+        """Layers share an estimate while their `levels` are alike. `known` lacks any mask."""
+        noises, start = np.empty(len(known), object), group.leaders
+        for stop in range(start + 1, len(known) + 1):
+            run = levels[start : stop + 1]
+            changes = np.fmax.reduce(run) > np.fmin.reduce(run) + math.log(SAME_NOISE)
+            if changes or stop == len(known):
+                noise = estimate_from(known[start:stop], group.size)
+                if not noise.sigma and known is not blocks:  # the mask may leave no whole block
+                    noise = estimate_from(blocks[start:stop], group.size)
+                noises[start:stop], start = noise, stop
+        return noises[group.leaders :]
+
+    def confirms(self, compared: links.Layers, noises: np.ndarray) -> bool:
+        """Whether the estimates are plainly right, which saves measuring the change."""
+        return False
+
+    def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The aligned blocks (4, anchors, n, c, 16, 16) of these `layers`, and which are copies."""
+        looks = blocks[layers.ravel().tolist()].unflatten(0, layers.shape)
+        return looks, change.are_copies(looks)
+
+
+def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
+    """One estimate for layers of this `size`, from blocks that are spread over them all."""
+    layers, count = blocks.shape[:2]
+    turns = torch.arange(min(max(MOST_BLOCKS // count, 1), layers))[:, None]
+    place = torch.arange(count)
+    chosen = blocks[(place + turns * layers // len(turns)) % layers, place].flatten(0, 1)
+    return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
+
+
+def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:
+    """Grey that is stored as RGB has the same noise in each channel."""
+    grey = noise.of_channel(0)
+    grey = replace(grey, spectrum=white_spectrum(1)) if grey.spectrum is None else grey
+    return grey.mixed(channels * np.eye(channels, 1))

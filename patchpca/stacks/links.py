@@ -1,111 +1,91 @@
 """How each slice or frame stands to the one before: whether the two may be denoised together."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from patchpca.noise.bands import RINGS
 from patchpca.noise.description import PlaneNoise
-from patchpca.stacks.layer_noise import finest_share, log_levels
-from patchpca.stacks.samples import finest
+from patchpca.noise.sampling import BLOCK
+from patchpca.stacks.samples import band_energies, known_mean, standardised
 
 LINK_FIELDS = [
     ("like_noise", bool),  # their noise is of about the same level
     ("related", bool),  # their pictures are
-    ("like_shading", bool),  # and so are the broadest features, however faint
     ("repeated", np.float32),  # the share of their noise's variance that is the same in both
 ]
-_OTHER_NOISE = 1.8  # a ratio of the energy of fine detail in flat parts
+_OTHER_NOISE = math.log(1.8)  # a ratio of the energy of fine detail in flat parts
 # Neighbours whose noise seems to have less than this share in common count as independent.
 _REPEATED = 0.65
 # Neighbours are unrelated if they surely have less than this share of their detail in common.
-_RELATED, STANDARD_ERRORS = 0.55, 3.5
-_FAINT = 30  # the variance of the blocks' means, over that of their noise
-_FARTHEST = 2  # a ratio of mean squared differences, between layers and within them
+_RELATED, _STANDARD_ERRORS = 0.55, 3.5
+_COEFFICIENTS = np.array([1, 2.5, 8, 18])  # in a block's mean, and in effect in its broadest rings
+_FINEST, _FEWEST_BLOCKS = len(RINGS) - 1, 4
 
 
-def links_of(blocks: Tensor, noises: np.ndarray, has_map: bool) -> np.ndarray:
-    """The `LINK_FIELDS` of each layer. The first one's are all zeros."""
-    detail = finest(blocks)
-    levels = log_levels(detail)
-    noisy = torch.tensor([noise.sigma > 0 for noise in noises])
-    links = np.zeros(len(blocks), LINK_FIELDS)
-    differ = levels.diff().abs() > math.log(_OTHER_NOISE)
-    links["like_noise"][1:] = ~differ & noisy[1:] & noisy[:-1]
-    links["related"][1:] = are_related(blocks)
-    links["like_shading"][1:] = _are_shaded_alike(blocks)
-    if not has_map:
-        varies = ((detail[1:].abs() + detail[:-1].abs()) > 0).any(2)  # which no hole does
-        apart = log_levels(detail.diff(dim=0) / math.sqrt(2), varies)
-        logs = {noise: _log_finest(noise, blocks.shape[2]) for noise in set(noises)}
-        expected = levels.new_tensor([logs[noise] for noise in noises])
-        repeated = 1 - (apart - levels.minimum(expected)[1:]).exp()
-        links["repeated"][1:] = repeated.where(repeated > _REPEATED, 0)
-    return links
+class Layers:
+    """The energies (layers, blocks, BANDS) of sampled blocks, and of the steps between layers."""
+
+    def __init__(self, blocks: Tensor) -> None:
+        scaled, self.unit = standardised(blocks)
+        self.means = BLOCK * scaled.mean((3, 4)).flatten(1).double().numpy()
+        self.own = band_energies(scaled).mean(2, float)
+        self.steps = band_energies(scaled.diff(dim=0)).mean(2, float) / 2
+        self.levels = _log_levels(self.own[..., _FINEST], self.own[..., _FINEST] > 0)
+
+    def alike(self) -> np.ndarray:
+        """(layers, layers). A codec's kinds of frame differ too much for a stricter test."""
+        return ~(abs(self.levels - self.levels[:, None]) > 2 * _OTHER_NOISE)
+
+    def expected(self, noises: np.ndarray) -> np.ndarray:
+        """(layers, rings): the energies that these noises give."""
+        rings = {noise: _rings(noise) * np.square(noise.sigma / self.unit) for noise in set(noises)}
+        return np.array([rings[noise] for noise in noises])
+
+    def links(self, noises: np.ndarray, has_map: bool) -> np.ndarray:
+        """The `LINK_FIELDS` of each layer but the first."""
+        links, expected = (
+            np.zeros(len(self.steps), LINK_FIELDS),
+            self.expected(noises) * (not has_map),
+        )
+        changes = np.diff(np.log([noise.sigma for noise in noises]))
+        most = _OTHER_NOISE * (1 + (abs(changes) < _OTHER_NOISE / 4))  # looser under one estimate
+        noisy = np.array([noise.sigma > 0 for noise in noises])
+        links["like_noise"] = ~(abs(np.diff(self.levels)) > most) & noisy[1:] & noisy[:-1]
+        links["related"] = self.related((expected[1:] + expected[:-1]) / 2)
+        varies = (self.own[1:] + self.own[:-1])[..., _FINEST] > 0
+        whole = np.minimum(self.levels, np.log(expected[:, _FINEST]))[1:]
+        repeated = 1 - np.exp(_log_levels(self.steps[..., _FINEST], varies) - whole)
+        links["repeated"] = np.where(repeated > _REPEATED, repeated, 0)
+        return links
+
+    def related(self, noise: np.ndarray) -> np.ndarray:
+        """At each scale, from the blocks' means down. `noise` is (layers − 1, rings)."""
+        spread = (self.means - known_mean(self.means)[:, None]) ** 2
+        own = np.column_stack([known_mean(spread), known_mean(self.own[..., :3])])
+        jumps, steps = np.diff(self.means, axis=0) ** 2 / 2, known_mean(self.steps)
+        apart = np.column_stack([known_mean(jumps), steps[:, :3]])
+        noise = np.maximum(noise[:, [0, 0, 1, 2]], steps[:, _FINEST, None])
+        excess = apart - noise - (1 - _RELATED) * ((own[1:] + own[:-1]) / 2 - noise).clip(0)
+        counts = np.isfinite(self.steps[..., :1]).sum(1) * _COEFFICIENTS
+        return ~(excess > _STANDARD_ERRORS * np.sqrt(2 * noise * apart / counts)).any(1)
 
 
-def _log_finest(noise: PlaneNoise, channels: int) -> float:
-    share = finest_share(noise, channels)
-    return 2 * math.log(noise.sigma) + math.log(share) if noise.sigma and share else -math.inf
-
-
-def edge_pairs(blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """(layers, n) twice: steps between squares, and the next steps along the same edges.
-
-    The two have their picture in common and not their noise, so their products need no σ. There is
-    a pair for squares of 2×2 pixels, and one for 8×8, which shows a smooth picture.
-    """
-    squares = blocks
-    for side in (2, 4, 8):
-        rows = squares[..., ::2, :] + squares[..., 1::2, :]
-        squares = rows[..., ::2] + rows[..., 1::2]
-        if side != 4:
-            steps = torch.stack([squares, squares.mT], 2).diff().nan_to_num_(0, 0, 0)
-            steps /= steps.abs().amax().clamp_min(torch.finfo(steps.dtype).tiny)
-            yield steps[..., ::2, :].flatten(1), steps[..., 1::2, :].flatten(1)
-
-
-def _quarters(blocks: Tensor) -> Tensor:
-    """The means of each block's four squares."""
-    return blocks.unflatten(3, (2, -1)).mean(4).unflatten(4, (2, -1)).mean(5)
-
-
-def _are_near(blocks: Tensor) -> Tensor:
-    """Whether neighbours differ about as little as places in one layer that lie 8 pixels apart.
-
-    This tells smooth or very noisy pictures apart, whose edges are too faint for `edge_pairs`.
-    """
-    means = _quarters(blocks)
-    steps = torch.stack([means.diff(dim=3), means.diff(dim=4).mT], 1).flatten(1)
-    jumps, unit = means.diff(dim=0).flatten(1), steps.abs().nan_to_num().amax()
-    within, between = ((one / unit).square().nanmean(1) for one in (steps, jumps))
-    chance = math.exp(2 * STANDARD_ERRORS / math.sqrt(4 * blocks.shape[1]))
-    return ~(between > _FARTHEST * chance * (within[1:] + within[:-1]) / 2)
-
-
-def _are_shaded_alike(blocks: Tensor) -> Tensor:
-    """False if the blocks' means surely differ by more than noise, and have little in common.
-
-    This tells apart pictures that are too faint for `are_related`.
-    """
-    quarters = _quarters(blocks).double()
-    quarters /= quarters.abs().nan_to_num().amax()
-    means, noise = quarters.mean((3, 4)), finest(quarters).square().nanmean((1, 2)) / 4
-    own = (means - means.nanmean(1, keepdim=True)).square().nanmean((1, 2)) - noise
-    own, noise = own[1:] + own[:-1], noise[1:] + noise[:-1]
-    apart = means.diff(dim=0).square().nanmean((1, 2)) - noise
-    error = 3 * noise / math.sqrt(blocks.shape[1])  # generously, since the blocks may overlap
-    differ = (apart > (1 - _RELATED) * own) & (apart > STANDARD_ERRORS * error)
-    return ~(differ & (own < _FAINT * noise))
-
-
+@np.errstate(all="ignore")
 def are_related(blocks: Tensor) -> np.ndarray:
-    related = _are_near(blocks)
-    for first, second in edge_pairs(blocks):
-        own, energy = (first * second).mean(1), first.square().mean(1)
-        shared = (first[1:] * second[:-1] + first[:-1] * second[1:]).mean(1)
-        own, error = own[1:] + own[:-1], (energy[1:] + energy[:-1]) / math.sqrt(first.shape[1])
-        related &= (shared >= _RELATED * own) | (own - shared < STANDARD_ERRORS * error)
-    return related.numpy()
+    """For layers that have no noise, or white noise."""
+    return Layers(blocks).related(np.zeros((1, len(RINGS))))
+
+
+def _rings(noise: PlaneNoise) -> np.ndarray:
+    rings = np.ones(len(RINGS)) if noise.spectrum is None else noise.spectrum.mean(0)[: len(RINGS)]
+    return rings * (1 if noise.gains is None else np.mean(noise.gains**2))
+
+
+def _log_levels(energies: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Of the flatter half of each layer's `usable` blocks: −∞ if it has none, NaN if too few."""
+    logs, counts = np.sort(np.log(np.where(usable, energies, np.nan)).clip(-1e4)), usable.sum(1)
+    levels = known_mean(np.where(2 * np.arange(logs.shape[1]) < counts[:, None], logs, np.nan))
+    levels[counts < min(_FEWEST_BLOCKS, logs.shape[1])] = np.nan
+    return np.where(counts, levels, -np.inf)

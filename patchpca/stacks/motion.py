@@ -69,6 +69,11 @@ def averaged(plane: np.ndarray, side: int) -> np.ndarray:
     return cv2.sepFilter2D(plane, -1, weights, weights)
 
 
+def spread_out(plane: np.ndarray) -> np.ndarray:
+    """Each value becomes the largest beside it."""
+    return cv2.dilate(plane, np.ones((3, 3), np.uint8))
+
+
 def _resized(image: np.ndarray, like: np.ndarray) -> np.ndarray:
     return cv2.resize(image, like.shape[1::-1])
 

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from patchpca.arrays import outliers, untrusted
 from patchpca.arrays.planes import Planes
-from patchpca.noise.blocks import largest_value
+from patchpca.noise.bands import BANDS
+from patchpca.noise.blocks import largest_value, matrices_for
 from patchpca.noise.description import CELL
 from patchpca.noise.filling import fill_rim
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.ops import fused
 from patchpca.support.array_types import as_tensor
-from patchpca.support.precision import LARGEST_VALUE
+from patchpca.support.precision import CPU, LARGEST_VALUE
 
 _FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
 _RAGGED = 0.3  # the outline of a mask, over its area or that of the rest
 _STRUCK = 3  # a block's range, over that of the same block in a layer beside it
 _DOUBTFUL = 3  # times σ, so that only outliers which could sway a whole layer are found
+_FEWEST_KNOWN = 0.25  # the share of a block's pixels
+_WILDEST = 1e15  # whose square leaves room for sums in float32
 
 
 def mosaics_of(planes: Planes, most: int = _LAYER_BLOCKS) -> Planes:
@@ -28,17 +31,17 @@ def mosaics_of(planes: Planes, most: int = _LAYER_BLOCKS) -> Planes:
     return Planes(*planes[:2]).map(lambda one: mosaic_of(one, count))
 
 
-def blocks_of(mosaics: Planes) -> Tensor:
-    """(layers, count, c, 16, 16) on the CPU, with NaN in the holes."""
-    pixels, visible, _ = mosaics.map(lambda one: as_blocks(as_tensor(one).cpu()))
+def blocks_of(mosaics: Planes, side: int = BLOCK) -> Tensor:
+    """(layers, count, c, side, side) on the CPU, with NaN in the holes."""
+    pixels, visible, _ = mosaics.map(lambda one: as_blocks(as_tensor(one).cpu(), side))
     largest = largest_value(pixels)
     if not (-largest < pixels.amin() and pixels.amax() < largest):
         pixels.masked_fill_(pixels.abs() >= largest, math.nan)
     return pixels if visible is None else pixels.masked_fill_(visible == 0, math.nan)
 
 
-def fill_outliers(blocks: Tensor, noises: np.ndarray) -> None:
-    """Put guesses in their place, as the pipeline does for a method."""
+def fill_outliers(blocks: Tensor, noises: np.ndarray) -> bool:
+    """Put guesses in their place, as the pipeline does for a method. True if there may be any."""
     sigmas = blocks.new_tensor(
         [one.sigma * max(one.largest_level, 1) or math.inf for one in noises]
     )
@@ -48,6 +51,7 @@ def fill_outliers(blocks: Tensor, noises: np.ndarray) -> None:
     if (found := find_outliers(scaled)) is not None:
         some = blocks[found[0]]
         blocks[found[0]] = some.masked_fill_(fill_rim(some, found[1]), math.nan)
+    return found is not None
 
 
 def find_outliers(scaled: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -84,7 +88,27 @@ def without_mask(blocks: Tensor) -> Tensor:
     return blocks.masked_fill(masked[:, :, None], math.nan)
 
 
-def finest(blocks: Tensor) -> Tensor:
-    """The diagonal detail of each 2×2 square, which has the variance of white noise."""
-    rows = blocks[..., ::2, :] - blocks[..., 1::2, :]
-    return (rows[..., ::2] - rows[..., 1::2]).flatten(2) / 2
+def standardised(blocks: Tensor) -> tuple[Tensor, float]:
+    """In float32, about a typical value and in units of a typical step, and that unit."""
+    pixels = blocks[..., BLOCK // 2, BLOCK // 2 : BLOCK // 2 + 2]
+    steps = pixels.diff().abs()
+    unit = steps[steps > 0].median().nan_to_num(1).item()
+    scaled = (blocks - pixels.nanmedian().nan_to_num()).div_(unit)
+    return scaled.clamp_(-_WILDEST, _WILDEST).float(), unit
+
+
+def known_mean(values: np.ndarray) -> np.ndarray:
+    """Along the second axis. NumPy's `nanmean` would warn where none is known."""
+    return np.nansum(values, 1) / (values == values).sum(1)
+
+
+def band_energies(blocks: Tensor) -> np.ndarray:
+    """(..., BANDS), which white noise gives its variance. NaN if too little of a block is known."""
+    matrices, means, known = matrices_for(1, CPU), blocks.mean((-2, -1), True), None
+    if means.isnan().any():
+        means, known = blocks.nanmean((-2, -1), True), blocks.isfinite().float().mean((-2, -1))
+    rows = (blocks - means).nan_to_num_() @ matrices.whole.T
+    energies = (matrices.whole @ rows).square_().flatten(-2) @ matrices.bands[:, :BANDS]
+    if known is not None:
+        energies /= known.where(known >= _FEWEST_KNOWN, math.nan)[..., None]
+    return energies.numpy()

@@ -3,12 +3,13 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 from patchpca.arrays.method import Group, Reach
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
-from patchpca.stacks import persistence, samples
+from patchpca.stacks import alignment, change, samples
 from patchpca.stacks.linked import LinkedLayers
 
 WINDOW = 8  # frames
@@ -16,13 +17,15 @@ LONGEST_SIDE = 32_766  # of a frame that OpenCV can warp
 
 
 class Video(LinkedLayers):
-    leaders = persistence.LAG
+    caution = change.Caution(0.25, math.inf)  # a codec keeps noise in some blocks, and hides it
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
-        return [samples.mosaics_of(planes), *([persistence.crops_of(planes)] if estimates else [])]
+        return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if estimates else [])]
 
-    def checked(self, noises: np.ndarray, group: Group) -> np.ndarray:
-        return persistence.corrected(noises, group.samples[1])
+    def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
+        squares = alignment.chosen(group.samples[1], layers)
+        copies = change.are_copies(alignment.inner_blocks(squares))
+        return alignment.inner_blocks(alignment.aligned(squares)), copies
 
     def analyse(self, group: Group) -> np.ndarray:
         layers = super().analyse(group)

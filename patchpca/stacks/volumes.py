@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -21,13 +21,13 @@ from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
-from patchpca.noise.bands import NoiseShape, colour_axes, column_shares, transposed
+from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, column_shares, transposed
 from patchpca.noise.description import PlaneNoise, mean_shape
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
-from patchpca.stacks import samples
-from patchpca.stacks.linked import LinkedLayers
+from patchpca.stacks import change, links, samples
+from patchpca.stacks.linked import SAME_NOISE, LinkedLayers, estimate_from
 
 # Numbers in a tile and its most slices, without the halo. Its work holds about six copies of it.
 TILE, TILE_DEPTH = 2**23, 128
@@ -36,6 +36,7 @@ TILE, TILE_DEPTH = 2**23, 128
 @dataclass(frozen=True)
 class Volume(LinkedLayers):
     noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
+    caution = change.Caution(5, 12)  # thick slices differ by far more than aligned frames do
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *(picture_samples(planes) if estimates else [])]
@@ -47,14 +48,31 @@ class Volume(LinkedLayers):
         # A slice that is related to neither neighbour gets the estimate that a picture would.
         lone = np.flatnonzero(~layers["related"] & ~np.append(layers["related"][1:], False))
         if group.given is None and len(lone):
-            layers["noise"][lone] = group.picture_noises(
-                *(one.at((lone + group.leaders).tolist()) for one in group.samples[1:])
+            parts = (one.at((lone + group.leaders).tolist()) for one in group.samples[1:])
+            layers["noise"][lone] = _unless_folds(
+                group.picture_noises(*parts), layers["noise"][lone]
             )
         return layers
 
+    def estimates(
+        self, group: Group, known: Tensor, blocks: Tensor, levels: np.ndarray
+    ) -> np.ndarray:
+        noises = super().estimates(group, known, blocks, levels)
+        if not any("correlated" in noise.traits() for noise in set(noises)):
+            return noises
+        return _unless_folds(noises, estimate_from(known, group.size))
+
+    def confirms(self, compared: links.Layers, noises: np.ndarray) -> bool:
+        """Slices need no aligning, so the steps between them mostly show white noise."""
+        if any("correlated" in noise.traits() for noise in set(noises)):
+            return False
+        ratios = (compared.steps[..., : len(RINGS)] / compared.expected(noises)[1:, None])[..., 2:]
+        typical = np.sort(ratios, 1)[:, ratios.shape[1] // 3]
+        return bool((abs(np.log(typical).mean(0)) < np.log(change.SURELY)).all())
+
     def runs(self, layers: np.ndarray) -> Iterator[tuple[slice, Method]]:
         layers = layers.ravel()
-        follows = layers["like_noise"] & layers["related"] & layers["like_shading"]
+        follows = layers["like_noise"] & layers["related"]
         starts = np.flatnonzero(~follows | (layers["repeated"] > 0)).tolist()
         ends = pairwise([*starts, len(layers)])
         for is_thin, some in groupby(ends, lambda run: run[1] - run[0] < SLAB):
@@ -83,6 +101,13 @@ class Volume(LinkedLayers):
         result = denoise_volume(*inputs, shape, settings).to(x.device)
         del inputs
         finish(tile, result)
+
+
+@partial(np.vectorize, otypes=[object])
+def _unless_folds(own: PlaneNoise, shared: PlaneNoise) -> PlaneNoise:
+    """The folds of a thick slice look like coarse noise, which its neighbours would have too."""
+    is_louder = own.sigma > SAME_NOISE * shared.sigma > 0
+    return shared if is_louder and "correlated" in own.traits() else own
 
 
 @cache

@@ -39,6 +39,7 @@ from patchpca.stacks.motion import (
     motions_from,
     on_device,
     sketch_of,
+    spread_out,
 )
 from patchpca.stacks.video import LONGEST_SIDE, WINDOW
 from patchpca.support.dct import dct_matrix
@@ -50,6 +51,9 @@ _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of fr
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
+# A faint flash shows in the mean of this many cells a side, once its square is this many times the
+# usual one.
+_FLASH_CELLS, _FLASH = 2, 9
 _SAMPLED_BLOCKS = 64  # from which cuts are found
 
 
@@ -91,6 +95,8 @@ class _Frame:
         self.change: Tensor | None = None  # the weighted mean of the windows' changes to the draft
         x = tile.prepare(units=last and last.tile.conversion.units)
         self.sketch, self.variance = sketch_of(x, block), _variance_of_cells(tile)
+        means = for_all_blocks(tile.floats.read.means[0].mean(0).cpu().numpy(), x)
+        self.brightness = averaged(means, _FLASH_CELLS)
         self.weight = np.full_like(self.variance, _DRAFT_WEIGHT)
         # Whether it is denoised together with `last`.
         self.follows = last is not None and (layer["related"] or _related_by_motion(last, self))
@@ -236,6 +242,8 @@ def _denoised(frames: list[_Frame], effort: _Effort, slab: Tensor) -> Iterator[_
     around_mean = np.vstack([each - 1 / count, each.mean(0)])
     distances = blend(slab, around_mean, list(map(Term, drafts, flows)))[1]
     own = _own_shares(distances[:-1].cpu().numpy(), variance)
+    brightness = map(Motion.aligned, motions, (one.brightness for one in frames))
+    np.maximum(own, _flashes(np.array(list(brightness)), variance), out=own)
     blend(planes, np.hstack([waves, -waves]), [*map(Term, noisy, flows), *terms(planes, own)])
 
     sigmas = slab.new_tensor(_SMOOTHED * np.sqrt(_plane_variances(waves, frames))).view(-1, 1, 1, 1)
@@ -276,3 +284,11 @@ def _own_shares(distances: np.ndarray, variance: np.ndarray) -> np.ndarray:
     distances = distances.clip(None, LARGEST_SIGMA**2)
     usual = np.maximum(distances.mean(0) + _STANDING_OUT * variance, 1e-30)
     return (distances / usual).clip(1, 2) - 1
+
+
+def _flashes(brightness: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The same for what is too faint in each pixel, and clear in their mean `brightness`."""
+    sizes = np.abs(brightness - brightness.mean(0)).clip(None, LARGEST_SIGMA)
+    usual = math.pi / 2 * averaged(sizes.mean(0), 2 * _FLASH_CELLS + 1) ** 2
+    usual = np.maximum(usual, variance / (CELL * _FLASH_CELLS) ** 2 + 1e-30)
+    return np.array([spread_out(one) for one in (sizes**2 / (_FLASH * usual)).clip(1, 2) - 1])

@@ -72,3 +72,11 @@ def test_an_axis_that_is_not_there_is_refused(denoise, refuse):
     assert "its axes are CYX" in refuse("in.tif", "out.tif", "--along", "Z")
     tifffile.imwrite("one.tif", STACK[0])
     assert "together" not in denoise("one.tif", "out.tif", "--along", "Z").out
+
+
+def test_the_saved_noise_of_a_padded_volume_repeats_its_result(denoise):
+    np.save("in.npy", volume := np.pad(STACK.astype("f4"), ((9, 9), (0, 0), (0, 0))))
+    denoise("in.npy", "first.npy", "--along", "z", "--save-noise", "noise.json")
+    denoise("in.npy", "again.npy", "--along", "z", "--noise", "noise.json")
+    first, again = np.load("first.npy"), np.load("again.npy")
+    assert np.std(again - first) < 0.15 * np.std(first - volume)

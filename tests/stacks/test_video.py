@@ -42,7 +42,7 @@ def fabric(step, frames=18):
     return np.fft.ifft2(moved).real[:, :96, :96].astype(np.float32)
 
 
-@pytest.mark.parametrize("step", [0, 2, 3.3])
+@pytest.mark.parametrize("step", [0, 2, 3.3, 11])
 def test_texture_that_persists_is_not_taken_for_noise(step):
     noisy = with_noise(clean := fabric(step), 6)
     assert estimate_noise(noisy, channel_axis=None).sigma > 12
@@ -106,6 +106,21 @@ def test_noise_that_a_codec_has_blurred_is_found_by_its_changing():
     assert gain(denoise(coded, time_axis=0), coded, clean) > -0.1
 
 
+def test_coarse_grain_that_is_new_in_every_frame_is_measured_and_removed():
+    clean = pan(10, 1, 192, "astronaut")[..., 1]
+    grain = gaussian_filter(with_noise(0 * clean), (0, 1.5, 1.5))
+    noise = estimate_noise(noisy := clean + 7 * grain / grain.std(), time_axis=0)
+    assert noise.sigma == pytest.approx(7, rel=0.3)
+    assert gain(denoise(noisy, noise, time_axis=0), noisy, clean) > 3
+
+
+def test_a_step_in_the_noise_at_the_end_of_a_group_is_followed():
+    sigma = np.where(np.arange(24) < 16, 20, 2)[:, None, None]
+    noisy = with_noise(clean := pan(24, 1), sigma)
+    joint, alone = both_ways(noisy)
+    assert min(map(gain, joint, alone, clean)) > -0.1
+
+
 def test_water_beside_still_ground_is_not_taken_for_noise():
     clean = gaussian_filter(with_noise(np.zeros((10, 192, 192), np.float32), 1), (1.2, 2, 4))
     clean = 128 + 25 * clean / clean.std()
@@ -141,6 +156,13 @@ def test_a_spot_in_one_frame_keeps_its_brightness_and_leaves_no_ghost(peak, widt
     alone = ((denoise(noisy[5]) - denoise(without[5])) * spot).sum() / np.square(spot).sum()
     assert shares[5] > alone - 0.08
     assert np.abs(np.delete(shares, 5)).max() < 0.04
+
+
+def test_a_flash_that_is_fainter_than_the_noise_of_a_pixel_keeps_its_height():
+    cell, flashes = np.hypot(*np.ogrid[-21:27, -30:18]) < 7, np.arange(36) % 9 == 4
+    clean = (50 + cell * (60 + 8.0 * flashes[:, None, None])).astype(np.float32)
+    trace = denoise(with_noise(clean, 12), time_axis=0)[:, cell].mean(1)
+    assert trace[flashes].mean() - np.median(trace) > 0.7 * 8
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [((), ">u2"), ((2,), "f4"), ((4,), "u1")])

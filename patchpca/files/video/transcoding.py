@@ -20,7 +20,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("video needs the video extra: pip install 'patchpca[video]'") from error
 
-_MEASURED_EVERY = 50  # frames, for the figure that is printed
+_MEASURED, _MEASURED_EVERY = 6, 50  # frames in a row, for the figure that is printed
 _SAMPLED = 16  # the first frames, in which a region's noise is measured
 _RARE_MATRICES = {3, 8, *range(10, 256)}  # H.273's numbers for YCgCo, ICtCp and others
 _ORIENTATIONS = {-90: 6, 90: 8, 180: 3, -180: 3}  # EXIF's, by degrees counter-clockwise
@@ -83,15 +83,20 @@ class DenoisedVideo:
             yield from denoise_frames(part, sigma=noise, **arguments)
 
         def watched() -> Iterator[Any]:
-            has_middle = False
+            has_middle, clip = False, []
             for index, frame in enumerate(reader.frames):
                 if given is None and index % _MEASURED_EVERY == 0:
-                    measured[frame.pts] = stored = _brightness(frame)
-                    self._variances.append(patchpca.estimate_noise(stored).sigma ** 2)
+                    measured[frame.pts] = _brightness(frame)
+                if given is None and index % _MEASURED_EVERY < _MEASURED:
+                    clip.append(_brightness(frame))
+                if len(clip) == _MEASURED:
+                    self._measure(clip)
                 is_late = (reader.share_done(frame) or 0) >= 0.5
                 if compare and (index == 0 or (is_late and not has_middle)):
                     compared[frame.pts], has_middle = _rgb(frame), is_late
                 yield frame
+            if clip and not self._variances:
+                self._measure(clip)
 
         is_idle = not (arguments["strength"] or arguments.get("remove_outliers"))
         for frame in watched() if is_idle else planes.denoised(reader.first, watched(), denoised):
@@ -104,6 +109,11 @@ class DenoisedVideo:
             advance(reader.share_done(frame))
             return_free_memory()
             yield frame
+
+    def _measure(self, clip: list[np.ndarray]) -> None:
+        noise = patchpca.estimate_noise(np.stack(clip), channel_axis=-1, time_axis=0)
+        self._variances.append(noise.sigma**2)
+        clip.clear()
 
     def _noise_in(self, region: Region, frames: list[np.ndarray]) -> "patchpca.Noise":
         """Of one part of the frames, such as a field or the chroma, which may be smaller."""

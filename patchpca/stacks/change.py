@@ -1,0 +1,168 @@
+"""Bounding a picture's estimate of the noise by what differs between layers.
+
+In one picture, fine texture can look like noise, and coarse or compressed noise like texture. But
+noise is no more than what the neighbouring layers fail to predict, and no less than what changes
+even in the plainest parts. The constants were chosen on generated pans over photos, with moving
+and bending parts, both clean and after grain and H.264, MPEG-4 or VP9.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchpca.noise.bands import BANDS, RINGS, colour_axes, total_variance
+from patchpca.noise.description import CELL, Curve, PlaneNoise
+from patchpca.stacks.samples import band_energies, known_mean, standardised
+
+LAG = 4  # layers after which noise that a codec or a resampling repeats has been renewed
+_ANCHORS = 9  # layers of a group at which the change is measured
+_CLASS, _CLASSES = 48, 3  # the fewest blocks in a range of brightness, and the most such ranges
+_PLAIN, _FEWEST = 0.25, 8  # the share and the least number of those that count as plain, or busy
+SURELY = 1.5  # an estimate stands unless the measured variance differs by more than this factor
+_COPIED = 0.45  # the share of a block's pixels that a neighbour repeats exactly
+# Plain blocks owe the same share of their detail to motion as busy ones do. Where that share is
+# above the first number, as in water, they may owe up to the second number times as much.
+_FOLLOWED, _MOST_MOVED = 0.005, 5
+_EVEN = 1.7  # noise alone gives the blocks' changes this ratio of highest to lowest decile
+# A codec repeats noise, so that a far layer shows up to this many times as much as the near ones.
+# Growth that nears the second number comes from motion instead.
+_MOST_REPEATED, _MOTION = 2, 12
+_MOST_EXCESS = 3  # of the variance that is removed over that which is measured
+_NOTHING = 1e-4  # a share of the typical detail, which rounding alone leaves
+
+# Weights that turn a spectrum into its variance, and into its mean power in the broadest rings.
+_ALL = total_variance(torch.eye(BANDS, device="cpu")[:, None]).numpy()
+_ALL[len(RINGS) :] = 0  # a block's rings hold its stripes
+_BROAD = np.pad(_ALL[:3] / _ALL[:3].sum(), (0, BANDS - 3))
+
+
+class Caution(NamedTuple):
+    """How readily a change counts as noise that the estimate has missed."""
+
+    unevenness: float  # the power to which a change's being uneven counts against it
+    most: float  # a change of more than this multiple of the estimate is the picture's
+
+
+def looks_at(count: int) -> np.ndarray:
+    """(4, anchors): some of `count` layers, the ones before and after them, and far ones."""
+    own = np.linspace(0, count - 1, _ANCHORS + 2)[1:-1].round().astype(int)
+    far = np.where(2 * own < count, own + LAG, own - LAG).clip(0, count - 1)
+    return np.array([own, abs(own - 1), count - 1 - abs(count - 2 - own), far])
+
+
+def are_copies(looks: Tensor) -> Tensor:
+    """A repeated frame, or a black ground, says nothing against a picture's own estimate."""
+    return ((looks[1:3] == looks[0]).flatten(3).sum(3) > _COPIED * looks[0, 0, 0].numel()).any(0)
+
+
+def bounded(
+    noises: np.ndarray, alike: np.ndarray, looks: Tensor, copies: Tensor, caution: Caution
+) -> np.ndarray:
+    """The `noises` of the last layers, given the aligned blocks (4, anchors, n, c, 16, 16).
+
+    `alike` (layers, layers) tells which layers speak for each other's noise, as do those that have
+    about the same estimate.
+    """
+    gains, channels = max(noises, key=lambda noise: noise.sigma).gains, looks.shape[3]
+    scaled, unit = standardised(looks.flatten(1, 2))
+    if channels > 1:
+        axes = colour_axes(channels) / torch.tensor(1 if gains is None else gains).float()
+        scaled = (axes @ scaled.flatten(3)).view(scaled.shape)
+    own, beside, far = scaled[0], scaled[1] + scaled[2], scaled[3]
+    # A second difference is blind to steady change. Both differences keep new noise's variance.
+    parts = own, (own + beside) / 3, (2 * own - beside) / math.sqrt(6), (own - far) / math.sqrt(2)
+    energies = band_energies(torch.stack(parts)).transpose(2, 0, 1, 3)
+    cells = F.avg_pool2d(looks[0].nanmean(2), CELL).flatten(0, 1).flatten(1).numpy()
+    brightness, detail = known_mean(cells), energies[0, 0] @ _ALL
+    usable = np.isfinite(energies[0, 2, :, 0]) & (detail > 0) & np.isfinite(brightness)
+    sources, is_copy = looks_at(len(alike))[:3].repeat(looks.shape[2], 1), copies.numpy().ravel()
+
+    def bounded_by(noise: PlaneNoise, some: np.ndarray) -> PlaneNoise:
+        """Each range of brightness is bounded apart, and so corrects the curve."""
+        curve = noise.curve or Curve(brightness[some[:1]], np.ones(1))
+        spectrum = np.zeros((channels, BANDS)) if noise.spectrum is None else noise.spectrum
+        spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
+        some = some[brightness[some].argsort()]
+        classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
+        for at in classes:
+            even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
+            each += [_of_axis(*it, is_copy[at], caution) for it in zip(spectrum, even, strict=True)]
+        if ((found := np.reshape(each, (-1, *spectrum.shape))) == spectrum).all():
+            return noise
+        found[found @ _ALL < _NOTHING * _quantile(detail[some])] = 0
+        if not (levels := (found @ _ALL).sum(1)).any():
+            return PlaneNoise(0.0)
+        middles = [_quantile(brightness[at]) for at in classes]
+        knots, found = np.union1d(curve.brightness, middles), found.mean(0)
+        factors = np.interp(knots, middles, np.maximum(levels / levels.mean(), _NOTHING))
+        curve = Curve(knots, factors * np.interp(knots, *curve[:2]))
+        excess = np.where(found @ _ALL > spectrum @ _ALL, _excess(found), 1)
+        variance = (found @ _ALL / excess).mean()
+        changes = {"spectrum": found / variance, "gains": gains, "curve": curve, "logarithm": None}
+        return replace(noise, sigma=unit * math.sqrt(variance), **changes)
+
+    found, sigmas = {}, np.r_[[math.nan] * (len(alike) - len(noises)), [it.sigma for it in noises]]
+    for noise, like in dict(zip(noises, alike[-len(noises) :], strict=True)).items():
+        speaks = like | (abs(np.log(sigmas / noise.sigma)) < math.log(SURELY))
+        some = np.flatnonzero(usable & speaks[sources].all(0))
+        found[noise] = bounded_by(noise, some) if len(some) else noise
+    return np.array([found[noise] for noise in noises])
+
+
+def _of_axis(
+    spectrum: np.ndarray, energies: np.ndarray, copies: np.ndarray, caution: Caution
+) -> np.ndarray:
+    """The `spectrum` of one colour axis, raised or lowered if the blocks surely contradict it."""
+    own, shared, near, far = energies
+    least, evenness = _everywhere(near, shared)
+    trust = evenness**caution.unevenness * (least @ _BROAD / caution.most <= spectrum @ _BROAD)
+    if trust * least @ _ALL > SURELY * spectrum @ _ALL:
+        growth = max(_everywhere(far, shared)[0] @ _ALL / (least @ _ALL), 1)
+        repeated = max(min(growth, _MOST_REPEATED, _MOTION / growth), 1)
+        return np.maximum(spectrum, trust * repeated * least)
+    at_stake = np.minimum(own, spectrum) @ _ALL
+    telling = at_stake > spectrum @ _ALL / 8  # far quieter blocks say nothing about it
+    ratios = np.where(copies, np.inf, near @ _ALL)[telling] / at_stake[telling]
+    if not len(ratios) or SURELY * (typical := _quantile(ratios)) > 1:
+        return spectrum
+    most = near[telling][ratios <= SURELY * typical].mean(0)
+    renewed, evenness = _everywhere(far, shared)
+    return np.minimum(spectrum, np.maximum(most, evenness * renewed))
+
+
+def _everywhere(change: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, float]:
+    """The noise to remove, by what changes in plain blocks as in busy ones, and how evenly it does.
+
+    It is read in the broadest rings, which misalignment and aliasing disturb least.
+    """
+    sizes, detail = change @ _BROAD, shared @ _BROAD
+    order = np.flatnonzero((sizes >= 0) & (detail > 0))
+    order, count = order[detail[order].argsort()], math.ceil(_PLAIN * len(order))
+    plain, busy = order[:count], order[-count:]
+    if count < _FEWEST or not _quantile(sizes[plain]):
+        return np.zeros(BANDS), 0
+    lost = _quantile(sizes[busy] / detail[busy], 0.1)
+    moved = lost * min(max(lost / _FOLLOWED, 1), _MOST_MOVED) * detail[plain]
+    level = max(min(_quantile(sizes[plain] - moved), _quantile(sizes[busy])), 0)
+    totals = change[plain] @ _ALL
+    shape = (change[plain][totals > 0] / totals[totals > 0, None]).sum(0) * (_ALL > 0)
+    level *= min(shape @ _BROAD / (shape @ _ALL), 1) ** 2  # aliasing is finer than white noise
+    shape[2:] = np.minimum.accumulate(shape[2:].clip(None, shape @ _BROAD))
+    evenness = min(_EVEN * _quantile(totals, 0.1) / _quantile(totals, 0.9), 1)
+    return shape * (level / (shape @ _BROAD) * _excess(shape)), evenness
+
+
+def _excess(spectrum: np.ndarray) -> np.ndarray:
+    """Coarse noise is best removed as if it were stronger, the more so the coarser it is."""
+    coarseness = spectrum @ _BROAD / (spectrum @ _ALL)
+    return np.sqrt(coarseness).clip(1, _MOST_EXCESS)
+
+
+def _quantile(values: np.ndarray, share: float = 0.5) -> float:
+    """Many times quicker than NumPy's, on so few values."""
+    return np.sort(values)[int(share * len(values))]
