@@ -7,7 +7,6 @@ and bending parts, both clean and after grain and H.264, MPEG-4 or VP9.
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +28,7 @@ _COPIED = 0.45  # the share of a block's pixels that a neighbour repeats exactly
 # above the first number, as in water, they may owe up to the second number times as much.
 _FOLLOWED, _MOST_MOVED = 0.005, 5
 _EVEN = 1.7  # noise alone gives the blocks' changes this ratio of highest to lowest decile
-# A codec repeats noise, so that a far layer shows up to this many times as much as the near ones.
-# Growth that nears the second number comes from motion instead.
-_MOST_REPEATED, _MOTION = 2, 12
+_MOTION = 12  # a far layer that shows nearly this many times the near ones' change shows motion
 _MOST_EXCESS = 3  # of the variance that is removed over that which is measured
 _NOTHING = 1e-4  # a share of the typical detail, which rounding alone leaves
 
@@ -45,7 +42,8 @@ class Caution(NamedTuple):
     """How readily a change counts as noise that the estimate has missed."""
 
     unevenness: float  # the power to which a change's being uneven counts against it
-    most: float  # a change of more than this multiple of the estimate is the picture's
+    most: float  # a change of more than this multiple of a white estimate is the picture's
+    repeated: float  # a far layer may show up to this many times as much noise as the near ones
 
 
 def looks_at(count: int) -> np.ndarray:
@@ -94,6 +92,9 @@ def bounded(
             each += [_of_axis(*it, is_copy[at], caution) for it in zip(spectrum, even, strict=True)]
         if ((found := np.reshape(each, (-1, *spectrum.shape))) == spectrum).all():
             return noise
+        # A range in which everything moves has no say, and follows the others if they are raised.
+        usual = np.median(found, 0)
+        found = np.maximum(found, usual * (usual @ _ALL > spectrum @ _ALL)[:, None])
         found[found @ _ALL < _NOTHING * _quantile(detail[some])] = 0
         if not (levels := (found @ _ALL).sum(1)).any():
             return PlaneNoise(0.0)
@@ -103,8 +104,7 @@ def bounded(
         curve = Curve(knots, factors * np.interp(knots, *curve[:2]))
         excess = np.where(found @ _ALL > spectrum @ _ALL, _excess(found), 1)
         variance = (found @ _ALL / excess).mean()
-        changes = {"spectrum": found / variance, "gains": gains, "curve": curve, "logarithm": None}
-        return replace(noise, sigma=unit * math.sqrt(variance), **changes)
+        return PlaneNoise(unit * math.sqrt(variance), found / variance, gains, curve, noise.limits)
 
     found, sigmas = {}, np.r_[[math.nan] * (len(alike) - len(noises)), [it.sigma for it in noises]]
     for noise, like in dict(zip(noises, alike[-len(noises) :], strict=True)).items():
@@ -120,10 +120,11 @@ def _of_axis(
     """The `spectrum` of one colour axis, raised or lowered if the blocks surely contradict it."""
     own, shared, near, far = energies
     least, evenness = _everywhere(near, shared)
-    trust = evenness**caution.unevenness * (least @ _BROAD / caution.most <= spectrum @ _BROAD)
+    is_far_more = least @ _BROAD > caution.most * (spectrum @ _BROAD) * _excess(spectrum) ** 2
+    trust = 0 if is_far_more else evenness**caution.unevenness
     if trust * least @ _ALL > SURELY * spectrum @ _ALL:
         growth = max(_everywhere(far, shared)[0] @ _ALL / (least @ _ALL), 1)
-        repeated = max(min(growth, _MOST_REPEATED, _MOTION / growth), 1)
+        repeated = max(min(growth, caution.repeated, _MOTION / growth), 1)
         return np.maximum(spectrum, trust * repeated * least)
     at_stake = np.minimum(own, spectrum) @ _ALL
     telling = at_stake > spectrum @ _ALL / 8  # far quieter blocks say nothing about it
@@ -160,7 +161,7 @@ def _everywhere(change: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, flo
 def _excess(spectrum: np.ndarray) -> np.ndarray:
     """Coarse noise is best removed as if it were stronger, the more so the coarser it is."""
     coarseness = spectrum @ _BROAD / (spectrum @ _ALL)
-    return np.sqrt(coarseness).clip(1, _MOST_EXCESS)
+    return np.fmax(np.sqrt(coarseness), 1).clip(None, _MOST_EXCESS)
 
 
 def _quantile(values: np.ndarray, share: float = 0.5) -> float:

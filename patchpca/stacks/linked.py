@@ -15,10 +15,11 @@ from patchpca.arrays.method import LAYER_FIELDS, Group, Method
 from patchpca.noise.bands import white_spectrum
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.estimation import estimate
-from patchpca.noise.sampling import BLOCK, MOST_BLOCKS
+from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, sample_lines
 from patchpca.stacks import change, links, samples
 
 SAME_NOISE = 1.25  # a ratio of the energy of fine detail in flat parts
+_FEWEST_PLACED, _SHORTEST_PLACED = 4, 128  # layers and pixels that fill the mosaic of a picture
 _SAMPLE = 128  # blocks of one channel that are compared in each layer
 
 
@@ -80,10 +81,23 @@ class LinkedLayers(Method):
 def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
     """One estimate for layers of this `size`, from blocks that are spread over them all."""
     layers, count = blocks.shape[:2]
+    if layers >= _FEWEST_PLACED and min(size) >= _SHORTEST_PLACED:
+        return estimate(_as_one_picture(blocks, size), size)
     turns = torch.arange(min(max(MOST_BLOCKS // count, 1), layers))[:, None]
     place = torch.arange(count)
     chosen = blocks[(place + turns * layers // len(turns)) % layers, place].flatten(0, 1)
     return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
+
+
+def _as_one_picture(blocks: Tensor, size: tuple[int, ...]) -> Tensor:
+    """A picture's mosaic, from the nearest blocks, so that its noise may vary with position."""
+    sampled = sample_lines(*size, samples.block_count(size))
+    grids = zip(sample_lines(*size), sampled, strict=True)
+    rows, cols = (abs(own[::BLOCK, None] - has[::BLOCK]).argmin(1) for own, has in grids)
+    turns = 2 * np.arange(len(rows))[:, None] + np.arange(len(cols))  # neighbours take other layers
+    places = rows[:, None] * (len(sampled[1]) // BLOCK) + cols
+    chosen = blocks[torch.from_numpy(turns % len(blocks)), torch.from_numpy(places)]
+    return chosen.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
 
 
 def _all_in_luma(noise: PlaneNoise, channels: int) -> PlaneNoise:

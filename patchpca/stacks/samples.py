@@ -25,9 +25,13 @@ _FEWEST_KNOWN = 0.25  # the share of a block's pixels
 _WILDEST = 1e15  # whose square leaves room for sums in float32
 
 
+def block_count(size: tuple[int, ...], most: int = _LAYER_BLOCKS) -> int:
+    return min(max(math.prod(size) // BLOCK**2, _FEWEST_BLOCKS), most)
+
+
 def mosaics_of(planes: Planes, most: int = _LAYER_BLOCKS) -> Planes:
     """The sampled blocks of each layer, in the same kind of array."""
-    count = min(max(math.prod(planes.extent[-2:]) // BLOCK**2, _FEWEST_BLOCKS), most)
+    count = block_count(planes.extent[-2:], most)
     return Planes(*planes[:2]).map(lambda one: mosaic_of(one, count))
 
 

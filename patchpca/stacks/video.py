@@ -17,7 +17,8 @@ LONGEST_SIDE = 32_766  # of a frame that OpenCV can warp
 
 
 class Video(LinkedLayers):
-    caution = change.Caution(0.25, math.inf)  # a codec keeps noise in some blocks, and hides it
+    # A codec keeps noise in some blocks only, hides it from the estimate, and repeats it.
+    caution = change.Caution(0.25, math.inf, 2)
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if estimates else [])]

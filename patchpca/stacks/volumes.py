@@ -36,7 +36,7 @@ TILE, TILE_DEPTH = 2**23, 128
 @dataclass(frozen=True)
 class Volume(LinkedLayers):
     noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
-    caution = change.Caution(5, 12)  # thick slices differ by far more than aligned frames do
+    caution = change.Caution(5, 5, 1)  # thick slices differ by far more than aligned frames do
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *(picture_samples(planes) if estimates else [])]

@@ -175,6 +175,13 @@ def test_the_estimate_is_steady_and_follows_a_step(name):
 
 
 @pytest.mark.parametrize("kind", ["volume", "video"], indirect=True)
+def test_noise_that_varies_with_position_is_found_as_in_a_picture(kind):
+    y, x = np.ogrid[-1:1:192j, -1:1:192j]
+    noisy = with_noise(clean := pan(6, 1, 192), 5 + 15 * np.exp(-3 * (y**2 + x**2)))
+    assert gain(denoise(noisy, **ALONG[kind]), denoise(noisy, channel_axis=None), clean) > 0.5
+
+
+@pytest.mark.parametrize("kind", ["volume", "video"], indirect=True)
 def test_axes_may_lie_anywhere(kind):
     (name,) = ALONG[kind]
     noisy = with_noise(np.stack([clean_stack(kind)[:6, :32, :24]] * 2))
