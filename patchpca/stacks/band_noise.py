@@ -120,6 +120,8 @@ def _measured(
     is_told = 2 * has_room.sum() > cells.counts.isfinite().sum()
     # Without room it is only a bound, and too little noise does less harm than too much.
     factors = factors.where(has_room, math.nan) if is_told else factors / 2
+    if is_told and not is_volume and PlaneNoise(1, spectrum).traits():
+        factors = factors.clamp_min(1)  # within a cell, stripes pass for signal
     factor = factors.nanmedian()
     ratio = factor * excess.median()
     # Bands may share their noise, which then seems to be signal. Volumes are measured one by one.

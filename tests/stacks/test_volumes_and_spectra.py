@@ -160,3 +160,8 @@ def test_tiles_of_a_volume_with_flat_parts_leave_no_seams(case, monkeypatch):
     whole = denoise(noisy, z_axis=0, quality="fast")
     monkeypatch.setattr(volumes, "TILE", 5 * 60**2)
     np.testing.assert_allclose(denoise(noisy, z_axis=0, quality="fast"), whole, atol=2e-4)
+
+
+def test_stripes_that_differ_between_bands_are_removed():
+    noisy = with_noise(clean := cube(20, 48), 10) + with_noise(np.zeros((20, 1, 48), "f4"), 8, 2)
+    assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 3
