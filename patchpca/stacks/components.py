@@ -15,7 +15,7 @@ from patchpca.stacks.cells import Sample
 from patchpca.stacks.families import RUN, STANDARD_ERRORS, Families, halved
 
 MANY_BANDS = 16  # of fewer, every component is kept
-_CROWDED = 2.5  # sampled pixels that count as one, since they are smoothed and differ in noise
+_CROWDED = 1.75  # sampled pixels that count as one, since the sums over squares weigh extra
 # What is left out may vary this many times as much as noise does between squares of this side.
 _SHADED, _COARSE = 1.5, 8
 _SHARED = 0.75  # bands that vary less than this multiple of σ along some axis share their noise
@@ -156,7 +156,8 @@ def _principal(
     if mosaics is not None and _share_noise(pixels, axes[:, : bands // 8 + 1], count, spectrum):
         levels = _levels_of(torch.tensordot(axes.T.float(), mosaics, 1))
     else:
-        empty = int(chance_count(values, count / _CROWDED)[0])
+        # The fewer pixels a band has, the further the largest strays beyond the law's edge.
+        empty = int(chance_count(values, count / (_CROWDED + bands / count))[0])
         bulk, axes = axes[:, :empty], axes[:, empty:]
         coarse = _covariance(halved(halved(squares)))
         shading, grain = ((bulk * (one @ bulk)).sum() for one in (coarse, fine))
