@@ -1,5 +1,6 @@
 """`denoise_frames`: video of any length, in constant memory."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from itertools import chain, count, islice
 import numpy as np
 import torch
 
-from patchpca.arrays import alpha
+from patchpca.arrays import alpha, progress
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Group
 from patchpca.arrays.planes import Planes, whole_box
@@ -78,7 +79,9 @@ def _streamed(
     if clip.sigma_map is not None:
         raise ValueError("denoise_frames takes one sigma or a Noise, and no map")
     if settings.changes_nothing:
-        yield from chain([first], frames)
+        for frame in chain([first], frames):
+            progress.listener.get()(math.prod(clip.planes().extent))
+            yield frame
         return
     if clip.axes.guessed_alpha:
         alpha.check(clip.alpha_sample())
