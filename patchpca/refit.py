@@ -22,7 +22,7 @@ from patchpca.training.recipe import Recipe
 from patchpca.training.stacks import VOLUME_STEPS, fit_volume_model
 
 _VAES = {"sd-vae": "stabilityai/sd-vae-ft-mse", "sdxl-vae": "stabilityai/sdxl-vae"}
-_PARTS = (*QUALITIES, "noise")
+_PARTS = ("noise", "balanced", "fast", "best")  # each needs only those before it
 NAMES = (
     *SHIPPED_PRIORS,
     *(f"{kind}-{part}" for kind in SHIPPED_MODELS for part in _PARTS),
@@ -61,10 +61,10 @@ def fit_vae_prior(name: str, photos: list[Tensor], device: str) -> PatchPCA:
 
 
 class Refit:
-    def __init__(self, photos: list[Tensor], device: str, effort: float) -> None:
-        self.photos, self.device, self.effort = photos, device, effort
-        # Only the last is kept, since each holds gigabytes of examples.
-        self.recipe = lru_cache(1)(lambda channels: Recipe(photos, channels, effort))
+    def __init__(self, photos: list[Tensor], names: list[str], device: str, effort: float) -> None:
+        self.photos, self.names, self.device, self.effort = photos, names, device, effort
+        # Only the last is held, since each has gigabytes of examples.
+        self._recipe_for = lru_cache(1)(self._new_recipe)
 
     def write(self, name: str, path: Path) -> None:
         kind, _, part = name.partition("-")
@@ -82,8 +82,9 @@ class Refit:
             network = recipe.estimator() if part == "noise" else recipe.tone_network()
             save_file(network.state_dict(), path)
 
-    def _recipe_for(self, kind: str) -> Recipe:
-        return self.recipe(1 if kind == "gray" else 3)
+    def _new_recipe(self, kind: str) -> Recipe:
+        kept = [part for part in _PARTS if f"{kind}-{part}" not in self.names]
+        return Recipe(self.photos, 1 if kind == "gray" else 3, self.effort, kept)
 
 
 def main() -> None:
@@ -97,11 +98,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no shipped model is called {', '.join(unknown)}")
-    paths = {name: arguments.output / f"{name}.safetensors" for name in sorted(arguments.names)}
+    names = sorted(arguments.names, key=NAMES.index)
+    paths = {name: arguments.output / f"{name}.safetensors" for name in names}
     for path in paths.values():
         if path.exists() and not arguments.overwrite:
             parser.error(f"'{path}' exists already; pass --overwrite to replace it")
-    refit = Refit(read_photos(arguments.folder), arguments.device, arguments.effort)
+    refit = Refit(read_photos(arguments.folder), names, arguments.device, arguments.effort)
     arguments.output.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     for name, path in paths.items():

@@ -192,10 +192,40 @@ def _small_object(ground: float) -> float:
     return _error_left(image, clean, inside)
 
 
+def _field(kind: str) -> np.ndarray:
+    """Clean signals that are as random as noise, from 0 to 255."""
+    points = _random().random((SIDE, SIDE)) < 0.06
+    radius = np.hypot(*np.meshgrid(*[np.fft.fftfreq(SIDE)] * 2))
+    field = {
+        "crowded spots": gaussian_filter(points * 1.0, 1.4),
+        "density map": np.fft.ifft2(np.fft.fft2(points) * (radius < 0.22)).real,
+        "relief": gaussian_filter(_noisy(0.0 * points, 1), 1.2),
+    }[kind]
+    return 255 * (field - field.min()) / np.ptp(field)
+
+
+def _enlarged(channels: int) -> float:
+    clean = data.astronaut()[:160, 120:280, :channels].astype(float)
+    pair = (transform.resize(x, (400, 400), order=3) for x in (_noisy(clean, 15), clean))
+    return _error_left(*pair)
+
+
+def _film(channels: int, cast: float = 0) -> float:
+    """Coarse grain with little colour. A `cast` drives red into its limit over most of the scan."""
+    scene = transform.rescale(data.coffee()[60:220, 200:360, :channels], 2.5, 3, channel_axis=2)
+    layers = _random().standard_normal((400, 400, 1 + channels))
+    grain = gaussian_filter(layers[..., :1] + 0.4 * layers[..., 1:], (1, 1, 0))
+    scene = 200 * scene + 25 + cast * (np.arange(channels) == 0)
+    image = (scene + 6 * grain / grain.std()).round().clip(0, 255).astype(np.uint8)
+    return _error_left(image, scene.clip(0, 255))
+
+
 def _cases() -> Iterator[tuple[str, Case]]:
     for picture in (data.grass, data.gravel, data.brick, _turf, data.chelsea, data.coffee):
         name = picture.__name__.strip("_")
         yield f"clean {name}, dB", Case(partial(_clean, picture), 38, math.inf)
+    for kind in ("crowded spots", "density map", "relief"):
+        yield f"clean {kind}, dB", Case(partial(_clean, partial(_field, kind)), 45, math.inf)
     for side in (7, 16, 48):
         yield f"{side}×{side} icon, dB", Case(partial(_clean, partial(_icon, side)), 45, math.inf)
     left = {
@@ -211,6 +241,11 @@ def _cases() -> Iterator[tuple[str, Case]]:
         "a cut-out with a clean picture under alpha 0": (_cut_out, 0.6),
         "streaks of scan lines": (_scan_lines, 0.3),
         "the tone of a dark photo with clipped noise": (_clipped_tone, 0.5),
+        "an enlarged grey photo": (partial(_enlarged, 1), 0.7),
+        "an enlarged colour photo": (partial(_enlarged, 3), 0.7),
+        "grey film": (partial(_film, 1), 0.7),
+        "colour film": (partial(_film, 3), 0.7),
+        "colour film whose red is clipped": (partial(_film, 3, 90), 0.7),
         "a small object on a large black ground": (partial(_small_object, 0), 0.7),
         "a small object among missing pixels": (partial(_small_object, math.nan), 0.7),
         "radar speckle of 1 look, in decibels": (partial(_ratio_left, partial(_speckle, 1)), 0.3),
@@ -275,7 +310,9 @@ def main() -> None:
     print("\nThe error of Noise.sigma in grey / colour: the median, and the share within 15%")
     photos = (data.astronaut(), data.coffee(), data.chelsea(), data.rocket())
     scenes = Scenes([torch.from_numpy(photo).permute(2, 0, 1) / 255 for photo in photos], seed=1)
-    for kind in (name for name, shares in KINDS.items() if all(shares) and name != "clean"):
+    for kind in (
+        name for name, shares in KINDS.items() if all(shares) and name not in ("clean", "faint")
+    ):
         both = [sigma_errors(kind, channels, scenes) for channels in (1, 3)]
         medians = " / ".join(f"{np.median(errors):.0%}" for errors in both)
         print(f"{kind}: {medians},", " / ".join(f"{np.mean(errors < 0.15):.0%}" for errors in both))

@@ -6,7 +6,7 @@ Blocks are (planes, N, C, BLOCK, BLOCK). Planes that need a second look get it a
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
 _FEW_BLOCKS = 24  # with fewer that are usable, a plane is searched for more
+_SMOOTH = 40  # power at 0.1 cycles a pixel, over that in the finest ring
+_NO_PICTURE = 0.6  # the spread of the blocks' means, over σ
 _NO_NOISE = PlaneNoise(0.0)
 
 
@@ -117,14 +119,14 @@ def _in_parts(
         )
     if spare is None or usable.min() >= _FEW_BLOCKS or not fullest.has_gaps(size):
         return noises
-    for index in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
-        if (fullest.fullness(blocks[index]) >= 0).sum() < _FEW_BLOCKS:  # or they only have holes
+    for at in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
+        if (fullest.fullness(blocks[at]) >= 0).sum() < _FEW_BLOCKS:  # or they only have holes
             hidden = None
             if alpha is not None and sample is blocks_of:
-                hidden = alpha[tuple(np.mod(index, alpha.shape[:-3]).astype(int).tolist())]
-            mosaic = fullest.fullest_blocks(spare[index], hidden)
+                hidden = alpha[tuple(np.mod(at, alpha.shape[:-3]).astype(int).tolist())]
+            mosaic = fullest.fullest_blocks(spare[at], hidden)
             if not mosaic.isnan().all():
-                noises[index] = estimate(mosaic, size)
+                noises[at] = estimate(mosaic, size)
     return noises
 
 
@@ -188,8 +190,8 @@ def _of_blocks(
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
     if (multiplied := rest & (summary.knees > 0)).any():
-        found = _chosen(blocks, multiplied), summary.knees[multiplied], noises[multiplied]
-        noises[multiplied] = _with_logarithms(*found)
+        own, knees = _chosen(blocks, multiplied), summary.knees[multiplied]
+        noises[multiplied] = _with_logarithms(own, knees, noises[multiplied])
     return noises
 
 
@@ -276,5 +278,12 @@ def _predicted(summary: _Summary) -> list[PlaneNoise]:
         limits = tuple(pair) if is_rgb and clipped[i] > _SURELY_CLIPPED else None
         own_gains, level_map = gains[i] if is_rgb else None, summary.level_maps[i]
         noise = PlaneNoise(sigma, spectra[i], own_gains, curves[i], limits, level_map)
-        noises.append(_NO_NOISE if sigma < negligible[i] else noise)
+        is_field = not is_rgb and _is_random_field(noise, summary.brightness[i])
+        noises.append(_NO_NOISE if sigma < negligible[i] or is_field else noise)
     return noises
+
+
+def _is_random_field(noise: Any, brightness: np.ndarray) -> bool:
+    """Smooth noise with no picture under it may as well be crowded spots or a density map."""
+    is_smooth = noise.spectrum[0, 2] > _SMOOTH * noise.spectrum[0, len(RINGS) - 1]
+    return is_smooth and np.nanstd(brightness) < _NO_PICTURE * noise.sigma

@@ -69,6 +69,12 @@ def features(found: Statistics) -> Features:
     return Features(rows.where(usable, 0), brightness[..., 0], levels[..., 0, :])
 
 
+def ring_energies(batch: Features) -> Tensor:
+    """(B, N, C, rings): the mean energies of the blocks, read back from their features."""
+    spectral = batch.blocks[..., : batch.levels.shape[1] * SPECTRAL].unflatten(2, (-1, SPECTRAL))
+    return (3 * spectral[..., : len(RINGS)] + batch.levels.amax(1).view(-1, 1, 1, 1)).exp()
+
+
 def known_median(x: Tensor) -> Tensor:
     """Of each row, without NaN. torch's own refuses a GPU when asked to be deterministic."""
     return x.sort()[0].gather(-1, (~x.isnan()).sum(-1, keepdim=True) // 2)[..., 0]

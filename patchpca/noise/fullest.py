@@ -17,6 +17,7 @@ from patchpca.support.array_types import Array
 
 _ACROSS = 8  # blocks along each side of the mosaic
 _STRIP = 2**22  # values that are searched at once
+_FULL = 14  # of 16 runs of pixels. Beside the edge of the ground, noise passes for texture.
 _PRIME = 2**31 - 1
 
 
@@ -55,7 +56,7 @@ def fullest_of_chunks(planes: Any, alpha: Any = None) -> Any:
         ends = np.unique(np.cumsum((0, *chunks)) // BLOCK * BLOCK)
         return tuple(np.diff(ends).tolist())
 
-    chunks = (*planes.chunks[:-3], -1, *map(on_grid, planes.chunks[-2:]))
+    chunks: Any = (*planes.chunks[:-3], -1, *map(on_grid, planes.chunks[-2:]))
     area = (..., *(slice(sum(own)) for own in chunks[-2:]))
     parts = [da.asarray(one)[area].rechunk(chunks) for one in (planes, alpha) if one is not None]
     side, meta = _ACROSS * BLOCK, choose(np.zeros((1, BLOCK, BLOCK), planes.dtype))[:0]
@@ -66,9 +67,10 @@ def fullest_of_chunks(planes: Any, alpha: Any = None) -> Any:
 
 
 def fullness(blocks: Tensor) -> Tensor:
-    """Negative if under half of a block varies. A hash of its pixels decides between equals."""
+    """Negative if part of a block is flat. A hash of its pixels decides between equals."""
     rows = blocks[..., 2::4, :]
-    varied = (rows.diff().abs() > 0).any(-3).sum((-2, -1))
+    runs = rows.unflatten(-1, (4, 4))
+    varied = (runs.diff().abs() > 0).any(-1).any(-3).sum((-2, -1))
     bits = rows.flatten(-3).float().nan_to_num(0).view(torch.int32).long()
     hashed = (bits * torch.arange(1, 1 + bits.shape[-1], device=bits.device) ** 3).sum(-1)
-    return (varied - 2 * (BLOCK - 1)) * _PRIME + hashed % _PRIME
+    return (varied - _FULL) * _PRIME + hashed % _PRIME

@@ -1,23 +1,40 @@
 """The losses for denoising with no σ given, on a batch of simulated `Examples`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, total_variance
 from patchpca.noise.description import CELL
-from patchpca.noise.estimator import Prediction
+from patchpca.noise.estimator import Prediction, ring_energies
+from patchpca.resampling import repeated
 from patchpca.training.examples import Examples
 from patchpca.training.loop import squared_errors
-from patchpca.training.trainable import TrainableCascade
 
 # Variances below these, in pictures from 0 to 1, count as no noise and as no visible change.
 _NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2.5 / 255) ** 2
 _FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
-_HARM = 0.5  # making a channel worse costs this much more than improving it gains
+# Making a channel worse costs this much more than improving it gains. A Wiener filter gets off
+# more lightly than the denoiser when it is told of too much noise.
+_HARM, _WIENER_HARM = 0.75, 2.0
+
+# What a `TrainableCascade` is: a function of crops, their cells' variance, the shape, and `turn`.
+CropDenoiser = Callable[[Tensor, Tensor, NoiseShape, bool], Tensor]
 
 
-def _log_error(found: Tensor, truth: Tensor, floor: Tensor | float) -> Tensor:
+def on_crops(model: Callable[..., Tensor]) -> CropDenoiser:
+    """For an `AdaptivePatchPCA`."""
+
+    def denoise(noisy: Tensor, variance: Tensor, shape: NoiseShape, _: bool) -> Tensor:
+        sigma = repeated(variance.movedim(-1, 0)[:, None].sqrt(), CELL, *noisy.shape[1:3])
+        return model(noisy.movedim(-1, 0), sigma, noise_shape=shape).movedim(0, -1)
+
+    return denoise
+
+
+def _log_error(found: Tensor, truth: Tensor, floor: Tensor) -> Tensor:
     found, truth = (found + floor).log(), (truth + floor).log()
     return F.smooth_l1_loss(found, truth, beta=0.1)
 
@@ -48,17 +65,35 @@ def description_loss(prediction: Prediction, batch: Examples) -> Tensor:
     )
     channels = _log_error(gains * total_variance(spectrum)[:, None], batch.channel_variance, floors)
     usable = ~batch.brightness.isnan()
-    curve = _interpolated(
-        batch.brightness.nan_to_num().T, batch.knots.T, prediction.log_curve.exp().T
-    )
-    found, floor = curve.T * overall[:, None], floor.expand_as(usable)
+    found, floor = _curve_at_blocks(prediction, batch) * overall[:, None], floor.expand_as(usable)
     blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
     return rings + 0.5 * (stripes + channels + blocks)
 
 
-def denoised(
-    model: TrainableCascade, prediction: Prediction, batch: Examples, turn: bool
-) -> Tensor:
+def shrinkage_loss(prediction: Prediction, batch: Examples) -> Tensor:
+    """`error_loss` for a Wiener filter on the rings of each block, in place of the denoiser.
+
+    It teaches what a wrong guess costs, and takes a small part of the denoiser's time.
+    """
+    usable, overall = ~batch.brightness.isnan(), batch.channel_variance.mean(1, keepdim=True)
+
+    def in_blocks(spectrum: Tensor, levels: Tensor) -> Tensor:
+        return spectrum[:, None, :, : len(RINGS)] * levels[..., None, None]
+
+    def mean(powers: Tensor) -> Tensor:
+        variance = total_variance(F.pad(powers, (0, 2))).where(usable, 0).sum(1) / usable.sum(1)
+        return (variance / batch.scales.square().mean(1))[None]
+
+    noise = in_blocks(batch.spectrum, batch.block_variance / (overall + _FAINTEST))
+    gain = (2 * prediction.log_gains).exp().mean(1, keepdim=True)
+    guess = in_blocks(prediction.log_spectrum.exp(), gain * _curve_at_blocks(prediction, batch))
+    energy = ring_energies(batch.features).maximum(noise) + _FAINTEST
+    removed = (guess / energy).clamp_max(1)
+    left = removed.square() * (energy - noise) + (1 - removed).square() * noise
+    return _log_ratio(mean(left), mean(noise), _WIENER_HARM)
+
+
+def denoised(model: CropDenoiser, prediction: Prediction, batch: Examples, turn: bool) -> Tensor:
     noisy = batch.clean + batch.noise
     brightness = F.avg_pool2d(noisy.mean(0).permute(2, 0, 1), CELL).permute(1, 2, 0)
     variance = _interpolated(brightness, batch.knots.T, prediction.log_curve.exp().T)
@@ -71,11 +106,20 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
     after, before = (
         squared_errors(error) / batch.scales.T**2 for error in (result - batch.clean, batch.noise)
     )
+    return _log_ratio(after, before, _HARM)
+
+
+def _log_ratio(after: Tensor, before: Tensor, harm_weight: float) -> Tensor:
     # A clean picture may change invisibly. Faint noise has to be removed all the same.
     noise = before.mean(0)
     floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.02, 1) + 0.02 * noise
     harm = ((after + floor) / (before + floor)).log().relu().mean()
-    return ((after.mean(0) + floor) / (noise + floor)).log().mean() + _HARM * harm
+    return ((after.mean(0) + floor) / (noise + floor)).log().mean() + harm_weight * harm
+
+
+def _curve_at_blocks(prediction: Prediction, batch: Examples) -> Tensor:
+    brightness = batch.brightness.nan_to_num().T
+    return _interpolated(brightness, batch.knots.T, prediction.log_curve.exp().T).T
 
 
 def _interpolated(brightness: Tensor, knots: Tensor, values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from patchpca.training.filters import (
     blurred,
+    eight_bits,
     luma,
     mixed,
     sharpened,
@@ -134,4 +135,4 @@ def photograph(
     if rng.happens(0.8 if finishes else 0.1):
         quality = round(100 - rng.log_uniform(1, 20))
         return through_jpeg(photo, quality, rng.below(3)), clean
-    return (photo.clamp(0, 1) * 255).round() / 255, clean
+    return eight_bits(photo), clean

@@ -11,7 +11,14 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from patchpca.training.filters import blurred, from_pillow, pink_field, resized, smooth_field
+from patchpca.training.filters import (
+    band_limited,
+    blurred,
+    from_pillow,
+    pink_field,
+    resized,
+    smooth_field,
+)
 from patchpca.training.random_source import RandomSource
 
 
@@ -139,6 +146,32 @@ def stars(rng: RandomSource, side: int) -> Tensor:
         tint = (0.2 * rng.randn(3, 1, 1)).exp() * rng.log_uniform(0.01, 0.2)
         sky = sky + tint * _points(rng, side, rng.log_uniform(2e-4, 0.02), width)
     return sky.clamp(0, 1)
+
+
+def random_field(rng: RandomSource, side: int) -> Tensor:
+    """Crowded spots, a map of atoms, folds or a relief: signals that are as random as noise."""
+    count, width = rng.pick({1: 4, 3: 1}), rng.log_uniform(0.8, 3.5)
+    kind = rng.pick({"spots": 3, "atoms": 2, "relief": 2 * (count == 1), "folds": 1})
+    if kind in ("spots", "atoms"):
+        present = rng.rand(count, side, side) < rng.log_uniform(0.005, 0.3) / width**2
+        field = (
+            present * (rng.pick({0: 1, rng.uniform(0, 0.8): 2}) * rng.randn(*present.shape)).exp()
+        )
+    else:
+        field = rng.randn(count, side, side)
+    if kind == "atoms" or (kind != "spots" and rng.happens(0.4)):
+        field = band_limited(field, 0.36 / width, rng.happens(0.8), rng.uniform(0, 1))
+    else:
+        field = blurred(field, width, width * rng.pick({1: 3, rng.uniform(0.7, 1.5): 1}))
+    if kind != "spots" and rng.happens(0.3):  # a favoured spacing
+        field = field - blurred(field, width * rng.uniform(1.5, 4))
+    if kind == "folds":
+        field = (field / field.std() * rng.uniform(0.7, 3)).tanh()
+    if rng.happens(0.3):  # fainter in places, as in the solvent between molecules
+        region = (rng.uniform(1, 6) * smooth_field(rng, side, 2 + rng.below(6))).sigmoid()
+        field = torch.lerp(field, field * region, rng.uniform(0.3, 1))
+    field = (field - field.min()) / (field.max() - field.min() + 1e-9)
+    return (field if rng.happens(0.8) else 1 - field) * rng.uniform(0.5, 1) ** rng.rand(3, 1, 1)
 
 
 def cells(rng: RandomSource, side: int) -> Tensor:

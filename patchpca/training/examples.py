@@ -9,9 +9,9 @@ from torch import Tensor
 
 from patchpca.geometry import gather, source_indices
 from patchpca.noise.bands import colour_axes, ring_weights
-from patchpca.noise.blocks import statistics
-from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, features, knots_of
+from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
+from patchpca.noise.steps import block_features
 from patchpca.training.filters import mixed
 from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import Pair, Simulator
@@ -63,7 +63,7 @@ class Examples(NamedTuple):
             if not crops:
                 return torch.empty(0)
             crop = field[chosen, which % _CROPS].flip([(2,), (3,), (2, 3), ()][flip])
-            return (crop * self.scales[chosen, :, None, None]).permute(1, 2, 3, 0).contiguous()
+            return (crop * self.scales[chosen, :, None, None]).permute(1, 2, 3, 0)
 
         return type(self)(*map(part, self._fields, self))
 
@@ -80,11 +80,11 @@ def _example(simulator: Simulator) -> Examples | None:
         scales = (rng.log_uniform(0.3, 3) * rng.randn(len(scales))).exp()
         scales /= scales.max()
     noisy, noise = (x * scales[:, None, None] for x in (pair.noisy, pair.noisy - pair.clean))
-    found = statistics(as_blocks(mosaic_of(noisy, _BLOCKS)))
-    blocks, brightness, levels = features(found)
+    found, described = block_features(as_blocks(mosaic_of(noisy, _BLOCKS)), 1)
+    blocks, brightness, levels = (part[0] for part in described)
     if brightness.isnan().all():
         return None
-    values = found.values[~brightness.isnan()]
+    values = found.values[0, ~brightness.isnan()]
     lowest, highest = values[:, -2].min(), values[:, -1].max()
     knots = knots_of(brightness[None].numpy(), torch.tensor([[lowest, highest]]).numpy())
     squares = as_blocks(mosaic_of(noise, _BLOCKS)).square().mean((2, 3))

@@ -75,6 +75,21 @@ def pink_field(rng: RandomSource, side: int, slope: float, stretch: float = 1) -
     return (field - field.mean()) / field.std()
 
 
+def band_limited(picture: Tensor, highest: float, is_round: bool, taper: float = 0) -> Tensor:
+    """Without the frequencies above `highest`, as if a smaller spectrum was filled out with zeros.
+
+    Those just below it are weakened by the share `taper`.
+    """
+    down, across = (torch.fft.fftfreq(size).abs() / highest for size in picture.shape[1:])
+    radius = (torch.hypot if is_round else torch.maximum)(down[:, None], across)
+    window = (radius <= 1) * (1 - taper * (math.pi / 2 * radius).sin() ** 2)
+    return torch.fft.ifft2(torch.fft.fft2(picture) * window).real
+
+
+def eight_bits(picture: Tensor) -> Tensor:
+    return (picture.clamp(0, 1) * 255).round() / 255
+
+
 def from_pillow(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
 

@@ -1,19 +1,22 @@
 """How the shipped denoisers, noise estimators and tone network are fitted.
 
 Each denoiser is first fitted on white noise of a known level. The estimator first learns to
-describe simulated noise, and is then fitted together with "balanced" on the denoised error, which
-teaches it to remove less when in doubt. "fast" and "best" then learn to work with that estimator.
+describe simulated noise, and from a Wiener filter's errors to remove less when in doubt. It is then
+fitted together with "balanced", and "fast" and "best" learn to work with it. If only one of the
+estimator and "balanced" is to be fitted, the shipped one stands in for the other.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from patchpca.models.adaptive import shipped_model
 from patchpca.noise.bands import colour_axes
 from patchpca.noise.estimator import Estimator
+from patchpca.noise.steps import shipped_estimator
 from patchpca.retouch.tone import ToneNetwork
 from patchpca.training import blind
 from patchpca.training.crops import Crops
@@ -42,18 +45,25 @@ _PLANS = {
     "best": _Plan(6000, 3500, NATIVE_BATCH, 2, 0.004),
 }
 _PICTURES, _PICTURE_SIDE, _NATURAL_SHARE = 5000, 128, 0.93
-_EXAMPLES, _ESTIMATOR_STEPS, _TONE_STEPS = 32_000, 6000, 5000
+_EXAMPLES, _ESTIMATOR_STEPS, _TONE_STEPS = 36_000, 6000, 5000
+_ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 1500  # for its steps through a denoiser, and a shipped one
 _REFRESH_EVERY = 500  # steps between measurements of the bands that the bases see
 
 
 class Recipe:
-    """Fits what is asked for, and what that depends on, once. `effort` scales every count."""
+    """Fits each part once, when it is first asked for. `effort` scales every count.
 
-    def __init__(self, photos: Sequence[Tensor], channels: int, effort: float = 1) -> None:
+    `kept` may hold "noise" and "balanced", which are then taken from the package.
+    """
+
+    def __init__(
+        self, photos: Sequence[Tensor], channels: int, effort: float = 1, kept: Collection[str] = ()
+    ) -> None:
+        self.kept = kept
         self.scenes, self.channels, self.effort = Scenes(photos), channels, effort
         self.generator = torch.Generator().manual_seed(0)
 
-    def denoiser(self, quality: str) -> TrainableCascade:
+    def denoiser(self, quality: str) -> Any:
         if quality == "balanced":
             return self._together[0]
         return self._fitted(quality, self.estimator().requires_grad_(False))
@@ -79,18 +89,38 @@ class Recipe:
         return Examples.simulate(simulator, self._scaled(_EXAMPLES))
 
     @cached_property
-    def _together(self) -> tuple[TrainableCascade, Estimator]:
-        estimator = Estimator(self.channels)
+    def _together(self) -> tuple[blind.CropDenoiser, Estimator]:
+        cpu = torch.device("cpu")
+        if "noise" in self.kept:
+            estimator = shipped_estimator(self.channels, cpu)
+        else:
+            estimator, steps = Estimator(self.channels), self._scaled(_ESTIMATOR_STEPS)
+            descend({estimator: 0.003}, lambda _: self._loss_alone(estimator), steps)
+        if "balanced" not in self.kept:
+            return self._fitted("balanced", estimator), estimator
+        model = blind.on_crops(shipped_model(self.channels, "balanced", "auto", cpu))
+        if "noise" not in self.kept:
+            loss = partial(self._blind_loss, model, estimator, _PLANS["balanced"].simulated)
+            descend({estimator: _ESTIMATOR_RATE}, loss, self._scaled(_KEPT_STEPS))
+        return model, estimator
 
-        def loss(_: bool) -> Tensor:
-            batch = self._examples.draw(64, self.generator, crops=False)
-            prediction = estimator(batch.features)
-            return blind.measurement_loss(prediction, batch) + blind.description_loss(
-                prediction, batch
-            )
+    def _blind_loss(
+        self, model: blind.CropDenoiser, estimator: Estimator, count: int, turn: bool
+    ) -> Tensor:
+        batch = self._examples.draw(count, self.generator)
+        prediction = estimator(batch.features)
+        loss = blind.error_loss(blind.denoised(model, prediction, batch, turn), batch)
+        learns = prediction.log_variance.requires_grad
+        return loss + 0.25 * self._loss_alone(estimator) if learns else loss
 
-        descend({estimator: 0.003}, loss, self._scaled(_ESTIMATOR_STEPS))
-        return self._fitted("balanced", estimator), estimator
+    def _loss_alone(self, estimator: Estimator) -> Tensor:
+        batch = self._examples.draw(64, self.generator, crops=False)
+        prediction = estimator(batch.features)
+        return (
+            blind.measurement_loss(prediction, batch)
+            + 0.35 * blind.description_loss(prediction, batch)
+            + 1.5 * blind.shrinkage_loss(prediction, batch)
+        )
 
     def _fitted(self, quality: str, estimator: Estimator) -> TrainableCascade:
         plan, grids = _PLANS[quality], grids_for(self.channels, quality)
@@ -103,16 +133,10 @@ class Recipe:
         def mixed(turn: bool) -> Tensor:
             if next(steps) % _REFRESH_EVERY == 0:
                 model.measure_bands()
-            batch = self._examples.draw(plan.simulated, self.generator)
-            prediction = estimator(batch.features)
-            loss = blind.error_loss(blind.denoised(model, prediction, batch, turn), batch)
-            loss += 0.3 * blind.measurement_loss(prediction, batch)
-            return (
-                loss
-                + 0.05 * blind.description_loss(prediction, batch)
-                + plan.white_weight * white(turn)
-            )
+            loss = self._blind_loss(model, estimator, plan.simulated, turn)
+            return loss + plan.white_weight * white(turn)
 
         descend({model: LEARNING_RATE}, white, self._scaled(plan.white_steps))
-        descend({model: plan.blind_rate, estimator: 0.001}, mixed, self._scaled(plan.blind_steps))
+        rates = {model: plan.blind_rate, estimator: _ESTIMATOR_RATE}
+        descend(rates, mixed, self._scaled(plan.blind_steps))
         return model

@@ -9,6 +9,7 @@ from torch import Tensor
 from patchpca.geometry import source_indices
 from patchpca.training import drawn
 from patchpca.training.filters import (
+    blurred,
     luma,
     resized,
     sharpened,
@@ -23,6 +24,7 @@ Drawer = Callable[[RandomSource, int], Tensor]
 TEXTURES: dict[Drawer, float] = {drawn.pebbles: 1, drawn.grass: 1.5}
 GRAPHICS: dict[Drawer, float] = {drawn.text: 1.5, drawn.drawing: 1, drawn.pixel_art: 1}
 SCIENCE: dict[Drawer, float] = {drawn.stars: 1, drawn.cells: 2.5}
+_UNNATURAL = {"pattern": 2, "texture": 3, "graphics": 3, "science": 2.5, "bands": 1, "field": 1.2}
 _PLACE = 16  # pixels between the places that a part of a photo may be centred on
 _DRAWN_SIDE, _DRAWN_STOCK = 288, 80  # drawing is slow, so each kind's pictures are used again
 
@@ -66,6 +68,8 @@ class Scenes:
     def texture(self, rng: RandomSource, side: int) -> Tensor:
         """A picture that is all texture, with no flat part to tell it from noise."""
         kind = rng.pick({"drawn": 3, "rough": 4, "busy": 1.5, "tiled": 1.5})
+        if kind == "busy" and rng.happens(0.35):  # aliased, which looks like white noise
+            return self.photo(rng, 2 * side, detail=4)[:, ::2, ::2]
         if kind == "busy":
             return self.photo(rng, side, rng.log_uniform(0.35, 1), detail=4)
         if kind == "tiled":
@@ -76,9 +80,16 @@ class Scenes:
             picture = drawn.rough_surface(rng, side + side % 2)[:, :side, :side]
         else:
             size = min(round(side / rng.log_uniform(0.5, 1.3)), _DRAWN_SIDE)
-            picture = resized(self.generated(rng, size, TEXTURES), side, side).clamp_min(0.01)
+            mode = "nearest" if size > side and rng.happens(0.4) else "bicubic"
+            picture = resized(self.generated(rng, size, TEXTURES), side, side, mode).clamp_min(0.01)
             relief = (picture / picture.mean()) ** rng.uniform(0.5, 1.8)
             picture = relief / relief.mean() * rng.uniform(0.2, 0.6)
+        if rng.happens(0.45):  # grit that is finer than a pixel
+            contrast = blurred(luma(picture - blurred(picture, 1.5)).abs(), rng.log_uniform(1, 6))
+            picture = picture + rng.log_uniform(0.15, 0.8) * contrast * rng.randn(1, side, side)
+        if rng.happens(0.2):  # painted lines, or shadows
+            marks = smooth_field(rng, side, 2).abs() < rng.log_uniform(0.05, 0.6)
+            picture = torch.lerp(picture, rng.rand(1).round(), marks * rng.uniform(0.2, 0.6))
         if rng.happens(0.5):
             picture = sharpened(picture, rng.uniform(0.6, 1.5), rng.uniform(0, 1.5))
         if rng.happens(0.5):
@@ -102,6 +113,20 @@ class Scenes:
             picture = with_soft_colour(picture, rng.uniform(0.6, 1.3))
         return picture.clamp(0, 1)
 
+    def landscape(self, rng: RandomSource, photo: Tensor) -> Tensor:
+        """`photo` between a clear sky and a lawn. Only the sky tells the lawn from noise."""
+        side = photo.shape[1]
+        height = torch.linspace(0, 1, side)[:, None] + 0.04 * smooth_field(rng, side, 3)
+        sky, ground = (rng.uniform(0.15, 0.7) * (0.3 * rng.randn(3, 1, 1)).exp() for _ in range(2))
+        texture = self.texture(rng, side) + 0.01
+        texture = (texture / texture.mean((1, 2), keepdim=True)) ** rng.log_uniform(0.12, 0.8)
+        photo = photo.where(
+            height > rng.uniform(0.1, 0.4), sky * (1 + rng.uniform(0, 0.8) * height)
+        )
+        return _posed(rng, photo.where(height < rng.uniform(0.5, 0.8), ground * texture)).clamp(
+            0, 1
+        )
+
     def patterned(self, rng: RandomSource, side: int) -> Tensor:
         picture = self.natural(rng, side) * rng.uniform(0.1, 1)
         pattern = rng.log_uniform(0.02, 0.35) * drawn.pattern(rng, side)
@@ -112,7 +137,9 @@ class Scenes:
         """A natural picture with this probability, and else one of any other kind."""
         if rng.happens(natural):
             return self.natural(rng, side)
-        kind = rng.pick({"pattern": 2, "texture": 3, "graphics": 3, "science": 2.5, "bands": 1})
+        kind = rng.pick(_UNNATURAL)
+        if kind == "field":
+            return drawn.random_field(rng, side)
         if kind == "pattern":
             return self.patterned(rng, side)
         if kind == "bands":  # three channels that have nothing in common

@@ -1,18 +1,22 @@
 """Simulated pairs of a picture as it was recorded and as it should be after denoising.
 
 The pairs hold every kind of noise that the estimator should find, and everything that it should
-leave alone: clean and finely textured pictures, patterns, print, stars and scattered outliers.
+leave alone: clean and finely textured pictures, random fields, patterns, print, stars and outliers.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from patchpca.training import drawn, film
 from patchpca.training.camera import bayer_masks, photograph
 from patchpca.training.filters import (
+    band_limited,
     blurred,
+    eight_bits,
     luma,
     pink_field,
     resized,
@@ -42,6 +46,10 @@ class Simulator:
         kind = kind or rng.pick({name: both[self.channels > 1] for name, both in KINDS.items()})
         make: Callable[[int], Pair] = getattr(self, kind)
         pair = make(side)
+        if _looks_like_signal(pair, kind):
+            pair = Pair(pair.noisy, pair.noisy)
+        if pair.clipped and rng.happens(0.07):
+            pair = self._overdriven(pair)
         if rng.happens(0.02 if kind == "camera" else 0.09):
             pair = self._with_outliers(pair)
         return self._with_constant_region(pair) if rng.happens(0.06) else pair
@@ -50,18 +58,29 @@ class Simulator:
         rng = self.rng
         if rng.happens(0.08):
             picture = self._own(self._photo(side, noisy=False)[0])
-        elif rng.happens(0.27):
+        elif rng.happens(0.22 if self.channels == 1 else 0.06):
+            picture = self._own(drawn.random_field(rng, side))
+            picture = eight_bits(picture) if rng.happens(0.3) else picture
+            return Pair(picture, picture)
+        elif rng.happens(0.33):
             picture = self._own(self.scenes.texture(rng, side))
         else:
             picture = self._scene(side, natural=0.45)
         if rng.happens(0.25):
             picture = through_jpeg(picture, 100 - rng.below(30), rng.below(3))
-        picture = _eight_bits(picture) if rng.happens(0.8) else picture
+        picture = eight_bits(picture) if rng.happens(0.8) else picture
         return Pair(picture, picture)
 
     def white(self, side: int) -> Pair:
         clean = self._scene(side)
         return self._recorded(clean + self._levels() * self.rng.randn(*clean.shape), clean)
+
+    def faint(self, side: int) -> Pair:
+        """Noise that is lost in a texture, where guessing too high does the most harm."""
+        rng = self.rng
+        clean = self._own(self.scenes.texture(rng, side))
+        noise = rng.log_uniform(0.7, 7) / 255 * rng.randn(*clean.shape)
+        return self._recorded(clean + noise, clean)
 
     def photon(self, side: int) -> Pair:
         rng = self.rng
@@ -88,17 +107,21 @@ class Simulator:
         noisy = counts / scale
         if self.channels == 1 and rng.happens(0.3):
             top = float(noisy.flatten()[::7].quantile(0.9995)) * rng.log_uniform(0.8, 3) + 1e-4
-            return Pair(_eight_bits(noisy / top), (clean / top).clamp_max(1))
+            return Pair(eight_bits(noisy / top), (clean / top).clamp_max(1))
         return Pair(noisy, clean)
 
     def correlated(self, side: int) -> Pair:
         rng, clean = self.rng, self._scene(side, natural=0.85, science=0.2)
         noise = rng.randn(*clean.shape)
-        kind = rng.pick({"blurred": 3, "enlarged": 2, "pink": 1, "blotches": self.channels - 1})
+        kind = rng.pick({"blurred": 3, "enlarged": 3, "pink": 1, "blotches": self.channels - 1})
         if kind == "enlarged":  # the picture is as soft as its noise
-            zoom, mode = rng.uniform(1.1, 3), rng.pick({"bicubic": 2, "bilinear": 1})
+            zoom, mode = rng.log_uniform(1.1, 4), rng.pick({"bicubic": 2, "bilinear": 1})
             small = round(side / zoom)
             clean, noise = (resized(x[:, :small, :small], side, side, mode) for x in (clean, noise))
+            if rng.happens(0.3):  # by a sharper filter
+                noise = band_limited(
+                    rng.randn(*clean.shape), 0.5 / zoom, False, rng.uniform(0, 0.6)
+                )
         elif kind == "blurred":
             radius = rng.log_uniform(0.35, 1.5)
             noise = blurred(noise, radius, radius * rng.pick({1: 3, rng.uniform(0.5, 1): 1}))
@@ -125,10 +148,50 @@ class Simulator:
         return self._recorded(clean + 0.6 * self._levels() * noise, clean)
 
     def speckle(self, side: int) -> Pair:
-        clean = self._scene(side, natural=0.9).clamp_min(0.01)
-        spread = self.rng.log_uniform(0.04, 0.6)
-        factor = (spread * self.rng.randn(*clean.shape) - spread**2 / 2).exp()
-        return Pair(clean * factor, clean)
+        """Noise that multiplies the light, as in radar and in renders, or the logarithm of that."""
+        rng = self.rng
+        clean = self._scene(side, natural=0.85).clamp(0.02, 1) ** rng.pick({1: 1, 2.2: 1})
+        if rng.happens(0.4):
+            clean = clean * (rng.uniform(0, 1) * smooth_field(rng, side, 3)).exp()
+        shape = rng.pick({1: 1, self.channels: 1}), side, side
+        if rng.happens(0.5):
+            factor = (rng.log_uniform(0.04, 0.8) * rng.randn(*shape)).exp()
+        else:  # a mean of several looks, as an intensity or an amplitude
+            looks = rng.numpy.gamma(rng.pick({1: 1, rng.log_uniform(1, 30): 3}), size=shape)
+            factor = torch.from_numpy(looks).float() ** rng.pick({1: 2, 0.5: 1})
+        if rng.happens(0.35):
+            factor = blurred(factor, rng.uniform(0.4, 1))
+        noisy = clean * factor / factor.mean()
+        if rng.happens(0.55):
+            return Pair(noisy / clean.max(), clean / clean.max())
+        noisy, clean = ((x + 0.1 * clean.min()).log() / 5 for x in (noisy, clean))
+        return Pair(noisy, clean + (noisy - clean).mean())
+
+    def magnitude(self, side: int) -> Pair:
+        """An MRI slice: the size of a complex picture whose spectrum was filled out with zeros."""
+        rng, zoom = self.rng, self.rng.pick({1: 1, 2: 1.5, self.rng.uniform(1.2, 3): 2})
+        tissue = self._own(self.scenes.photo(rng, side, zoom))
+        if rng.happens(0.4):
+            folds = blurred(rng.randn(1, side, side), zoom * rng.uniform(1.5, 5)) > 0
+            tissue = 0.8 - rng.uniform(0.15, 0.5) * blurred(
+                folds.float(), zoom * rng.uniform(0.3, 1)
+            )
+        body = blurred((smooth_field(rng, side, 2) > rng.uniform(-1.5, 0.3)).float(), zoom / 2)
+        parts = torch.cat([(tissue + 0.1) * body, rng.randn(2, side, side)])
+        is_round, taper = rng.happens(0.3), rng.pick({0: 1, rng.uniform(0, 0.9): 1})
+        signal, real, imaginary = band_limited(parts, 0.5 / zoom, is_round, taper)[:, None]
+        level = rng.log_uniform(0.012, 0.15)
+        scale = level / real.std()
+        # Close to the mean of the Rician distribution, which denoising keeps.
+        floor = level**2 * (1 + (math.pi / 2 - 1) / (1 + (signal / level) ** 2 / 2) ** 2)
+        return Pair((signal + scale * real).hypot(scale * imaginary), (signal**2 + floor).sqrt())
+
+    def film(self, side: int) -> Pair:
+        rng = self.rng
+        scene = self.scenes.photo(rng, side, rng.log_uniform(1.2, 6), rng.uniform(0, 1))
+        if rng.happens(0.2):
+            scene = blurred(self.scenes.landscape(rng, scene), rng.uniform(1, 2))
+        return Pair(*film.scan(rng, self._own(scene)), True)
 
     def jpeg(self, side: int) -> Pair:
         rng, clean = self.rng, self._scene(side, natural=0.85).clamp(0, 1)
@@ -141,7 +204,7 @@ class Simulator:
         if self.rng.happens(0.1):  # reduced for a screen
             smaller = round(side * self.rng.uniform(0.5, 0.9))
             noisy, clean = (resized(x, smaller, smaller).clamp(0, 1) for x in (noisy, clean))
-        return Pair(_eight_bits(self._own(noisy)), self._own(clean), True)
+        return Pair(eight_bits(self._own(noisy)), self._own(clean), True)
 
     def mosaic(self, side: int) -> Pair:
         """A sensor's raw frame, whose colour pattern is not noise."""
@@ -158,7 +221,7 @@ class Simulator:
         kind = self.rng.pick({"white": 1, "photon": 1, "clean": 1})
         noisy, clean, _ = Simulator(self.scenes, 1, self.rng).draw(side, kind)
         tint = self.rng.rand(3, 1, 1) ** self.rng.log_uniform(0.1, 2)
-        return Pair(_eight_bits(noisy * tint), (clean * tint).clamp(0, 1))
+        return Pair(eight_bits(noisy * tint), (clean * tint).clamp(0, 1))
 
     def _own(self, picture: Tensor) -> Tensor:
         return luma(picture) if self.channels == 1 else picture
@@ -171,7 +234,9 @@ class Simulator:
         if rng.happens(0.12):
             return self._own(scenes.photo(rng, side, rng.uniform(1.5, 4), detail=0.3))
         picture = scenes.any(rng, side, natural)
-        if rng.happens(0.15):  # a whole photo has more variety than a part of one
+        if rng.happens(0.05):
+            picture = scenes.landscape(rng, picture)
+        elif rng.happens(0.15):  # a whole photo has more variety than a part of one
             region = (30 * smooth_field(rng, side, 2)).sigmoid()
             picture = torch.lerp(picture, scenes.natural(rng, side), region)
         return self._own(picture)
@@ -187,6 +252,8 @@ class Simulator:
             kinds = rng.pick({0: 3, 1: 1})
             small = self.scenes.generated(rng, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
             scene = 0.08 + rng.uniform(0.5, 0.9) * blurred(resized(small, wide, wide), 0.7)
+        if rng.happens(0.09):
+            scene = self.scenes.landscape(rng, scene)
         if rng.happens(0.3):
             scene = luma(scene) + (scene - luma(scene)).roll(rng.below(3), 0) * 1.5
         photo, clean = photograph(rng, scene.clamp(0, 1), noisy, finishes)
@@ -202,7 +269,18 @@ class Simulator:
     def _recorded(self, noisy: Tensor, clean: Tensor) -> Pair:
         if self.rng.happens(0.55):
             return Pair(noisy, clean)
-        return Pair(_eight_bits(noisy), clean.clamp(0, 1), True)
+        return Pair(eight_bits(noisy), clean.clamp(0, 1), True)
+
+    def _overdriven(self, pair: Pair) -> Pair:
+        """Graded so that some channels are clipped over large areas."""
+        rng, middle = self.rng, pair.clean.mean((1, 2), keepdim=True)
+        ends = rng.rand(self.channels, 1, 1).round() + 0.1 * rng.randn(self.channels, 1, 1)
+        moved = ends.where(rng.rand(self.channels, 1, 1) < 0.5, middle)
+        contrast = rng.uniform(1, 1.6)
+        noisy, clean = ((x - middle) * contrast + moved for x in pair[:2])
+        if rng.happens(0.4):
+            noisy = through_jpeg(noisy, 100 - rng.below(8), rng.below(3))
+        return Pair(eight_bits(noisy), clean.clamp(0, 1), True)
 
     def _with_outliers(self, pair: Pair) -> Pair:
         """Hot, dead and missing pixels are in both pictures, since they are not to be smoothed."""
@@ -224,26 +302,39 @@ class Simulator:
     def _with_constant_region(self, pair: Pair) -> Pair:
         rng = self.rng
         region = smooth_field(rng, pair.noisy.shape[1], 1 + rng.below(4))
-        region = region > rng.uniform(-0.7, 1)
+        region = region > rng.uniform(-1.2, 1)
         value = rng.pick({0.0: 2, 1.0: 1, 0.5: 0.5})
         noisy, clean = (x.masked_fill(region, value) for x in pair[:2])
         return Pair(noisy, clean, pair.clipped)
 
 
+def _looks_like_signal(pair: Pair, kind: str) -> bool:
+    """With little picture under it, smooth grey noise is a random field, and grain is a texture.
+
+    No estimate can tell them apart, so these have to stay.
+    """
+    noise = pair.noisy - pair.clean
+    picture, variance = (one.var((1, 2)).mean() for one in (pair.clean, noise))
+    if len(noise) > 1:
+        is_grain = kind in ("film", "speckle") and noise.var(0).mean() < 0.25 * variance
+        return bool(is_grain and picture < 1.5 * variance)
+    roughest = max(noise.diff(dim=dim).var() for dim in (1, 2))
+    return bool(picture < 0.15 * variance and roughest < 0.6 * variance)
+
+
 # How often each kind is drawn, in grey and in colour.
 KINDS = {
-    "clean": (20, 20),
+    "clean": (25, 23),
     "white": (23, 20),
-    "photon": (30, 7),
-    "correlated": (9, 5),
+    "faint": (10, 4),
+    "photon": (33, 7),
+    "correlated": (10, 6),
     "scan_lines": (6, 3),
-    "speckle": (2, 1),
+    "speckle": (6, 3),
+    "magnitude": (6, 0),
+    "film": (5, 7),
     "jpeg": (4, 4),
-    "camera": (12, 44),
+    "camera": (12, 54),
     "mosaic": (4, 0),
     "toned": (0, 2),
 }
-
-
-def _eight_bits(picture: Tensor) -> Tensor:
-    return (picture.clamp(0, 1) * 255).round() / 255

@@ -7,17 +7,16 @@ from torch import Tensor
 from patchpca.noise.description import CELL
 from patchpca.noise.estimator import Estimator
 from patchpca.retouch.tone import ToneNetwork, cell_statistics, tone_shift
-from patchpca.training.blind import denoised
+from patchpca.training.blind import CropDenoiser, denoised
 from patchpca.training.examples import Examples
 from patchpca.training.loop import descend
-from patchpca.training.trainable import TrainableCascade
 
 _BATCH = 32
 
 
 @torch.no_grad()
 def _cases(
-    model: TrainableCascade, estimator: Estimator, batch: Examples
+    model: CropDenoiser, estimator: Estimator, batch: Examples
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each crop's cells, the error of each cell's mean, and the error that no shift can remove."""
     result = denoised(model, estimator(batch.features), batch, turn=False)
@@ -35,7 +34,7 @@ def _cases(
 
 
 def fit_tone(
-    model: TrainableCascade,
+    model: CropDenoiser,
     estimator: Estimator,
     examples: Examples,
     generator: torch.Generator,

@@ -32,11 +32,12 @@ def test_refit_knows_every_shipped_file():
     assert set(refit.NAMES) == {path.stem for path in SHIPPED.glob("*.safetensors")}
 
 
-def test_a_short_refit_gives_files_like_the_shipped_ones(tmp_path, monkeypatch):
+@pytest.mark.parametrize("names", [["rgb-fast", "rgb-noise", "rgb-tone"], ["gray-balanced"]])
+def test_a_short_refit_gives_files_like_the_shipped_ones(names, tmp_path, monkeypatch):
     monkeypatch.setattr(scenes, "_DRAWN_STOCK", 1)
     photo = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1) / 255
-    fitting = refit.Refit([photo], "cpu", effort=0.0006)
-    for name in ("rgb-fast", "rgb-noise", "rgb-tone"):
+    fitting = refit.Refit([photo], names, "cpu", effort=0.0006)
+    for name in names:
         fitting.write(name, tmp_path / name)
         found, shipped = load_file(tmp_path / name), load_file(SHIPPED / f"{name}.safetensors")
         assert {key: value.shape for key, value in found.items()} == {

@@ -6,9 +6,11 @@ import torch
 
 from patchpca import AdaptivePatchPCA
 from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
+from patchpca.noise.estimator import Prediction
 from patchpca.ops.backends import simd
-from patchpca.training import scenes
-from patchpca.training.examples import _spectrum
+from patchpca.training import scenes, simulator
+from patchpca.training.blind import shrinkage_loss
+from patchpca.training.examples import Examples, _spectrum
 from patchpca.training.loop import grids_for
 from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import KINDS, Simulator
@@ -72,14 +74,26 @@ def few_scenes():
 )
 def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
     def pairs():
-        simulator = Simulator(few_scenes, channels, RandomSource(1))
-        return [simulator.draw(48, kind) for _ in range(6)]
+        source = Simulator(few_scenes, channels, RandomSource(1))
+        return [source.draw(48, kind) for _ in range(6)]
 
     drawn = pairs()
     for pair, again in zip(drawn, pairs(), strict=True):
         assert len(pair.noisy) == channels and pair.noisy.shape == pair.clean.shape
         assert (pair.noisy - pair.clean).isfinite().all() and torch.equal(pair.noisy, again.noisy)
     assert all(torch.equal(pair.noisy, pair.clean) for pair in drawn) == (kind == "clean")
+
+
+def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypatch):
+    monkeypatch.setattr(simulator, "KINDS", {"white": (1, 1)})
+    stock = Examples.simulate(Simulator(few_scenes, 1, RandomSource(0)), 8)
+    batch = stock.draw(16, torch.Generator().manual_seed(0), crops=False)
+
+    def loss(factor):
+        spectrum, zeros = (factor * batch.spectrum + 1e-12).log(), torch.zeros_like(batch.knots)
+        return shrinkage_loss(Prediction(None, spectrum, zeros[:, :1], zeros, None), batch)
+
+    assert loss(1) < min(loss(0.4), loss(4)) and loss(0) == pytest.approx(0, abs=1e-3)
 
 
 def test_a_measured_spectrum_adds_up_to_the_variance():
