@@ -13,7 +13,7 @@ from patchpca.files.planning import Plan
 from patchpca.files.video import container_for
 
 ESTIMATED = "estimated"
-_LEFT_ALONE = ". Next to nothing was removed: if it is noisy, give a blank part as --noise-from"
+_LEFT_ALONE = ". Little was removed: if it is still noisy, give a blank part as --noise-from"
 
 
 @contextmanager
