@@ -81,7 +81,7 @@ def test_lossless_stays_lossless(denoise, extension):
     pixels = noisy(64, 72, 4, dtype=np.uint16) >> 6
     save(f"a.{extension}", pixels, 10, lossless=True)
     denoise(f"a.{extension}", f"b.{extension}")
-    np.testing.assert_array_equal(load(f"b.{extension}"), patchpca.denoise(pixels))
+    np.testing.assert_array_equal(load(f"b.{extension}"), patchpca.denoise(pixels, color=True))
     for name, read in (("b.tif", tifffile.imread), ("b.png", imagecodecs.imread)):
         denoise(f"a.{extension}", name)
         np.testing.assert_array_equal(read(name) >> 6, patchpca.denoise(pixels))

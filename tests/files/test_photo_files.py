@@ -141,7 +141,7 @@ def test_lossless_webp_stays_lossless(denoise):
     pixels[:9, :, 3] = 0
     Image.fromarray(pixels).save("a.webp", lossless=True, exact=True)
     denoise("a.webp", "b.webp")
-    np.testing.assert_array_equal(shown("b.webp"), patchpca.denoise(pixels))
+    np.testing.assert_array_equal(shown("b.webp"), patchpca.denoise(pixels, color=True))
 
 
 def test_lossy_webp_keeps_alpha_exactly(denoise):

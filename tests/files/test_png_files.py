@@ -104,7 +104,7 @@ def test_animation_keeps_frames_and_timing(denoise, cover, samples):
         assert (result.n_frames, result.info["loop"], result.default_image) == (3, 3, cover)
         for index, frame in enumerate(frames):
             result.seek(index)
-            np.testing.assert_array_equal(result, patchpca.denoise(frame))
+            np.testing.assert_array_equal(result, patchpca.denoise(frame, color=True))
             assert index < cover or result.info["duration"] == durations[index - cover]
 
 
