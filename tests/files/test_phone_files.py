@@ -84,7 +84,7 @@ def test_lossless_stays_lossless(denoise, extension):
     np.testing.assert_array_equal(load(f"b.{extension}"), patchpca.denoise(pixels, color=True))
     for name, read in (("b.tif", tifffile.imread), ("b.png", imagecodecs.imread)):
         denoise(f"a.{extension}", name)
-        np.testing.assert_array_equal(read(name) >> 6, patchpca.denoise(pixels))
+        np.testing.assert_array_equal(read(name) >> 6, patchpca.denoise(pixels, color=True))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
