@@ -145,7 +145,8 @@ def _fitted(
     prior[brightness, brightness] -= 1 / _KNOTS / _USUAL**2  # the mean level is free
     for _ in range(_ROUNDS):
         weighted = design.T * trust
-        normal = weighted @ design
+        # NumPy would wake threads of its own for this product, which then slow the kernels down.
+        normal = (torch.from_numpy(weighted) @ torch.from_numpy(design)).numpy()
         fit = np.linalg.solve(normal + prior, weighted @ levels)
         # Only the part of the trend counts that brightness could not explain as well.
         alike = np.linalg.solve(
