@@ -23,6 +23,7 @@ from patchpca.support.precision import CPU, plain_torch
 
 # Chunks are merged until they have this many layers for each one of their overlap.
 LAYERS_PER_OVERLAP = 4
+_DEEP_ENOUGH = 64  # layers, beyond which merging would cost too much memory
 
 
 def analyse_chunks(source: Source, method: Method) -> da.Array:
@@ -86,7 +87,7 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     planes, chunks = source.planes(), []
     for axis, (depth, size) in enumerate(zip(depths, planes.extent, strict=True), -len(depths)):
         own = planes.pixels.chunks[axis - (axis < -2)]
-        shortest = depth * (LAYERS_PER_OVERLAP if axis == -3 else 1)
+        shortest = max(depth, min(depth * LAYERS_PER_OVERLAP, _DEEP_ENOUGH) if axis == -3 else 0)
         chunks.append(ensure_minimum_chunksize(min(shortest, size), own) if depth else own)
     depths = [depth * (len(own) > 1) for depth, own in zip(depths, chunks, strict=True)]
     planes = planes.map(lambda one: da.asarray(one).rechunk((*chunks[:-2], -1, *chunks[-2:])))
