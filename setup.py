@@ -40,7 +40,8 @@ def native(name: str, sources: str, flags: list[str]) -> Extension:
 CPU = native(
     "_cpu", "cpu/*.cpp", ["-g0", "-fno-wrapv", "-ffp-contract=fast", "-fvisibility=hidden"]
 )
-CUDA = native("_cuda", "cuda/*.cu", ["--threads=0", *CUDA_TARGETS])
+# One source needs no device link. With threads, the cards' links race for one temporary file.
+CUDA = native("_cuda", "cuda/*.cu", ["--threads=0", "--no-device-link", *CUDA_TARGETS])
 
 
 def nvcc_command(extension: Extension, sources: list[str], target: Path) -> list[str]:
