@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.arrays import alpha, complex_parts, in_memory
+from patchpca.arrays import complex_parts, in_memory
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Method
 from patchpca.arrays.pictures import Pictures
-from patchpca.arrays.settings import Settings, checked_settings
+from patchpca.arrays.settings import Settings, checked_settings, usable_device
 from patchpca.arrays.source import Source
 from patchpca.models.base import Denoiser
 from patchpca.noise.description import Noise
@@ -129,9 +129,10 @@ def estimate_noise(
     10
     """
     array_types.check_image(image, may_be_complex=True)
-    return estimate_source(
-        Source.of(image, read_axes(image, channel_axis, color, z_axis, time_axis))
-    )
+    if isinstance(image, Tensor):
+        usable_device(image.device)
+    axes = read_axes(image, channel_axis, color, z_axis, time_axis)
+    return estimate_source(Source.of(image, axes))
 
 
 def denoise_source(source: Source, settings: Settings) -> Array:
@@ -156,13 +157,11 @@ def _denoised(source: Source, settings: Settings) -> Array:
         raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
     if 0 in image.shape or (axes.kind == "video" and settings.changes_nothing):
         return image.clone() if isinstance(image, Tensor) else image.copy()
-    method = _started(source, settings.device)
+    method = _started(source)
     if array_types.is_lazy(image):
         from patchpca.arrays.chunks import denoise_chunks
 
         return denoise_chunks(source, method, settings)
-    if axes.guessed_alpha:
-        alpha.check(source.alpha_sample())
     return in_memory.denoise_in_memory(source, method, settings)
 
 
@@ -170,9 +169,7 @@ def estimate_source(source: Source) -> Noise:
     image, axes = source.image, source.axes
     if 0 in image.shape:
         raise ValueError(f"an image of shape {tuple(image.shape)} has no pixels to measure")
-    method = _started(source, getattr(image, "device", CPU))
-    if axes.guessed_alpha:
-        alpha.check(source.alpha_sample())
+    method = _started(source)
     if array_types.is_lazy(image):
         from patchpca.arrays.chunks import analyse_chunks
 
@@ -183,13 +180,8 @@ def estimate_source(source: Source) -> Noise:
     return Noise(np.moveaxis(layers["noise"], -1, axes.along).copy(), axes.joint)
 
 
-def _started(source: Source, device: Any) -> Method:
-    """The method for `source`, once it is sure that this process can run it."""
-    if getattr(device, "type", None) == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "denoise and estimate_noise choose their steps by the pixels, so a CUDA graph cannot "
-            "hold them: capture AdaptivePatchPCA.load('rgb').cuda()(x, sigma) in their place"
-        )
+def _started(source: Source) -> Method:
+    """The method for `source`, in a process that is ready to run it."""
     survive_forks()
     if source.axes.kind == "pictures":
         return Pictures()

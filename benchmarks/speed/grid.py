@@ -59,8 +59,8 @@ class Grid(Workloads):
             yield from self.gradients((1, 1024, 1024))
             yield from self.gradients((16, 64, 64))
             for way in WAYS:
-                prepare = partial(self.denoise_call, (1, 64, 64), "balanced", way)
-                yield Entry("a small image, 64×64", f"balanced{way}", prepare, (1, 64, 64))
+                prepare = partial(self.denoise_call, (1, 48, 48), "balanced", way)
+                yield Entry("a small image, 48×48", f"balanced{way}", prepare, (1, 48, 48))
             yield from self.stacks((24, 192, 192))
             yield from self.paper(15, (64, 64, 64), workloads.NEW_SIGMA, "valid")
 

@@ -194,12 +194,18 @@ class NoiseFinder {
   // A coefficient may join the group of the one above it, to its left, or in the channel before.
   std::vector<int> grouped(bool finds_ties) {
     const int m = int(terms_.size()) / Count * kPatchPixels;
+    // Row by row, which is vectorised: a small image would notice a walk down each column.
+    constexpr int kApart[] = {1, kSide, kPatchPixels};
+    std::vector<int> differs(3 * m);
+    for (int way = 0; finds_ties && way < 3; ++way) {
+      int* __restrict own = differs.data() + way * m;
+      for (const float* row = rule_.head; row < rule_.head + kFeatures * m; row += m)
+        for (int j = kApart[way]; j < m; ++j) own[j] |= row[j] != row[j - kApart[way]];
+    }
     auto tied = [&](int a, int b) {
-      for (int f = 0; f < kFeatures; ++f)
-        if (rule_.head[f * m + a] != rule_.head[f * m + b] ||
-            rule_.pool[a * kFeatures + f] != rule_.pool[b * kFeatures + f])
-          return false;
-      return true;
+      const int way = int(std::find(kApart, kApart + 3, a - b) - kApart);
+      const float *one = rule_.pool + a * kFeatures, *other = rule_.pool + b * kFeatures;
+      return way < 3 && !differs[way * m + a] && !std::memcmp(one, other, kFeatures * sizeof *one);
     };
     std::vector<int> leaders;
     for (int i = 0; i < int(terms_.size()); ++i) {

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from patchpca.ops import checks
 from patchpca.support.array_types import Array, is_complex, move_axis
+from patchpca.support.remembering import remembered
 
 ChannelAxis = int | Literal["auto"] | None
 Color = bool | Literal["auto", "spectral"]
 Kind = Literal["pictures", "volume", "video", "spectra", "series"]
+_EACH_ALONE, _TOGETHER = np.s_[..., None, :, :], np.s_[..., None, :, :, :]
 
 
 class Axes(NamedTuple):
@@ -32,7 +34,11 @@ class Axes(NamedTuple):
         channels = self.channels_first(array)
         if self.has_alpha:
             channels = channels[..., :-1, :, :]
-        return channels[..., None, :, :] if self.joint == 1 else channels[..., None, :, :, :]
+        return channels[_EACH_ALONE if self.joint == 1 else _TOGETHER]
+
+    @remembered
+    def grouped_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.grouped(np.broadcast_to(0, shape)).shape
 
     def alpha(self, array: Array) -> Array:
         return self.channels_first(array)[..., -1:, :, :]
@@ -40,6 +46,9 @@ class Axes(NamedTuple):
     def layered(self, grouped: Array) -> Array:
         """With the layers last among the leading axes, as in `Planes`."""
         return move_axis(grouped, self.along, grouped.ndim - 4)
+
+    def planes(self, array: Array) -> Array:
+        return self.layered(self.grouped(self.arranged(array)))
 
     def assembled(self, pixels: Array, image: Array) -> Array:
         """Undo `layered`, `grouped` and `arranged`, and add the alpha of the arranged `image`."""
@@ -67,14 +76,26 @@ def read_axes(
     model_channels: int | None = None,
 ) -> Axes:
     """`model_channels` is that of a caller's own model, which settles what belongs together."""
-    shape, usual = tuple(image.shape), -3 if isinstance(image, Tensor) else -1
+    usual = -3 if isinstance(image, Tensor) else -1
+    color = False if color != "spectral" and is_complex(image) else color
+    return _axes(tuple(image.shape), usual, channel_axis, color, z_axis, time_axis, model_channels)
+
+
+@remembered
+def _axes(
+    shape: tuple[int, ...],
+    usual: int,
+    channel_axis: ChannelAxis,
+    color: Color,
+    z_axis: int | None,
+    time_axis: int | None,
+    model_channels: int | None,
+) -> Axes:
     if time_axis is not None and (z_axis is not None or color == "spectral"):
         raise ValueError(
             "give only one of time_axis and either z_axis or color='spectral'; any other axes are "
             "a batch. For volumes in time, give z_axis and color='spectral', with time as channels"
         )
-    if color != "spectral" and is_complex(image):
-        color = False
     if color == "spectral" and z_axis is None:
         channel_axis = usual if channel_axis == "auto" and len(shape) > 2 else channel_axis
         axes = _channel_axes(shape, usual, channel_axis, False)
@@ -82,7 +103,7 @@ def read_axes(
     if z_axis is None and time_axis is None:
         axes = _channel_axes(shape, usual, channel_axis, color, model_channels)
         # A tile is written out in runs along the layers, so those should be long.
-        leading = axes.grouped(image).shape[:-3]
+        leading = axes.grouped_shape(shape)[:-3]
         return axes._replace(along=leading.index(max(leading)))
 
     name, axis = ("time_axis", time_axis) if z_axis is None else ("z_axis", z_axis)

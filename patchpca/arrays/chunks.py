@@ -53,7 +53,17 @@ def analyse_chunks(source: Source, method: Method) -> da.Array:
         chunks=(*chunks, 1, 1, 1),
         meta=np.empty(0, method.fields),
     )
-    return layers.rechunk(-1)
+    layers = layers.rechunk(-1)
+    if source.axes.guessed_alpha:
+        layers = layers.map_blocks(
+            _with_alpha_checked, source.alpha_sample().rechunk(-1), meta=np.empty(0, method.fields)
+        )
+    return layers
+
+
+def _with_alpha_checked(layers: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    alpha.check(sample)
+    return layers
 
 
 def _analyse_group(
@@ -75,9 +85,8 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     depths = _depths(method, planes, settings)
     may_be_grey = planes.pixels.shape[-3] > 1 and settings.model is None
     layers = layers.map_blocks(
-        _concluded,
+        _with_grey,
         grey_planes(planes).rechunk(-1) if may_be_grey else False,
-        source.alpha_sample().rechunk(-1) if source.axes.guessed_alpha else None,
         meta=np.empty(0, method.fields),
     )
     # Sharing the first reading would hold all of the image in memory until it has been analysed.
@@ -106,9 +115,7 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     return result.astype(image.dtype).rechunk(image.chunks)
 
 
-def _concluded(layers: np.ndarray, grey: Any, channels: np.ndarray | None) -> np.ndarray:
-    if channels is not None:
-        alpha.check(channels)
+def _with_grey(layers: np.ndarray, grey: Any) -> np.ndarray:
     layers = layers.copy()
     layers["grey"] &= grey
     return layers

@@ -1,7 +1,7 @@
 """Cutting planes into tiles, so that memory on the CPU or a GPU does not grow with them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from patchpca import retouch
 from patchpca.arrays.method import Method, Reach
 from patchpca.arrays.planes import Box, extent_of, overlap, widened
-from patchpca.arrays.survey import Survey
+from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.tile import Job, Tile
 from patchpca.noise import multiplicative
 from patchpca.ops import fused
@@ -21,22 +21,41 @@ _CORRECTION_REACH = max(TONE_REACH, multiplicative.REACH)
 
 def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
     """Fill `job.out`. `layers` is what `method` found out about the whole array."""
-    *outer, wanted, _, _ = job.wanted
-    most = (
-        0 if method.joins_layers else method.largest_tile(job.planes.pixels.shape, job.settings)[0]
-    )
-    # Pictures along the other leading axes share a tile for as long as it has room.
-    steps = (
-        max(most // math.prod(extent_of((*outer[axis + 1 :], wanted))), 1)
-        for axis in range(len(outer))
-    )
-    batches = list(map(cut, outer, steps))
-    if method.joins_bands:
-        batches[-1] = outer[-1:]
-    for batch in product(*batches):
-        for run, own in method.runs(layers[batch]):
+    for batch in _batches(job, method):
+        for run, own in method.runs(layers[batch] if batch else layers):
             for keep, box in _boxes(job, own, layers, batch, run):
                 own.denoise_tile(Tile(job, keep, box, layers[box[:-2]]))
+
+
+def start_survey(job: Job, method: Method) -> None:
+    """If all of `job` is one tile on a GPU. Its findings then arrive in the estimate's wait."""
+    pixels = job.planes.pixels
+    if getattr(pixels, "is_cuda", False) and not method.joins_bands:
+        shape = (math.prod(pixels.shape[:-3]), *pixels.shape[-3:])
+        if _fits(shape, *method.largest_tile(pixels.shape, job.settings)):
+            layers = pixels.detach().reshape(shape)
+            read = fused.read_in(layers, backend=job.settings.backend, survey=True)
+            job.survey = Survey(read.findings, shape[2:])
+
+
+def _fits(shape: tuple[int, ...], layers: int, pixels: int) -> bool:
+    return shape[0] <= layers and shape[2] * shape[3] <= pixels
+
+
+def _batches(job: Job, method: Method) -> Iterable[Box]:
+    """Along the axes before the layers. Pictures there share a tile for as long as it has room."""
+    *outer, wanted, _, _ = job.wanted
+    sizes = extent_of((*outer, wanted))
+    if math.prod(sizes[:-1]) == 1:
+        return [tuple(outer)]
+    shape = job.planes.pixels.shape
+    most = 0 if method.joins_layers else method.largest_tile(shape, job.settings)[0]
+    batches = [
+        cut(part, max(most // math.prod(sizes[axis:]), 1)) for axis, part in enumerate(outer, 1)
+    ]
+    if method.joins_bands:
+        batches[-1] = outer[-1:]
+    return product(*batches)
 
 
 def cut(part: slice, longest: int, period: int = 1) -> list[slice]:
@@ -58,13 +77,16 @@ def _boxes(
     wanted, plane = overlap(job.wanted[-3], run), job.wanted[-2:]
     if wanted.start == wanted.stop:
         return
-    shape = (run.stop - run.start, *job.planes.pixels.shape[-3:])
+    shape = (run.stop - run.start, *tuple(job.planes.pixels.shape)[-3:])
     most, pixels = method.largest_tile(shape, job.settings)
-    if wanted == run and plane == job.plane and shape[0] <= most and math.prod(shape[2:]) <= pixels:
+    if wanted == run and plane == job.plane and _fits(shape, most, pixels):
         yield ((*batch, run, *plane),) * 2
         return
-    is_grey = layers[(*batch, wanted)]["grey"].any()
-    along, sides = method.reach(1 if is_grey else shape[1], job.settings)
+    grey = layers["grey"][*batch, wanted]
+    is_cut = math.prod(shape[2:]) > pixels
+    if is_cut and job.is_whole and shape[1] > 1 and job.settings.model is None:
+        grey &= grey_planes(job.planes.at((*batch, wanted)))[..., 0, 0, 0]  # no tile sees it alone
+    along, sides = method.reach(1 if grey.any() else shape[1], job.settings)
     height, width = extent_of(plane)
     cuts = [
         [part]

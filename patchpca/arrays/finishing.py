@@ -45,7 +45,8 @@ def finish(tile: Tile, result: Tensor | None, bands: int = 1) -> None:
             if out.device != values.device:
                 near = torch.empty_like(out, device=values.device)
             _round(tile, near, original, values)
-        _copy_back(tile, as_signed(near), as_signed(original))
+        if tile.untrusted is not None or len(tile.conversion.noises) > 1:
+            _copy_back(tile, as_signed(near), as_signed(original))
         if near is not out:
             out.copy_(near)
     progress.listener.get()(math.prod(extent_of(tile.keep)))
@@ -53,20 +54,25 @@ def finish(tile: Tile, result: Tensor | None, bands: int = 1) -> None:
 
 def _retouched(tile: Tile, result: Tensor) -> Tensor:
     x, settings, noises = tile.x, tile.settings, tile.conversion.noises
+    retouches, channels = settings.retouches, tile.conversion.channels
     colour_noise = None
-    if settings.chroma < 1 and x.shape[1] > 1:
+    if settings.chroma < 1 and channels > 1:
         # Each channel counts in units of its own noise, or a strong one's would swamp a weak one.
-        gains = 1 if (shape := tile.noise_shape) is None else shape.gains.to(x)[..., None, None]
+        gains = (
+            1
+            if (shape := tile.conversion.noise_shape) is None
+            else shape.gains.to(x)[..., None, None]
+        )
         colour_noise = x - result
         colour_noise = colour_noise - (colour_noise / gains).mean(1, keepdim=True) * gains
-    if settings.retouches and x.shape[1] == 3 and any(noise.limits for noise in noises):
+    if retouches and channels == 3 and any(noise.limits for noise in noises):
         limits = torch.tensor([noise.limits or (math.nan,) * 2 for noise in noises], dtype=x.dtype)
         limits = limits.to(x.device, non_blocking=x.is_cuda).expand(len(x), 2)
         result = retouch.restore_tone(result, x, limits)
     if colour_noise is not None:
         result = result.add(colour_noise, alpha=1 - settings.chroma)
     result = result.lerp(x, settings.grain) if settings.grain else result
-    if settings.retouches:
+    if retouches and any(tile.floats.survey.layers_with(fused.FLAT)):
         _constrain(tile, result)
     if tile.untrusted is not None and tile.untrusted.excess is not None:
         result = result + tile.untrusted.excess
@@ -119,8 +125,9 @@ def _in_own_units(tile: Tile, result: Tensor) -> Tensor:
 
 
 def _can_stand_for(values: Tensor, out: Tensor) -> bool:
-    is_alike = (values.shape, values.dtype, values.device) == (out.shape, out.dtype, out.device)
-    return is_alike and values.is_contiguous() and out.is_contiguous() and untraced(values)
+    if not (out.is_contiguous() and values.is_contiguous() and untraced(values)):
+        return False
+    return (values.shape, values.dtype, values.device) == (out.shape, out.dtype, out.device)
 
 
 def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
@@ -129,20 +136,17 @@ def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
         out.copy_(values.clamp(limits.min, limits.max) if out.dtype == torch.float16 else values)
         return
     (outer, axes, standalone), layers = tile.job.numbering, len(tile.keep) - 3
-    along, first = (
-        len(outer) + axes.index(layers) if layers in axes else 0,
-        [part.start for part in tile.keep],
-    )
-    parts = out, original, values
+    along = len(outer) + axes.index(layers) if layers in axes else 0
+    first, parts = [part.start for part in tile.keep], (out, original, values)
     if standalone and out.shape[-4] > 1:  # each layer as if it came alone
         parts = out.unsqueeze(-4), original.unsqueeze(-4), values.unsqueeze(-4)
-    for index in product(*map(range, parts[0].shape[:-4])):
-        origin = *outer, *(first[axis] + (*index, 0)[axis] for axis in axes), *first[-2:]
-        own = [part[index] for part in parts] if index else parts
+    for index in product(*map(range, tuple(parts[0].shape)[:-4])):
+        origin = *outer, *[first[axis] + (*index, 0)[axis] for axis in axes], *first[-2:]
+        own, source, result = [part[index] for part in parts] if index else parts
         fused.write_out(
-            own[0],
-            own[1],
-            own[2],
+            own,
+            source,
+            result,
             origin,
             tile.settings.backend,
             batch_axis=along,
@@ -153,7 +157,7 @@ def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
 def _copy_back(tile: Tile, out: Tensor, original: Tensor) -> None:
     """Untrusted pixels, and layers with no noise, come back bit for bit."""
     if not tile.settings.remove_outliers and len(tile.conversion.noises) > 1:
-        is_clean = torch.tensor([not noise.sigma for noise in tile.layers["noise"]])
+        is_clean = torch.tensor([not noise.sigma for noise in tile.noises])
         is_clean = tile.kept(is_clean.view(-1, 1, 1, 1).expand(tile.x.shape))[..., 0, 0, 0]
         for index in is_clean.nonzero().tolist():
             out[*index] = original[*index]

@@ -11,7 +11,8 @@ from patchpca.arrays.planes import Box, Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.survey import Survey
 from patchpca.models.base import Sigma, Units
-from patchpca.noise.description import CELL, PlaneNoise, knots_of_curves, levels_of_cells
+from patchpca.noise.bands import NoiseShape
+from patchpca.noise.description import CELL, PlaneNoise, knots_of_curves, levels_of_cells, shape_of
 from patchpca.ops import fused
 from patchpca.resampling import repeated
 from patchpca.support.torch_private import untraced
@@ -41,19 +42,18 @@ class Conversion:
         shares_units: bool = False,
         as_grey: bool = False,
     ) -> None:
-        self.backend, self.as_grey, self.device = settings.backend, as_grey, planes.pixels.device
+        self.settings, self.as_grey, self.device = settings, as_grey, planes.pixels.device
         noises = noises[:1] if len(set(noises)) == 1 else noises
         noises = [noise.of_channel(0) for noise in noises] if as_grey else noises
-        pixels = self.channels_of(planes.pixels.detach())
-        model = settings.model_for(pixels.shape[1])
+        pixels = self.channels_of(planes.pixels)
+        count, self.channels, _, _ = pixels.shape
+        self.model = model = settings.model_for(self.channels)
         if units is None:
-            sigma = np.array([noise.sigma for noise in noises]) * _typical(planes)
-            sigma = (
-                sigma.max(keepdims=True)
-                if shares_units
-                else sigma.repeat(pixels.shape[0] // len(sigma))
+            typical, strength = _typical(planes), settings.strength or 1
+            sigmas = [noise.sigma * typical * strength for noise in noises]
+            units = model.units(
+                pixels, [max(sigmas)] if shares_units else sigmas * (count // len(sigmas))
             )
-            units = model.units(pixels, sigma * (settings.strength or 1))
         if units.rescales:
             each = np.broadcast(np.array(noises), *units[:2])
             noises = [noise.in_units(offset, scale) for noise, offset, scale in each]
@@ -62,17 +62,31 @@ class Conversion:
         curves = [noise.curve for noise in noises]
         if not model.adapts_to_noise:  # under one σ a prior is a filter, and many times faster
             curves = [curve if curve and curve.is_uneven() else None for curve in curves]
-        knots = knots_of_curves(curves)
-        self.knots = None if knots is None else knots.to(pixels.device, non_blocking=pixels.is_cuda)
+        self.knots = None if (knots := knots_of_curves(curves)) is None else self._on_device(knots)
         self.cells: Tensor | None = None  # the factor on σ that each cell has for its position
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def over(self, box: Box) -> Self:
         """For the part of the layers that lies in `box`."""
+        if (cells := levels_of_cells([noise.level_map for noise in self.noises], box[-2:])) is None:
+            return self
         placed = copy.copy(self)
-        cells = levels_of_cells([noise.level_map for noise in self.noises], box[-2:])
-        if cells is not None:
-            placed.cells = cells.to(self.device, non_blocking=self.device.type == "cuda")
+        placed.cells = self._on_device(cells)
         return placed
+
+    @property
+    def noise_shape(self) -> NoiseShape | None:
+        return shape_of(self.noises, self.channels, max(self.settings.chroma, 1))
+
+    def to_remove(self, sigma: Sigma) -> Sigma:
+        strength = self.settings.strength
+        return sigma if strength == 1 else strength and strength * sigma
+
+    def denoised(self, floats: Floats) -> Tensor:
+        """Each layer alone, by the model."""
+        return self.model.on_read(floats.read, self.to_remove(floats.sigma), self.noise_shape)
 
     def channels_of(self, pixels: Tensor) -> Tensor:
         """One channel, if the planes are grey. Its gradient goes to all of them."""
@@ -86,8 +100,9 @@ class Conversion:
     def __call__(self, planes: Planes, survey: Survey | None = None) -> Floats:
         """`survey` is one of the pixels as they are, if that has been started already."""
         pixels = self.channels_of(planes.pixels)
-        survey = None if self.units.rescales or self.as_grey else survey
-        if self.units.rescales or not fused.reads_in_place(pixels, self.backend):
+        rescales = self.units.rescales
+        survey = None if rescales or self.as_grey else survey
+        if rescales or not fused.reads_in_place(pixels, self.settings.backend):
             pixels = self.units.to_model(pixels)
         read, survey = self.surveyed(pixels) if survey is None else (self.read_in(pixels), survey)
         sigma = self._for_each([noise.sigma for noise in self.noises])
@@ -106,20 +121,23 @@ class Conversion:
     def _for_each(self, values: list[float]) -> Sigma:
         if len(set(values)) == 1:
             return float(values[0])
-        each = torch.from_numpy(np.reshape(values, (-1, 1, 1, 1))).to(self.units.dtype)
-        return each.to(self.device, non_blocking=self.device.type == "cuda")
+        return self._on_device(
+            torch.from_numpy(np.reshape(values, (-1, 1, 1, 1))).to(self.units.dtype)
+        )
 
     def surveyed(self, pixels: Tensor) -> tuple[fused.ReadIn, Survey]:
         read = self.read_in(pixels, survey=True)
         return read, Survey(read.findings, pixels.shape[2:])
 
     def read_in(self, pixels: Tensor, survey: bool = False) -> fused.ReadIn:
-        read = fused.read_in(pixels.detach(), curve=self.knots, backend=self.backend, survey=survey)
+        is_plain = untraced(pixels)
+        plain = pixels if is_plain else pixels.detach()
+        read = fused.read_in(plain, CELL, None, self.knots, self.settings.backend, survey)
         if self.cells is not None:
             cells = self.cells.expand_as(read.means[:, :1])
             levels = cells.contiguous() if read.levels is None else read.levels.mul_(cells)
             read = read._replace(levels=levels)
-        if untraced(pixels) and self.units.dtype == torch.float32:
+        if is_plain and self.units.dtype == torch.float32:
             return read
         return read._replace(planar=pixels.to(self.units.dtype).contiguous())
 

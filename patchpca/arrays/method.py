@@ -71,11 +71,10 @@ def reach_of(model: Denoiser) -> Reach | None:
 class Method(ABC):
     """It gets a tile's finite floats and their noise, returns floats, and states its halo."""
 
-    fields: ClassVar[list[tuple[str, Any]]] = LAYER_FIELDS
+    fields: ClassVar[Any] = np.dtype(LAYER_FIELDS)
     joins_layers: ClassVar[bool] = True
-    joins_bands: ClassVar[bool] = (
-        False  # which lie along the axis before the layers, and are never cut
-    )
+    # Bands lie along the axis before the layers, and are never cut.
+    joins_bands: ClassVar[bool] = False
     # The layers in a `Group`, or None for all, and how many layers before it it looks at.
     group_size: ClassVar[int | None] = None
     leaders: ClassVar[int] = 0

@@ -43,7 +43,7 @@ def sigma_map_of(source: Source) -> Array:
     image, axes, planes = source.image, source.axes, source.planes()
     assert source.given is not None
     result = np.zeros(image.shape, np.float64 if image.dtype.itemsize > 4 else np.float32)
-    layered = axes.layered(axes.grouped(axes.arranged(result)))
+    layered = axes.planes(result)
     for index, noise in np.ndenumerate(source.given):
         layered[index] = _sigmas(noise, planes.pixels[index])
     if source.complex_image is not None:

@@ -1,6 +1,7 @@
 """The form in which the pipeline holds an image, and the boxes by which it names its parts."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from patchpca.support.array_types import Array
@@ -23,10 +24,16 @@ class Planes(NamedTuple):
     @property
     def extent(self) -> tuple[int, ...]:
         """The length of each axis of a box."""
-        return (*self.pixels.shape[:-3], *self.pixels.shape[-2:])
+        *leading, _, height, width = self.pixels.shape
+        return (*leading, height, width)
 
     def map(self, function: Callable[[Array], Array]) -> "Planes":
-        return Planes(*(None if one is None else function(one) for one in self))
+        pixels, visible, sigma_map = self
+        return Planes(
+            function(pixels),
+            None if visible is None else function(visible),
+            None if sigma_map is None else function(sigma_map),
+        )
 
     def at(self, index: Any) -> "Planes":
         return self.map(lambda one: one[index])
@@ -44,12 +51,13 @@ def area(box: Box) -> tuple[Any, ...]:
     return (..., *box)
 
 
+@lru_cache
 def whole_box(extent: tuple[int, ...]) -> Box:
     return tuple(slice(0, size) for size in extent)
 
 
 def extent_of(box: Box) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in box)
+    return tuple([part.stop - part.start for part in box])
 
 
 def within(box: Box, outer: Box) -> Box:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,7 +13,8 @@ from patchpca.models.adaptive import QUALITIES, shipped_model
 from patchpca.models.base import MODEL_BACKENDS, Denoiser
 from patchpca.ops import checks
 from patchpca.support.array_types import Array
-from patchpca.support.precision import has_float64
+from patchpca.support.precision import CPU, has_float64
+from patchpca.support.remembering import remembered
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,44 @@ def checked_settings(
     backend: str,
     rician: bool = False,
 ) -> Settings:
+    if model is not None and not isinstance(model, Denoiser):
+        raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
+    if device is None:
+        device = image.device if isinstance(image, Tensor) else CPU
+        if model is not None and device.type == "cpu":
+            device = next(model.buffers()).device
+    if device != CPU:
+        device = usable_device(torch.device(device))
+    options = quality, bool(remove_outliers), device, backend, bool(rician)
+    settings = _without_model(strength, chroma, grain, *options)
+    return settings if model is None else replace(settings, model=model)
+
+
+def usable_device(device: torch.device) -> torch.device:
+    """A CUDA GPU gets its index, and the CPU has none."""
+    if device.type != "cuda":
+        return CPU if device.type == "cpu" else device
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "denoise and estimate_noise choose their steps by the pixels, so a CUDA graph cannot "
+            "hold them: capture AdaptivePatchPCA.load('rgb').cuda()(x, sigma) in their place"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+@remembered
+def _without_model(
+    strength: Any,
+    chroma: Any,
+    grain: Any,
+    quality: str,
+    remove_outliers: bool,
+    device: torch.device,
+    backend: str,
+    rician: bool,
+) -> Settings:
     checks.choice("quality", quality, QUALITIES)
     checks.choice("backend", backend, MODEL_BACKENDS)
     for name, value in (("strength", strength), ("chroma", chroma)):
@@ -70,16 +109,5 @@ def checked_settings(
             raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
     if not isinstance(grain, Real) or not 0 <= float(grain) <= 1:
         raise ValueError(f"grain must be a number from 0 to 1, not {grain!r}")
-    if not isinstance(model, Denoiser | None):
-        raise TypeError(f"model must be a PatchPCA or AdaptivePatchPCA, not {type(model).__name__}")
-    if device is None:
-        device = image.device if isinstance(image, Tensor) else "cpu"
-        if model is not None and torch.device(device).type == "cpu":
-            device = next(model.buffers()).device
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is '{device}' and torch finds no CUDA GPU")
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
     amounts = float(strength), float(chroma), float(grain)
-    return Settings(*amounts, quality, bool(remove_outliers), model, device, backend, bool(rician))
+    return Settings(*amounts, quality, remove_outliers, None, device, backend, rician)

@@ -1,5 +1,6 @@
 """An image with what the caller says about it: its axes, its hidden pixels and its `sigma`."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from patchpca.support.array_types import Array
 from patchpca.support.torch_private import transformed
 
 _MOST_CHANNELS = 4
+
+# An array's index, and the length, along each axis of a larger whole.
+Place = tuple[tuple[int, int], ...]
 
 
 class Numbering(NamedTuple):
@@ -32,9 +36,7 @@ class Source(NamedTuple):
     given: np.ndarray | None = None  # a `PlaneNoise` for each layer, or None to estimate them
     sigma_map: Array | None = None  # which multiplies those
     wants_gradient: bool = False
-    place: tuple[
-        tuple[int, int], ...
-    ] = ()  # its index and the length, along axes of a larger whole
+    place: Place = ()
     complex_image: Array | None = None  # of which `image` holds the parts
 
     @classmethod
@@ -46,44 +48,54 @@ class Source(NamedTuple):
         given, sigma_map = _given_noise(sigma, axes.arranged(image), axes)
         gradient = False
         if isinstance(image, Tensor):
-            gradient = any(getattr(one, "requires_grad", False) for one in (image, sigma_map))
-            gradient &= torch.is_grad_enabled() and image.is_floating_point()
+            if image.requires_grad or getattr(sigma_map, "requires_grad", False):
+                gradient = torch.is_grad_enabled() and image.is_floating_point()
             image = (image if gradient or transformed() else image.detach()).resolve_neg()
-        return cls(image, axes, visible, given, sigma_map, gradient)
+        source = cls(image, axes, visible, given, sigma_map, gradient)
+        if axes.guessed_alpha and not (array_types.is_lazy(image) or 0 in image.shape):
+            alpha.check(source.alpha_sample())
+        return source
 
     def alpha_sample(self) -> Array:
-        """For `alpha.check`."""
+        """For `alpha.check`, which a Dask array gets once it is read."""
         return alpha.channel_sample(self.axes.arranged(self.image), self.axes.channel)
 
     def numbering(self, extent: tuple[int, ...]) -> Numbering:
-        *others, layers = range(len(extent) - 2)
-        others.insert(self.axes.along, layers)
-        outer = [(index, length) for index, length in self.place if length > 1]
-        lengths = (*extent[:-2], *(length for _, length in outer))
-        if self.axes.kind == "pictures" and max(lengths) <= _MOST_CHANNELS:
-            return Numbering(
-                [], [], True
-            )  # it may be one frame of many that come in separate calls
-        axes = [axis for axis in others if extent[axis] > 1]
-        return Numbering([index for index, _ in outer], axes, False)
+        return _numbering(self.axes, self.place, extent)
 
     def planes(self) -> Planes:
-        axes, image, visible = self.axes, self.axes.arranged(self.image), None
+        axes, visible = self.axes, None
+        pixels = axes.grouped(image := axes.arranged(self.image))
         if self.visible is not None:
             visible = axes.grouped(axes.arranged(self.visible))
         elif axes.has_alpha:
             visible = axes.alpha(image)[..., None, :, :, :]
-        *leading, _, height, width = (pixels := axes.grouped(image)).shape
 
-        def spread(one: Array) -> Array:
-            return array_types.broadcast(one, (*leading, one.shape[-3], height, width))
+        def laid_out(one: Array) -> Array:
+            if one is not pixels:
+                one = array_types.broadcast(
+                    one, (*pixels.shape[:-3], one.shape[-3], *pixels.shape[-2:])
+                )
+            return axes.layered(one)
 
-        return Planes(pixels, visible, self.sigma_map).map(spread).map(axes.layered)
+        return Planes(pixels, visible, self.sigma_map).map(laid_out)
+
+
+@lru_cache
+def _numbering(axes: Axes, place: Place, extent: tuple[int, ...]) -> Numbering:
+    *others, layers = range(len(extent) - 2)
+    others.insert(axes.along, layers)
+    outer = [(index, length) for index, length in place if length > 1]
+    lengths = (*extent[:-2], *(length for _, length in outer))
+    if axes.kind == "pictures" and max(lengths) <= _MOST_CHANNELS:
+        return Numbering([], [], True)  # it may be one frame of many that come in separate calls
+    counted = [axis for axis in others if extent[axis] > 1]
+    return Numbering([index for index, _ in outer], counted, False)
 
 
 def _is_for_each_band(sigma: Any, image: Array, axes: Axes) -> bool:
     """A row holds a σ for each band, unless it may as well hold one for each cube of a batch."""
-    *batch, groups = axes.grouped(image).shape[:-3]
+    *batch, groups = axes.grouped_shape(image.shape)[:-3]
     has_bands = axes.kind == "series" or (axes.kind == "spectra" and batch[-1:] != [groups])
     return has_bands and np.shape(sigma) == (groups,)
 
@@ -91,18 +103,25 @@ def _is_for_each_band(sigma: Any, image: Array, axes: Axes) -> bool:
 def _given_noise(sigma: Any, image: Array, axes: Axes) -> tuple[np.ndarray | None, Array | None]:
     if sigma is None:
         return None, None
-    shape = axes.grouped(image).shape
-    *batch, groups = shape[:-3]
+    shape, sigma_map = axes.grouped_shape(image.shape), None
+    if not isinstance(sigma, (float, int, Noise)):
+        sigma, sigma_map = _from_array(sigma, image, axes)
+    noises = noise_of_planes(sigma, shape)
+    return array_types.move_axis(noises, axes.along, len(shape) - 4), sigma_map
+
+
+def _from_array(sigma: Any, image: Array, axes: Axes) -> tuple[Any, Array | None]:
+    """What `noise_of_planes` takes, and the map that multiplies it."""
+    shape = axes.grouped_shape(image.shape)
     if _is_for_each_band(sigma, image, axes):
-        sigma = Noise(noise_of_planes(sigma, (groups, 1, *shape[-3:]))[:, 0], 1)
+        return Noise(noise_of_planes(sigma, (shape[-4], 1, *shape[-3:]))[:, 0], 1), None
     # A map that has all of the image's axes, or all but its channels, is arranged as the image is.
     spare = image.ndim - getattr(sigma, "ndim", 0)
     if axes.moved is not None and spare in (0, axes.channel is not None):
         channel_comes_first = bool(spare) and (axes.channel or 0) % image.ndim <= axes.moved
         sigma = array_types.move_axis(sigma, axes.moved - channel_comes_first, 0)
     sigma_map = _as_map(sigma, image, axes)
-    noises = noise_of_planes(sigma if sigma_map is None else 1.0, shape)
-    return array_types.move_axis(noises, axes.along, len(batch)), sigma_map
+    return sigma if sigma_map is None else 1.0, sigma_map
 
 
 def _as_map(sigma: Any, image: Array, axes: Axes) -> Array | None:
@@ -111,11 +130,9 @@ def _as_map(sigma: Any, image: Array, axes: Axes) -> Array | None:
     Where a shape could be read both ways, it is one number for each image. A tensor that requires
     a gradient always becomes a map, since only a map stays a tensor.
     """
-    if isinstance(sigma, Noise | float | int):
-        return None
     if not (isinstance(sigma, Tensor) or array_types.is_lazy(sigma)):
         sigma = np.asarray(sigma)
-    *batch, _, _, height, width = axes.grouped(image).shape
+    *batch, _, _, height, width = axes.grouped_shape(image.shape)
     shape = per_image = tuple(sigma.shape)
     while len(per_image) > len(batch) and per_image[-1] == 1:  # as in (N, 1, 1, 1)
         per_image = per_image[:-1]

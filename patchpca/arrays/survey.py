@@ -1,7 +1,8 @@
 """Finding out what special pixels there are, so that an image without any pays nothing for them."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd, or_
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from patchpca.arrays.planes import Box, Planes, widened
 from patchpca.geometry import spans
 from patchpca.noise.sampling import BLOCK
-from patchpca.ops.fused import SURVEY_BOX, top_prominence
+from patchpca.ops.fused import SURVEY_BOX, greatest_prominence, top_prominence
 from patchpca.support.array_types import Array, is_lazy
 from patchpca.support.precision import as_signed
 
@@ -20,19 +21,32 @@ class Survey:
     """The findings of `fused.survey` for planes of `size`, which a GPU sends without a wait."""
 
     def __init__(self, findings: Any, size: tuple[int, ...]) -> None:
-        self.size, self._arrived = size, None
-        self._findings = findings.to("cpu", non_blocking=findings.is_cuda)
+        self.size, self._findings, self._arrived = size, findings, None
+        self._layers: list[list[int]] | None = None
         if findings.is_cuda:
+            self._findings = findings.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(findings.device).record_event()
 
     def is_under_way(self) -> bool:
         return self._arrived is not None and not self._arrived.query()
 
+    def _by_layer(self) -> list[list[int]]:
+        """As Python's numbers, since NumPy would take longer over a small image than a kernel."""
+        if self._layers is None:
+            if self._arrived is not None and self.is_under_way():
+                self._arrived.synchronize()
+            self._layers = [reduce(iadd, rows) for rows in self._findings.tolist()]
+        return self._layers
+
     @cached_property
     def _boxes(self) -> np.ndarray:
-        if self._arrived is not None and self.is_under_way():
-            self._arrived.synchronize()
-        return np.array(self._findings.tolist(), np.int32)
+        return np.array(self._by_layer(), np.int32).reshape(self._findings.shape)
+
+    def layers_with(self, bit: int) -> list[bool]:
+        return [reduce(or_, boxes) & bit > 0 for boxes in self._by_layer()]
+
+    def greatest_prominence(self) -> float:
+        return greatest_prominence(max(map(max, self._by_layer())))
 
     def has(self, bit: int) -> np.ndarray:
         """(N, rows, columns): which boxes have this bit."""

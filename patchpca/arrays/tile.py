@@ -18,6 +18,7 @@ from patchpca.arrays.planes import (
     extent_of,
     overlap,
     placed,
+    whole_box,
     widened,
     with_channels,
     within,
@@ -26,8 +27,7 @@ from patchpca.arrays.settings import Settings
 from patchpca.arrays.source import Numbering
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.models.base import Sigma
-from patchpca.noise.bands import NoiseShape
-from patchpca.noise.description import CELL, shape_of
+from patchpca.noise.description import CELL, PlaneNoise
 from patchpca.ops import fused
 from patchpca.resampling import repeated
 from patchpca.support.array_types import Array, as_tensor
@@ -49,11 +49,12 @@ class Job:
     extent: tuple[int, ...]  # of the whole array
     numbering: Numbering
     may_replace_out: bool = False  # by a result that is laid out as it is, which saves a copy
+    is_whole: bool = False  # an array in memory, whose planes have not been looked at for grey
     survey: Survey | None = None  # of all the planes, if it has been started already
 
     @property
     def plane(self) -> Box:
-        return slice(0, self.extent[-2]), slice(0, self.extent[-1])
+        return whole_box(self.extent[-2:])
 
     def widened(self, box: Box, margin: int, period: int) -> Box:
         sides = zip(box[-2:], self.plane, strict=True)
@@ -62,7 +63,12 @@ class Job:
     def read(self, box: Box, device: torch.device) -> Planes:
         """As tensors (N, c, h, w)."""
         part = self.planes if box == self.held else self.planes.part(within(box, self.held))
-        return part.map(lambda one: tensor_of(one).to(device).flatten(0, -4))
+        return part.map(lambda one: _as_layers(tensor_of(one), device))
+
+
+def _as_layers(planes: Tensor, device: torch.device) -> Tensor:
+    planes = planes if planes.device == device else planes.to(device)
+    return planes if planes.ndim == 4 else planes.flatten(0, -4)
 
 
 def tensor_of(array: Array) -> Tensor:
@@ -76,12 +82,13 @@ class Tile:
     def __init__(self, job: Job, keep: Box, box: Box, layers: np.ndarray) -> None:
         self.job, self.keep, self.box, self.settings = job, keep, box, job.settings
         self.layers = layers.ravel()  # what the method found out about each one
+        self.noises: list[PlaneNoise] = self.layers["noise"].tolist()
         self.device = float64_device(self.settings.device)  # changing units may take float64
         self.untrusted: untrusted.Untrusted | None = None
 
     @property
     def changes_nothing(self) -> bool:
-        is_noisy = self.settings.strength and any(noise.sigma for noise in self.layers["noise"])
+        is_noisy = self.settings.strength and any(noise.sigma for noise in self.noises)
         return not (is_noisy or self.settings.remove_outliers)
 
     def split(self, labels: np.ndarray) -> Iterator["Tile"]:
@@ -103,17 +110,20 @@ class Tile:
 
     def read_in(self, **options: Any) -> None:
         """The first half of `prepare`, which does not wait for a GPU."""
-        self.original, noises = self.job.read(self.box, self.device), self.layers["noise"].tolist()
-        self.conversion = Conversion(self.original, noises, self.settings, **options).over(self.box)
+        self.original = self.job.read(self.box, self.device)
+        self.conversion = Conversion(self.original, self.noises, self.settings, **options).over(
+            self.box
+        )
         self.floats = self.conversion(self.original, self.job.survey if self.is_all else None)
 
     def fill_untrusted(self) -> bool:
         """The second half, which puts guesses in their place. True if there may be any."""
         survey, masked = self.floats.survey, self.layers["masked"]
-        boxes = survey.has(fused.HOLE) | untrusted.may_hold_outliers(self.floats, self.conversion)
         if np.count_nonzero(masked) or self._may_have_others():
-            boxes[:] = True
-        elif not np.count_nonzero(boxes):
+            boxes: np.ndarray | None = np.ones_like(survey.has(fused.HOLE))
+        else:
+            boxes = untrusted.doubtful_boxes(self.floats, self.conversion)
+        if boxes is None:
             return False
         self.untrusted_area = inner = survey.around(boxes, 1)
         box = (*self.box[:-2], *placed(inner, self.box[-2:]))
@@ -147,7 +157,7 @@ class Tile:
 
     def _may_have_others(self) -> bool:
         """Whether there may be untrusted pixels of the kinds that the survey does not see."""
-        visible, sigma_map = self.original[1:]
+        _, visible, sigma_map = self.original
         if self.settings.remove_outliers or (visible is not None and not visible.bool().all()):
             return True
         if sigma_map is not None and not self.is_all:
@@ -155,19 +165,24 @@ class Tile:
             sigma_map = self.job.read(wide, self.device).sigma_map
         return sigma_map is not None and untrusted.is_steep(sigma_map.float().abs())
 
-    def grey_layers(self) -> np.ndarray:
+    def grey_layers(self) -> list[bool]:
         """Which layers repeat one channel, if there is a grey model to turn to."""
-        grey = self.layers["grey"] & (self.settings.model is None and self.x.shape[1] > 1)
-        if self.original.visible is not None and grey.any():
-            return grey & grey_planes(self.original).ravel()
-        return grey & ~self.floats.survey.has(fused.COLOUR).any((1, 2))
+        if self.settings.model is not None or self.conversion.channels == 1:
+            return [False] * len(self.noises)
+        grey = self.layers["grey"].tolist()
+        if self.original.visible is not None and any(grey):
+            coloured = (~grey_planes(self.original)).ravel().tolist()
+        else:
+            coloured = self.floats.survey.layers_with(fused.COLOUR)
+        return [may_be and not differs for may_be, differs in zip(grey, coloured, strict=True)]
 
     def kept(self, planes: Tensor) -> Tensor:
         """The part to keep of (N, c, h, w), with the leading axes of the array."""
-        planes = planes.view(*extent_of(self.box[:-2]), *planes.shape[1:])
-        return (
-            planes if self.keep == self.box else planes[with_channels(within(self.keep, self.box))]
-        )
+        if len(self.box) > 3:
+            planes = planes.view(*extent_of(self.box[:-2]), *planes.shape[1:])
+        if self.keep == self.box:
+            return planes
+        return planes[with_channels(within(self.keep, self.box))]
 
     @property
     def is_all(self) -> bool:
@@ -177,14 +192,9 @@ class Tile:
     def x(self) -> Tensor:
         return self.floats.read.planar
 
-    @property
-    def noise_shape(self) -> NoiseShape | None:
-        return shape_of(self.conversion.noises, self.x.shape[1], max(self.settings.chroma, 1))
-
     def sigma(self) -> Sigma:
         """That of `floats`, for the noise that is to be removed."""
-        strength = self.settings.strength
-        return self.floats.sigma if strength == 1 else strength and strength * self.floats.sigma
+        return self.conversion.to_remove(self.floats.sigma)
 
     def variance(self) -> Tensor:
         """(N, 1, h, w): that of the noise that is to be removed from each pixel."""

@@ -16,6 +16,7 @@ from patchpca.arrays import outliers
 from patchpca.arrays.floats import Conversion, Floats
 from patchpca.arrays.planes import area, widened, within
 from patchpca.arrays.settings import Settings
+from patchpca.arrays.survey import Survey
 from patchpca.models.base import Sigma
 from patchpca.noise.description import CELL
 from patchpca.noise.filling import FILL_REACH, filled
@@ -51,16 +52,30 @@ def are_outliers(x: Tensor, sigma: Sigma) -> Tensor:
     return (fused.prominence(x) > OUTLIER * sigma) & (sigma > 0)
 
 
-def may_hold_outliers(floats: Floats, conversion: Conversion) -> np.ndarray:
-    """For each box of the survey."""
-    sigmas, sigma = [noise.sigma for noise in conversion.noises], floats.sigma
-    if isinstance(sigma, Tensor) and sigma.shape[2:] != (1, 1):
-        lowest = sigma.amin((2, 3))
-        sigmas = (
-            lowest if lowest.all() else sigma.where(sigma > 0, torch.inf).amin((2, 3))
-        ).tolist()
+def _lowest_sigmas(floats: Floats, conversion: Conversion) -> list[float]:
+    """In each layer or in all of them, passing over a map's zeros."""
+    sigma = floats.sigma
+    if not isinstance(sigma, Tensor) or sigma.shape[2:] == (1, 1):
+        return [noise.sigma for noise in conversion.noises]
+    lowest = sigma.amin((1, 2, 3))
+    return (lowest if lowest.all() else sigma.where(sigma > 0, torch.inf).amin((1, 2, 3))).tolist()
+
+
+def _may_hold_outliers(survey: Survey, sigmas: list[float]) -> np.ndarray:
+    """For each box, under the `_lowest_sigmas`."""
     levels = np.reshape(sigmas, (-1, 1, 1))
-    return (floats.survey.prominence() / OUTLIER > levels) & (levels > 0)
+    return (survey.prominence() / OUTLIER > levels) & (levels > 0)
+
+
+def doubtful_boxes(floats: Floats, conversion: Conversion) -> np.ndarray | None:
+    """Those that have a hole or may hold an outlier, if there are any."""
+    survey, sigmas = floats.survey, _lowest_sigmas(floats, conversion)
+    if survey.greatest_prominence() <= OUTLIER * min(sigmas) and not any(
+        survey.layers_with(fused.HOLE)
+    ):
+        return None
+    boxes = survey.has(fused.HOLE) | _may_hold_outliers(survey, sigmas)
+    return boxes if boxes.any() else None
 
 
 def _squares(pixels: Tensor) -> Tensor:
@@ -122,7 +137,7 @@ def set_aside(
         floats = guessing(missing, missing)
 
     guessed = copied = missing
-    if (peaks := may_hold_outliers(floats, conversion)).any():
+    if (peaks := _may_hold_outliers(floats.survey, _lowest_sigmas(floats, conversion))).any():
         guessed = copied = missing | _prominent(floats, peaks)
     if settings.remove_outliers:
         found = outliers.find(x.detach().masked_fill(missing, torch.nan), _steady_sigma(floats))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from patchpca.models import conditioning, storage
-from patchpca.models.base import Denoiser, Sigma, Units, checked_sigma, sigma_tensor
+from patchpca.models.base import AS_THEY_ARE, Denoiser, Sigma, Units, checked_sigma, sigma_tensor
 from patchpca.models.cascade import Grid, Pass, can_fuse, run_fused, run_passes
 from patchpca.noise.bands import NoiseShape
 from patchpca.ops import checks, exportable, fused
@@ -48,7 +48,7 @@ class AdaptivePatchPCA(Denoiser):
         super().__init__(backend)
         self.rule_type = type(passes[0].rule)
         self.grids = [one.grid for one in passes]
-        self.channels = passes[0].rule.mix.shape[-1]
+        self.channels, self._can_fuse = passes[0].rule.mix.shape[-1], can_fuse(passes)
         for index, (_, rule, feedback, context) in enumerate(passes):
             for name, tensor in (*vars(rule).items(), ("feedback", feedback), ("context", context)):
                 if tensor is None:  # torch.export miscounts the buffers if some are None
@@ -73,15 +73,22 @@ class AdaptivePatchPCA(Denoiser):
     def period(self) -> int:
         return lcm(*(grid.scale * grid.stride for grid in self.grids))
 
-    def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
-        exact = pixels.itemsize < 4 or pixels.dtype == torch.float32
-        if exact and all(
-            not one or _PLAIN_SIGMAS[0] < one < _PLAIN_SIGMAS[1] for one in sigma.tolist()
+    def units(self, pixels: Tensor, sigmas: list[float]) -> Units:
+        exact = pixels.dtype == torch.float32 or pixels.itemsize < 4
+        if (
+            exact
+            and _PLAIN_SIGMAS[0] < min(filter(None, sigmas), default=1)
+            and max(sigmas) < _PLAIN_SIGMAS[1]
         ):
-            return Units(0, 1, torch.float32)
+            return AS_THEY_ARE
         # The kernels are float32, and the rule sees only differences over σ, which survive that.
+        sigma = np.array(sigmas)
         scale = np.where((sigma > 0) & (sigma < inf), sigma, 1)
-        glance = pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1].double()
+        glance = (
+            pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1]
+            .detach()
+            .double()
+        )
         glance = glance.reshape(len(sigma), -1).cpu()
         known = glance.abs() / LARGEST_VALUE < torch.from_numpy(scale)[:, None]
         middle = glance.where(known, nan).nanmedian(1)[0].nan_to_num()
@@ -138,9 +145,9 @@ class AdaptivePatchPCA(Denoiser):
 
     def on_read(self, read: ReadIn, sigma: Sigma, shape: NoiseShape | None) -> Tensor:
         x, passes = read.planar, self.passes_for(shape, torch.float32)
-        level = sigma if isinstance(sigma, Tensor) else sigma_tensor(sigma, x)
-        if x.device == passes[0].rule.mix.device and self._fuses(passes, x, level):
-            return run_fused(read, level, passes, self.backend)
+        inputs = (x, sigma) if isinstance(sigma, Tensor) else (x,)
+        if x.device == passes[0].rule.mix.device and self._fuses(passes, *inputs):
+            return run_fused(read, sigma, passes, self.backend)
         return super().on_read(read, sigma, shape)
 
     def forward(
@@ -194,12 +201,12 @@ class AdaptivePatchPCA(Denoiser):
     def _fuses(self, passes: list[Pass], *inputs: Tensor) -> bool:
         if not untraced(*inputs):  # first, since torch 2.11 cannot compile what follows
             return False
-        return (
-            untraced(*self._held_tensors(), *(one.rule.profile for one in passes))
-            and self.backend != "reference"
-            and not passes[0].rule.mix.is_meta
-            and can_fuse(passes)
-        )
+        mix = passes[0].rule.mix
+        if not self._can_fuse or self.backend == "reference" or mix.is_meta:
+            return False
+        if not torch.is_grad_enabled():
+            return type(mix) is Tensor
+        return untraced(*self._held_tensors(), *(one.rule.profile for one in passes))
 
     def extra_repr(self) -> str:
         return f"channels={self.channels}, passes={self.grids}, backend={self.backend!r}"

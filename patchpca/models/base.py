@@ -21,6 +21,7 @@ from patchpca.support.precision import no_autocast, working_dtype
 from patchpca.support.torch_private import FullPrecisionModule, example_shape, transformed
 
 MODEL_BACKENDS = ("auto", "reference", *dispatch.BACKENDS)
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 Sigma = float | Tensor
 
@@ -34,7 +35,7 @@ class Units(NamedTuple):
 
     @property
     def rescales(self) -> bool:
-        return isinstance(self.offset, np.ndarray) or self[:2] != (0, 1)
+        return isinstance(self.offset, np.ndarray) or self.offset != 0 or self.scale != 1
 
     def to_model(self, pixels: Tensor) -> Tensor:
         if self.rescales:
@@ -47,8 +48,12 @@ class Units(NamedTuple):
         offset, scale = self._tensors(x)
         return x.double().mul(scale).add_(offset if base is None else base.double())
 
-    def _tensors(self, like: Tensor) -> Tensor:
-        return like.new_tensor(np.reshape(self[:2], (2, -1, 1, 1, 1)), dtype=torch.float64)
+    def _tensors(self, like: Tensor) -> list[Tensor]:
+        both = np.array(self[:2], float).reshape(2, -1, 1, 1, 1)
+        return [torch.from_numpy(one).to(like.device) for one in both]
+
+
+AS_THEY_ARE = Units(0, 1, torch.float32)
 
 
 class Denoiser(FullPrecisionModule, ABC):
@@ -78,10 +83,10 @@ class Denoiser(FullPrecisionModule, ABC):
         """A tile that starts at a multiple of this sees the same patch grids as the whole image."""
 
     @abstractmethod
-    def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
-        """How to show the model `pixels` (N, C, H, W) of any real type, under noise of `sigma`.
+    def units(self, pixels: Tensor, sigmas: list[float]) -> Units:
+        """How to show the model `pixels` (N, C, H, W) of any real type, under noise of `sigmas`.
 
-        If that is one number and not N, the images share their units.
+        If there is one and not N, the images share their units.
         """
 
     @abstractmethod
@@ -202,12 +207,12 @@ def _check_sigma_shape(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> 
         )
 
 
-def sigma_tensor(sigma: Sigma, x: Tensor) -> Tensor:
-    """A checked σ as a tensor that is never negative."""
+def sigma_tensor(sigma: Sigma, x: Tensor, shape: tuple[int, ...] = (1, 1, 1, 1)) -> Tensor:
+    """A checked σ as a tensor that is never negative. A number gets this `shape`."""
     if isinstance(sigma, Tensor):
         return sigma.abs()
     dtype = working_dtype(x.dtype)
-    if torch.compiler.is_compiling() or sigma > torch.finfo(dtype).max:
+    if torch.compiler.is_compiling() or sigma > _LARGEST_FLOAT32:
         # A product keeps a compiled σ variable, and rounds a huge one to infinity.
-        return x.new_ones((1, 1, 1, 1), dtype=dtype) * sigma
-    return x.new_full((1, 1, 1, 1), sigma, dtype=dtype)
+        return x.new_ones(shape, dtype=dtype) * sigma
+    return x.new_full(shape, sigma, dtype=dtype)

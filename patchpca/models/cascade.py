@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patchpca import resampling
+from patchpca.models.base import Sigma, sigma_tensor
 from patchpca.ops import exportable, fused
 from patchpca.ops.backends import Coarse, Fusion, Levels
 from patchpca.rules import DenseRule, SeparableRule
@@ -63,18 +64,22 @@ def can_fuse(passes: Sequence[Pass]) -> bool:
     )
 
 
-def run_fused(read: fused.ReadIn, sigma: Tensor, passes: Sequence[Pass], backend: str) -> Tensor:
+def run_fused(read: fused.ReadIn, sigma: Sigma, passes: Sequence[Pass], backend: str) -> Tensor:
     """`run_passes` with no gradient, and with the steps between the passes inside the kernels.
 
     `read` has blocks of 4, and is left as it is. Its levels scale a σ that is not a map.
     """
     noisy, means, cells, _ = read
     x, spare, coarse = noisy, None, None
-    sigma_map = None if sigma.shape[2:] == (1, 1) else sigma
-    if sigma_map is not None:
-        sigma = sigma.new_ones((1, 1, 1, 1))
+    sigma_map = None
+    if not isinstance(sigma, Tensor):
+        sigma = sigma_tensor(sigma, x, (1, 1, 1))
+    elif sigma.shape[2:] == (1, 1):
+        sigma = sigma[:, 0]
+    else:
+        sigma_map, sigma = sigma, sigma.new_ones((1, 1, 1))
 
-    for (grid, rule, *_), following in zip(passes, (*passes[1:], None), strict=True):
+    for (grid, rule, _, _), following in zip(passes, (*passes[1:], None), strict=True):
         levels = None if cells is None else Levels(cells, (4 // grid.scale).bit_length() - 1)
         if sigma_map is not None:
             own = sigma_map if grid.scale == 1 else resampling.reduced(sigma_map, grid.scale)

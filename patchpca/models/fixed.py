@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -160,7 +159,7 @@ class PatchPCA(Denoiser):
     def period(self) -> int:
         return self.stride
 
-    def units(self, pixels: Tensor, sigma: np.ndarray) -> Units:
+    def units(self, pixels: Tensor, sigmas: list[float]) -> Units:
         """Floats are taken as they are, and an integer type's whole range as `value_range`."""
         if pixels.is_floating_point():
             return Units(0, 1, working_dtype(pixels.dtype))

@@ -311,6 +311,10 @@ def levels_of_cells(maps: Sequence[LevelMap | None], area: Sequence[slice]) -> T
 
 def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:
     """`denoise`'s argument as a `PlaneNoise` for each plane of (*batch, groups, c, H, W)."""
+    if type(sigma) in (float, int) and sigma >= 0:
+        planes = np.empty(shape[:-3], object)
+        planes.fill(PlaneNoise(float(sigma)))
+        return planes
     *batch, groups, joint = shape[:-2]
     if isinstance(sigma, Noise):
         planes = _regrouped(sigma, groups, joint)
@@ -318,8 +322,6 @@ def noise_of_planes(sigma: Any, shape: tuple[int, ...]) -> np.ndarray:
         planes = np.frompyfunc(sized.get, 1, 1)(planes)
     else:
         planes = _white(sigma, tuple(batch))
-    if planes.size == 1 and planes.ndim <= len(shape) - 3:
-        return np.full(shape[:-3], planes.item())
     try:
         return np.broadcast_to(planes, shape[:-3])
     except ValueError:
@@ -343,8 +345,6 @@ def _regrouped(noise: Noise, groups: int, joint: int) -> np.ndarray:
 
 
 def _white(sigma: Any, batch: tuple[int, ...]) -> np.ndarray:
-    if type(sigma) in (float, int) and sigma >= 0:
-        return np.array([PlaneNoise(float(sigma))])
     values = np.asarray(sigma.tolist() if isinstance(sigma, Tensor) else sigma)
     if values.dtype.kind not in "iuf":
         raise TypeError(f"sigma must be a real number, a Noise or None, not {sigma!r}")

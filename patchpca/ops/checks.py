@@ -18,7 +18,7 @@ def choice(name: str, value: object, options: Collection[str]) -> None:
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> None:
-    if not isinstance(value, int | Integral) or not low <= int(value) <= high:
+    if not isinstance(value, (int, Integral)) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
 
 

@@ -5,7 +5,9 @@ These functions are not registered with torch, so neither autograd nor a compile
 """
 
 import math
+import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -26,6 +28,8 @@ from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX as SURVEY_BOX
 from patchpca.ops.backends.torch_eager.fused import prominence as prominence
 from patchpca.rules import SeparableRule
 from patchpca.rules.separable import SEPARABLE_STRIDE, patch_axis
+from patchpca.support.array_types import broadcast
+from patchpca.support.torch_private import reuse_key
 
 
 def _step(square: float) -> int:
@@ -39,7 +43,8 @@ _ROW_STEP, _COL_STEP = _step(1279), _step(1986)
 # The golden ratio, and roots whose continued fractions hold only 1 and 2: their multiples spread
 # evenly along a line of any length.
 _LEADING_STEPS = [_step(square) for square in ((3 + 5**0.5) / 2, 2, 3, 5 / 2, 8 / 3, 13 / 5)]
-_CHECKED: WeakKeyDictionary[SeparableRule, Any] = WeakKeyDictionary()
+# For each rule, the last kind of call that it was checked for, and that call's patch grid.
+_GRIDS: WeakKeyDictionary[SeparableRule, tuple[Any, ...]] = WeakKeyDictionary()
 
 
 def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
@@ -67,28 +72,25 @@ def read_in(
     `curve` gives the variance at each brightness, as `resampling.levels_of` takes it. `survey` asks
     for the findings too.
     """
-    n, channels = pixels.shape[:2]
-    blocks = _blocks(pixels, scale)
+    n, channels, height, width = shape = pixels.shape
+    blocks = _blocks(height, width, scale)
     if survey and (scale != 4 or coarse is not None):
         raise ValueError("a survey goes with blocks of 4 pixels a side, and no coarse change")
-
-    def room(*shape: int) -> Tensor:
-        return pixels.new_empty(shape, dtype=torch.float32)
-
     ready = pixels.dtype == torch.float32 and pixels.is_contiguous() and coarse is None
-    planar = None if ready else room(*pixels.shape)
-    means, levels = room(n, channels, *blocks), None
+    planar = None if ready else pixels.new_empty(shape, dtype=torch.float32)
+    x = pixels if planar is None else planar
+    means, levels = x.new_empty((n, channels, *blocks)), None
     if curve is not None:
         curve = curve[None] if curve.ndim == 2 else curve
         _check("curve", curve, means, (1 if len(curve) == 1 else n, 2, max(curve.shape[-1], 1)))
-        levels = room(n, 1, *blocks)
+        levels = x.new_empty((n, 1, *blocks))
     findings = _room_for_findings(pixels) if survey else None
-    found = ReadIn(pixels if planar is None else planar, means, levels, findings)
-    _check_coarse(coarse, found.planar)
+    if coarse is not None:
+        _check_coarse(coarse, x)
     if n:
         chosen = dispatch.for_pixels(backend, pixels, "survey" if survey else "read_in")
         chosen.read_in(means, planar, levels, findings, pixels, scale, coarse, curve)
-    return found
+    return ReadIn(x, means, levels, findings)
 
 
 def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
@@ -104,9 +106,15 @@ def top_prominence(findings: np.ndarray) -> np.ndarray:
     return (findings.astype(np.int32) >> FINDING_BITS << DROPPED_BITS).view(np.float32)
 
 
+def greatest_prominence(finding: int) -> float:
+    """The same for one box."""
+    return struct.unpack("f", struct.pack("i", finding >> FINDING_BITS << DROPPED_BITS))[0]
+
+
 def _room_for_findings(pixels: Tensor) -> Tensor:
-    boxes = (-(-size // SURVEY_BOX) for size in pixels.shape[2:])
-    return pixels.new_empty((len(pixels), *boxes), dtype=torch.int16)
+    n, _, height, width = pixels.shape
+    boxes = -(-height // SURVEY_BOX), -(-width // SURVEY_BOX)
+    return pixels.new_empty((n, *boxes), dtype=torch.int16)
 
 
 def shrink(
@@ -118,35 +126,42 @@ def shrink(
     backend: str = "auto",
     out: Tensor | None = None,
 ) -> Tensor:
-    """`ops.shrink` with a `SeparableRule`, reflected borders and one σ an image, plus `fusion`."""
-    indices, leads = [], []
-    for dim, start in enumerate(offset, 2):
-        checks.whole_number("offset", start, 0, SEPARABLE_STRIDE - 1)
-        axis, pixels = patch_axis(x, dim, start)
-        indices.append(pixels)
-        leads.append(axis.lead)
-    checks.image(x, *indices)
-    checks.operand("sigma", sigma, x, (1, 1, 1), batched=True)
-    shape, rule = x.shape, _checked_rule(rule, x)
-    crop = Crop(*leads, *shape[2:])
-    call = ShrinkCall(x, indices[0], indices[1], sigma[:, 0], rule, SEPARABLE_STRIDE, crop)
-
-    _check("x", x, x, shape)
+    """`ops.shrink` with a `SeparableRule`, reflected borders, σ (N or 1, 1, 1) and `fusion`."""
+    shape = x.shape
+    kind = shape, x.dtype, x.device, offset, reuse_key(x)
+    if (grid := _GRIDS.get(rule)) is None or grid[0] != kind or kind[-1] is None:
+        shrink_op.check_rule(rule, x)
+        if not all(tensor.is_contiguous() for tensor in rule):
+            rule = type(rule)(*(tensor.contiguous() for tensor in rule))
+        grid = _GRIDS[rule] = kind, *_patch_grid(x, offset)
+    _, rows, cols, crop = grid
+    checks.operand("sigma", sigma, x, (1, 1), batched=True)
+    if not x.is_contiguous():
+        raise ValueError("x must be contiguous")
     if out is None:
         out = torch.empty_like(x)
     else:
         _check("out", out, x, shape)
-    _check_coarse(fusion.coarse, x)
+    if fusion.coarse is not None:
+        _check_coarse(fusion.coarse, x)
     if fusion.levels is not None:
         values = fusion.levels.values
         _check("levels", values, x, (1 if len(values) == 1 else len(x), 1, *values.shape[2:]))
     if fusion.feedback is not None:
-        _check("the noisy image", fusion.feedback[0], x, x.shape)
+        _check("the noisy image", fusion.feedback[0], x, shape)
         _check("feedback", fusion.feedback[1], x, ())
     chosen = dispatch.for_shrink(backend, x, rule, SEPARABLE_STRIDE)
     if shape[0]:
-        chosen.shrink(out, call, fusion)
+        chosen.shrink(out, ShrinkCall(x, rows, cols, sigma, rule, SEPARABLE_STRIDE, crop), fusion)
     return out
+
+
+def _patch_grid(x: Tensor, offset: tuple[int, int]) -> tuple[Tensor, Tensor, Crop]:
+    for start in offset:
+        checks.whole_number("offset", start, 0, SEPARABLE_STRIDE - 1)
+    (down, rows), (across, cols) = patch_axis(x, 2, offset[0]), patch_axis(x, 3, offset[1])
+    checks.image(x, rows, cols)
+    return rows, cols, Crop(down.lead, across.lead, *x.shape[2:])
 
 
 def write_out(
@@ -175,18 +190,26 @@ def write_out(
             dither then follows the result too, and is the same for any tiles that start at
             multiples of `DITHER_BOX`.
     """
-    original, result = original.expand(out.shape), result.expand(out.shape)
-    checks.operand("the original", original, out, out.shape)
+    shape = out.shape
+    original, result = broadcast(original, shape), broadcast(result, shape)
+    checks.operand("the original", original, out, shape)
     if result.device != out.device:
         raise ValueError(f"the result is on {result.device} and out is on {out.device}")
+    rounding = _rounding(out.dtype, tuple(origin), batch_axis, limits, standalone)
+    backend = backend if result.dtype == torch.float32 else "torch"
+    dispatch.for_pixels(backend, out, "write_out").write_out(out, original, result, rounding)
+
+
+@lru_cache
+def _rounding(
+    dtype: torch.dtype, origin: tuple[int, ...], batch_axis: int, limits: Any, standalone: bool
+) -> Rounding:
     *leading, row, col = map(int, origin)
     steps = [_LEADING_STEPS[axis % len(_LEADING_STEPS)] for axis in range(len(leading) or 1)]
     phase = row * _ROW_STEP + col * _COL_STEP + sum(map(mul, leading, steps))
     dither = phase % 2**32, steps[batch_axis], _ROW_STEP, _COL_STEP
-    by_box = int(standalone and not out.is_floating_point())
-    rounding = Rounding(*_limits(out.dtype, limits), *dither, by_box)
-    backend = backend if result.dtype == torch.float32 else "torch"
-    dispatch.for_pixels(backend, out, "write_out").write_out(out, original, result, rounding)
+    by_box = int(standalone and not dtype.is_floating_point)
+    return Rounding(*_limits(dtype, limits), *dither, by_box)
 
 
 def _limits(dtype: torch.dtype, asked: tuple[int, int] | None) -> tuple[int, int]:
@@ -200,20 +223,10 @@ def _limits(dtype: torch.dtype, asked: tuple[int, int] | None) -> tuple[int, int
     return int(asked[0]), int(asked[1])
 
 
-def _checked_rule(rule: SeparableRule, x: Tensor) -> SeparableRule:
-    """With contiguous tensors. A model's own are checked once, not in each of its calls."""
-    if _CHECKED.get(rule) != (suits := (x.shape[:2], x.dtype, x.device)):
-        shrink_op.check_rule(rule, x)
-        if not all(tensor.is_contiguous() for tensor in rule):
-            return type(rule)(*(tensor.contiguous() for tensor in rule))
-        _CHECKED[rule] = suits
-    return rule
-
-
-def _blocks(x: Tensor, scale: int) -> list[int]:
+def _blocks(height: int, width: int, scale: int) -> tuple[int, int]:
     if scale not in (2, 4):
         raise ValueError(f"blocks are 2 or 4 pixels a side, not {scale}")
-    return [max(size // scale, 1) for size in x.shape[2:]]
+    return height // scale or 1, width // scale or 1
 
 
 def _check(name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
@@ -222,6 +235,8 @@ def _check(name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> None
         raise ValueError(f"{name} must be contiguous")
 
 
-def _check_coarse(coarse: Coarse | None, x: Tensor) -> None:
-    if coarse is not None:
-        _check("the coarse change", coarse.change, x, (*x.shape[:2], *_blocks(x, coarse.scale)))
+def _check_coarse(coarse: Coarse, x: Tensor) -> None:
+    n, channels, height, width = x.shape
+    _check(
+        "the coarse change", coarse.change, x, (n, channels, *_blocks(height, width, coarse.scale))
+    )

@@ -42,7 +42,7 @@ class Rule(ABC):
 
     def kernel_sizes(self) -> list[int]:
         """The whole numbers that the kernels take after the tensors: each batch stride."""
-        batched = (getattr(self, name) for name in self.per_image)
+        batched = map(vars(self).__getitem__, self.per_image)
         return [tensor.stride(0) if tensor.shape[0] > 1 else 0 for tensor in batched]
 
     @abstractmethod

@@ -14,7 +14,7 @@ def method_for(source: Source) -> Method:
     image, axes = source.image, source.axes
     if axes.kind in ("volume", "video"):
         return Volume() if axes.kind == "volume" else Video()
-    if (bands := axes.grouped(axes.arranged(image)).shape[-4]) > MOST_BANDS:
+    if (bands := axes.grouped_shape(axes.arranged(image).shape)[-4]) > MOST_BANDS:
         raise ValueError(
             f"color='spectral' takes at most {MOST_BANDS} bands, of which a complex one counts as "
             f"two, and the image has {bands}: denoise them in parts"

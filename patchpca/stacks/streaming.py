@@ -9,7 +9,7 @@ from itertools import chain, count, islice
 import numpy as np
 import torch
 
-from patchpca.arrays import alpha, progress
+from patchpca.arrays import progress
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Group
 from patchpca.arrays.planes import Planes, whole_box
@@ -83,8 +83,6 @@ def _streamed(
             progress.listener.get()(math.prod(clip.planes().extent))
             yield frame
         return
-    if clip.axes.guessed_alpha:
-        alpha.check(clip.alpha_sample())
     frames, (groups, _, *size) = chain([first], frames), clip.planes().extent
     # Channels that are denoised apart each have a window of their own.
     method, windows = Video(), [SlidingWindow(settings) for _ in range(groups)]

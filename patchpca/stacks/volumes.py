@@ -135,7 +135,7 @@ def _removed(
         spectrum = None if spectrum is None else transposed(spectrum)
         swapped = noisy.mT.contiguous(), variance.mT.contiguous(), spectrum
         return _removed(*swapped, run._replace(swaps=False), backend).mT
-    x, unit = noisy, noisy.new_ones((1, 1, 1, 1))
+    x, unit = noisy, noisy.new_ones((1, 1, 1))
     for index, (one, way) in enumerate(zip(_passes(x.device), run.cuts, strict=False)):
         if spectrum is not None:
             variances = _band_shares(index, len(spectrum)) @ spectrum

@@ -20,7 +20,7 @@ def is_complex(image: Array) -> bool:
 def check_image(image: object, name: str = "image", may_be_complex: bool = False) -> None:
     if isinstance(getattr(image, "_meta", image), np.ma.MaskedArray):  # Dask's sample of a chunk
         raise TypeError(f"{name} is a masked array: fill its masked pixels with NaN instead")
-    if not (isinstance(image, np.ndarray | Tensor) or is_lazy(image)):
+    if not (isinstance(image, (np.ndarray, Tensor)) or is_lazy(image)):
         raise TypeError(
             f"{name} must be a NumPy array, torch tensor or Dask array, not {type(image).__name__}"
         )
@@ -40,14 +40,17 @@ def as_tensor(array: Array) -> Tensor:
     """The same numbers as a tensor, in the same memory unless torch cannot describe it."""
     if isinstance(array, Tensor):
         return array.detach()
-    fits = array.dtype.isnative and array.flags.writeable and array.flags.aligned
-    if not fits or any(step < 0 or step % array.itemsize for step in array.strides):
-        array = np.array(array, native_dtype(array), order="C")
-    # NumPy has two 64-bit integer types of each sign, and torch knows only the usual one.
-    return torch.from_numpy(array.view(native_dtype(array)))
+    if (flags := array.flags).writeable and flags.aligned:
+        try:
+            return torch.from_numpy(array)
+        except (TypeError, ValueError):  # for its byte order, its strides or its type's other name
+            pass
+    dtype = native_dtype(array)
+    return torch.from_numpy(np.array(array, dtype, order="C").view(dtype))
 
 
 def native_dtype(array: Array) -> np.dtype:
+    """NumPy has two 64-bit integer types of each sign, and torch knows only this one."""
     return np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patchpca.support.torch_private import has_modes
+
 # Beyond this a sum over a patch could overflow float32. Such pixels count as missing data.
 LARGEST_VALUE = 1e30
 CPU = torch.device("cpu")
@@ -21,7 +23,7 @@ def has_float64(device: torch.device) -> bool:
 
 def float64_device(device: torch.device) -> torch.device:
     """Where to do the float64 work for data on `device`."""
-    return device if has_float64(device) else CPU
+    return device if device == CPU or has_float64(device) else CPU
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -37,9 +39,15 @@ def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
-@contextmanager
-def plain_torch(device: torch.device, gradient: bool = False) -> Iterator[None]:
+def plain_torch(device: torch.device, gradient: bool = False) -> AbstractContextManager[Any]:
     """Without the caller's autocast and default device, and without gradients unless asked."""
+    if device == CPU and not has_modes():
+        return torch.set_grad_enabled(gradient)
+    return _without_modes(device, gradient)
+
+
+@contextmanager
+def _without_modes(device: torch.device, gradient: bool) -> Iterator[None]:
     with torch.set_grad_enabled(gradient), ExitStack() as modes:  # only those needed: they are slow
         for kind in filter(torch.is_autocast_enabled, {"cpu", device.type} - {"meta"}):
             modes.enter_context(torch.autocast(kind, enabled=False))

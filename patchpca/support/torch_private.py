@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
 
 def unobserved(*tensors: Tensor) -> bool:
     """Whether these are ordinary data, and no gradient, tracer or profiler follows their use."""
@@ -31,7 +33,7 @@ def untraced(*tensors: Tensor) -> bool:
     if (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_PROXY))
         or transformed()
     ):
         return False
@@ -77,8 +79,16 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or under_torch_func()
 
 
-def under_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
+under_torch_func = torch._C._are_functorch_transforms_active
+
+
+def has_modes() -> bool:
+    """Whether the caller may have set autocast, or another default device than the CPU."""
+    return (
+        torch._C._is_any_autocast_enabled()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._get_default_device() != "cpu"
+    )
 
 
 def raw_stream(index: int) -> int:

@@ -142,7 +142,7 @@ def run_sides(pixels):
 
 def run_separable(backend, shape):
     rule = SeparableRule.random(shape[1], 8, torch.Generator())
-    fused.shrink(torch.empty(shape), torch.ones(1, 1, 1, 1), rule, (0, 0), UNFUSED, backend)
+    fused.shrink(torch.empty(shape), torch.ones(1, 1, 1), rule, (0, 0), UNFUSED, backend)
 
 
 def run_headline_shrink(backend):

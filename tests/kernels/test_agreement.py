@@ -68,7 +68,7 @@ def test_the_separable_rule_with_all_of_its_fusion_and_weights_for_each_image(ch
     own = {name: torch.cat([getattr(it, name) for it in rules]) for name in SeparableRule.per_image}
     x, noisy = torch.rand(2, 2, channels, 2, 251 if channels == 3 else 9)
     change, levels = torch.rand(2, channels, 1, x.shape[3] // 2), 0.5 + torch.rand(2, 1, 1, 2)
-    sigma, share = torch.tensor([0.1, 0.2]).view(2, 1, 1, 1), torch.tensor(0.3)
+    sigma, share = torch.tensor([0.1, 0.2]).view(2, 1, 1), torch.tensor(0.3)
     operands = x, sigma, change, levels, noisy, share, *replace(rules[0], **own)
 
     def shrink(backend, x, sigma, change, levels, noisy, share, *weights):

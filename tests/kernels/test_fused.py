@@ -98,4 +98,4 @@ def test_passes_that_are_adapted_on_the_host_are_the_same():
 def test_operands_that_a_kernel_would_overrun_are_refused(changes, message):
     operands = {"x": torch.rand(1, 1, 8, 9), "rule": random_rule(1), "offset": (0, 0)}
     with pytest.raises(ValueError, match=message):
-        fused.shrink(sigma=SIGMA, **operands | {"fusion": UNFUSED} | changes)
+        fused.shrink(sigma=SIGMA[0], **operands | {"fusion": UNFUSED} | changes)

@@ -1,6 +1,7 @@
 """Packing checked tensors into the structs of csrc/args.h, for both native modules."""
 
-from struct import pack
+from functools import cache
+from struct import Struct
 
 import torch
 from torch import Tensor
@@ -22,16 +23,19 @@ def batch_stride(tensor: Tensor) -> int:
 
 
 def sigma_strides(sigma: Tensor) -> list[int]:
+    if sigma.numel() == 1:
+        return [0, 0, 0]
     return [step if size > 1 else 0 for size, step in zip(sigma.shape, sigma.stride(), strict=True)]
 
 
 def source_fields(x: Tensor, rows: Tensor, cols: Tensor) -> tuple[int, ...]:
-    indices = rows.data_ptr(), cols.data_ptr(), rows.shape[0], cols.shape[0]
+    indices = rows.data_ptr(), cols.data_ptr(), rows.numel(), cols.numel()
     return x.data_ptr(), *x.shape, *x.stride(), *indices
 
 
 def _pack(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, *rest: int) -> bytes:
-    return packed(*source_fields(x, rows, cols), out.data_ptr(), *out.shape[2:], *rest)
+    _, _, height, width = out.shape
+    return packed(*source_fields(x, rows, cols), out.data_ptr(), height, width, *rest)
 
 
 def stencil_args(
@@ -49,7 +53,7 @@ def shrink_args(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> tupl
         out, x, rows, cols,
         crop.top, crop.left, rule.patch_size(x.shape[1]), stride,
         sigma.data_ptr(), *sigma_strides(sigma),
-        *(tensor.data_ptr() for tensor in rule), *rule.kernel_sizes(),
+        *map(Tensor.data_ptr, vars(rule).values()), *rule.kernel_sizes(),
         *(_fusion(fusion) if isinstance(rule, SeparableRule) else ()),
     )  # fmt: skip
 
@@ -61,7 +65,8 @@ def _address(tensor: Tensor | None) -> int:
 def coarse_fields(coarse: Coarse | None) -> tuple[int, ...]:
     if coarse is None:
         return 0, 0, 0, 0
-    return coarse.change.data_ptr(), *coarse.change.shape[2:], coarse.scale
+    _, _, height, width = coarse.change.shape
+    return coarse.change.data_ptr(), height, width, coarse.scale
 
 
 def _fusion(fusion: Fusion) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ def _fusion(fusion: Fusion) -> tuple[int, ...]:
     if fusion.levels is not None:
         values, shift = fusion.levels
         levels = values.data_ptr(), batch_stride(values), *values.shape[2:], shift
-    feedback = map(_address, fusion.feedback or (None, None))
+    feedback = (0, 0) if fusion.feedback is None else map(Tensor.data_ptr, fusion.feedback)
     return *coarse_fields(fusion.coarse), *levels, *feedback, fusion.change_only
 
 
@@ -78,7 +83,12 @@ def pixel_fields(x: Tensor) -> tuple[int, ...]:
 
 
 def packed(*fields: int) -> bytes:
-    return pack(f"{len(fields)}q", *fields)
+    return _layout(len(fields)).pack(*fields)
+
+
+@cache
+def _layout(count: int) -> Struct:
+    return Struct(f"{count}q")
 
 
 def read_in_args(
