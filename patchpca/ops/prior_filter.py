@@ -1,13 +1,19 @@
 """A prior at stride 1 as one `stencil`: when that is possible, and the taps kept for it."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from patchpca.ops.stencil_op import stencil
 from patchpca.ops.taps import TapMaker, patch_matrix
-from patchpca.ops.valid_border import redo_rim, rim_pays
+from patchpca.ops.valid_border import Rim, rim_pays
 from patchpca.support.precision import no_autocast
 from patchpca.support.torch_private import edit_count, reuse_key, unobserved
+
+# The taps, the bias, and under the "valid" border a rim for each σ.
+Maps = tuple[Tensor, Tensor, Iterable[Rim]]
 
 
 class PriorFilter:
@@ -18,7 +24,8 @@ class PriorFilter:
         with torch.inference_mode(False):
             self.maker = TapMaker(mean, eigenvalues, basis, patch_size)
         self._made_from = [(part, edit_count(part)) for part in state]
-        self._last: tuple[object, tuple[Tensor, Tensor]] | None = None
+        self._last: tuple[object, Maps] | None = None
+        self.derived: dict[str, Any] = {}  # whatever else follows from the state, for its users
 
     def is_stale(self, state: list[Tensor]) -> bool:
         """Whether a tensor has been replaced or edited since. Traced code cannot ask."""
@@ -44,30 +51,39 @@ class PriorFilter:
     def __call__(
         self, x: Tensor, sigma: float | Tensor, components: slice | None, border: str, backend: str
     ) -> Tensor:
-        maker = self.maker
-        taps, bias = self._stencil(x, sigma, components)
+        has_rim = border == "valid" and self.maker.patch_size > 1
+        taps, bias, rims = self._maps(x, sigma, components, has_rim)
         out = stencil(x, taps, bias, "zero" if border == "valid" else border, backend)
-        if border == "valid" and maker.patch_size > 1:
-            gains = maker.gains(sigma, components)
-            offsets = maker.offsets(gains).to(x.dtype)
+        for index, rim in enumerate(rims):
+            images = slice(None) if len(taps) == 1 else slice(index, index + 1)
             with no_autocast(x):
-                for i in range(len(gains)):
-                    images = slice(None) if len(gains) == 1 else slice(i, i + 1)
-                    matrix = patch_matrix(maker.basis, gains[i], maker.patch_size).to(x.dtype)
-                    redo_rim(out[images], x[images], matrix, offsets[i])
+                rim.redo(out[images], x[images])
         return out
 
-    def _stencil(
-        self, x: Tensor, sigma: float | Tensor, components: slice | None
-    ) -> tuple[Tensor, Tensor]:
-        """Taps and bias, kept from the last call if σ is the same number."""
+    def _maps(
+        self, x: Tensor, sigma: float | Tensor, components: slice | None, has_rim: bool
+    ) -> Maps:
+        """They are kept from the last call if σ is the same number."""
         if isinstance(sigma, Tensor) and sigma.is_cpu and sigma.numel() == 1 and unobserved(sigma):
             sigma = abs(sigma.item())
+        rims = self._rims(x, sigma, components) if has_rim else ()
         if isinstance(sigma, Tensor) or (context := reuse_key(x)) is None:
-            return self.maker(sigma, components, x.dtype)
+            return *self.maker(sigma, components, x.dtype), rims
         # Taps that were made in inference mode cannot serve a call that needs gradients.
-        key = sigma, components, x.dtype, context, torch.is_inference_mode_enabled()
+        key = sigma, components, has_rim, x.dtype, context, torch.is_inference_mode_enabled()
         last = self._last  # read once, as another thread may replace it
         if last is None or last[0] != key:
-            last = self._last = key, self.maker.for_number(sigma, components, x.dtype)
+            last = self._last = (
+                key,
+                (*self.maker.for_number(sigma, components, x.dtype), list(rims)),
+            )
         return last[1]
+
+    def _rims(self, x: Tensor, sigma: float | Tensor, components: slice | None) -> Iterator[Rim]:
+        """One at a time, since they are large."""
+        gains = self.maker.gains(sigma, components)
+        for own, offsets in zip(gains, self.maker.offsets(gains), strict=True):
+            with no_autocast(x):
+                matrix = patch_matrix(self.maker.basis, own, self.maker.patch_size)
+                rim = Rim(matrix.to(x.dtype), offsets.to(x.dtype))
+            yield rim

@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from patchpca import PatchPCA
+from patchpca.ops import taps
 from patchpca.ops.taps import gain_span
 from patchpca.rules.fixed import wiener_gain
 from patchpca.validation.cases import random_prior
@@ -221,3 +222,24 @@ def test_float32_taps_are_the_rounded_float64_taps():
     torch.testing.assert_close(
         prior.taps(sigma), prior.double().taps(sigma), rtol=2**-23, atol=1e-10, check_dtype=False
     )
+
+
+@pytest.mark.parametrize(("channels", "patch_size"), [(1, 2), (2, 3), (3, 5)])
+def test_the_valid_rim_follows_sigma_from_call_to_call(channels, patch_size):
+    prior, x = random_prior(channels, patch_size), torch.rand(2, channels, 21, 30)
+    prior.border = "valid"
+    for sigma in (0.1, 0.1, 0.7, torch.tensor([0.7, 0.2])):
+        torch.testing.assert_close(prior(x, sigma), as_reference(prior)(x, sigma))
+
+
+def test_a_prior_too_large_for_a_whole_table_gives_the_same_filter(monkeypatch):
+    small = random_prior(3, 4)
+    monkeypatch.setattr(taps, "_TABLE_LIMIT", 0)
+    large = PatchPCA(small.mean, small.eigenvalues, small.eigenvectors, 4)
+    with torch.inference_mode():
+        torch.testing.assert_close(large.taps(0.3), small.taps(0.3))
+    x, sigma = torch.rand(2, 3, 9, 9), torch.tensor([0.05, 2], requires_grad=True)
+    found, expected = (torch.autograd.grad(one(x, sigma).sum(), sigma) for one in (large, small))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(large(x, 0.2), small(x, 0.2))
+    torch.testing.assert_close(large.project(x, 5), small.project(x, 5))
