@@ -8,11 +8,11 @@ from patchpca.diffusion.inputs import as_batch, check_fraction, check_prior, cov
 from patchpca.diffusion.latents import fitted_reference, is_latent
 from patchpca.diffusion.spectrum import (
     DCT,
-    Response,
     layout_variance,
     mean_colour,
     mix,
     power_spectrum,
+    response,
 )
 from patchpca.models.fixed import PatchPCA
 from patchpca.ops import checks
@@ -62,16 +62,24 @@ def align(
         if len(part) not in (1, len(z)):
             raise ValueError(f"there are {len(z)} noises and {len(part)} {name}")
 
-    variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, z)
-    whiten = spectrum.matrices(lambda power: (power + _WHITENING_FLOOR * variance).rsqrt())
-    shares = spectrum.matrices(lambda power: _angle(power / variance, 1).sin())
-    angles = spectrum.matrices(lambda power: _angle(power / variance, strength))
+    variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, size)
+    whiten = spectrum.matrices(lambda power: (power + _WHITENING_FLOOR * variance).rsqrt(), z)
+    shares = spectrum.matrices(lambda power: _angle(power / variance, 1).sin(), z)
+    angles = spectrum._replace(values=_angle(spectrum.values / variance, strength))
     with no_autocast(z):
         dct = DCT(z)
-        whitened = dct.filter(whiten, target - mean_colour(prior, spectrum))
+        whitened = dct.filter(whiten, target - mean_colour(prior, spectrum, z))
         is_rgb = prior.channels == 3 and not is_latent(prior)
         plausible = equalise(whitened, MixedPower(weights, shares, dct), is_rgb)
-        edited = _rotate(z, plausible, weights.sqrt(), angles, dct)
+        if (weights == 1).all():  # then each frequency turns by itself
+            lost = mix(angles.matrices(lambda angle: angle.cos() - 1, z), dct.forward(z))
+            edited = z + dct.inverse(
+                lost + mix(angles.matrices(torch.sin, z), dct.forward(plausible))
+            )
+        else:
+            edited = _rotate(
+                z, plausible, weights.sqrt(), angles.matrices(lambda angle: angle, z), dct
+            )
     return edited.to(noise.dtype).view(noise.shape)
 
 
@@ -103,15 +111,15 @@ def perturb(
         components = slice(components)
     chosen = torch.zeros(len(prior.mean), dtype=torch.float64, device="cpu")
     chosen[components] = amount**2
-    redrawn = Response(prior, chosen, z)
+    redrawn = response(prior, chosen, z.shape[2:])
 
     # Drawn as coefficients, so it is new even if the generator repeats the noise's own seed.
     device = z.device if generator is None else generator.device
     fresh = torch.randn(z.shape, generator=generator, device=device).to(z)
     with no_autocast(z):
         dct = DCT(z)
-        removed = redrawn.matrices(lambda share: 1 - (1 - share.clamp(0, 1)).sqrt())
-        added = redrawn.matrices(lambda share: share.clamp(0, 1).sqrt())
+        removed = redrawn.matrices(lambda share: 1 - (1 - share.clamp(0, 1)).sqrt(), z)
+        added = redrawn.matrices(lambda share: share.clamp(0, 1).sqrt(), z)
         edited = z + dct.inverse(mix(added, fresh) - mix(removed, dct.forward(z)))
     return edited.to(noise.dtype).view(noise.shape)
 

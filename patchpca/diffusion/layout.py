@@ -10,9 +10,9 @@ from patchpca.support.precision import no_autocast
 
 def layout_filter(prior: PatchPCA, like: Tensor, sigma: float | None) -> tuple[Tensor, Tensor]:
     """From noise to layout: the sampler's amplitudes times a Wiener gain, and the mean colour."""
-    variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, like)
-    amplitudes = spectrum.matrices(lambda power: power**1.5 / (power + variance))
-    return amplitudes, mean_colour(prior, spectrum)
+    variance, spectrum = layout_variance(prior, sigma), power_spectrum(prior, like.shape[2:])
+    amplitudes = spectrum.matrices(lambda power: power * power.sqrt() / (power + variance), like)
+    return amplitudes, mean_colour(prior, spectrum, like)
 
 
 def preview(noise: Tensor, prior: PatchPCA, *, sigma: float | None = None) -> Tensor:

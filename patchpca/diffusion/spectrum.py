@@ -6,6 +6,9 @@ it mirrors an image at its borders where the Fourier transform would wrap it rou
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import combinations
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +20,10 @@ from patchpca.support.dct import dct_matrix
 
 # A layout is what survives noise of this many times the prior's deviation of one pixel.
 LAYOUT_NOISE = 1.25
+# LAPACK takes one matrix at a time. Up to this side, it is quicker to rotate so many together.
+_SMALL_MATRIX, _TOGETHER = 4, 8192
+
+_waves = lru_cache(maxsize=2)(dct_matrix)
 
 
 def _angles(size: int) -> Tensor:
@@ -27,8 +34,7 @@ class DCT:
     """The orthonormal 2-D DCT-II of tensors with the size, dtype and device of `like`."""
 
     def __init__(self, like: Tensor) -> None:
-        matrices = (torch.from_numpy(dct_matrix(size)) for size in like.shape[-2:])
-        self.rows, self.cols = (matrix.to(like) for matrix in matrices)
+        self.rows, self.cols = (torch.from_numpy(_waves(size)).to(like) for size in like.shape[-2:])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rows @ (x @ self.cols.T)
@@ -44,42 +50,71 @@ def mix(matrices: Tensor, coefficients: Tensor) -> Tensor:
     """Multiply the channels of (N, C, H, W) at each frequency by `matrices` (C, C, H, W)."""
     out = matrices[:, 0] * coefficients[:, :1]
     for channel in range(1, len(matrices)):
-        out = out.addcmul(matrices[:, channel], coefficients[:, channel, None])
+        out.addcmul_(matrices[:, channel], coefficients[:, channel, None])
     return out
 
 
-class Response:
+class Response(NamedTuple):
+    """A real, symmetric matrix for each frequency, as its eigenvalues and eigenvectors."""
+
+    values: Tensor  # (C, H, W)
+    axes: Tensor  # (C, C, H, W), one to a column
+
+    def matrices(self, function: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+        """`function` of each frequency's matrix, as (C, C, H, W) for `mix`."""
+        axes = self.axes.to(like)
+        return mix(axes, axes * function(self.values).to(like))
+
+
+def response(prior: PatchPCA, gains: Tensor, size: tuple[int, ...]) -> Response:
     """What the prior's patches, scaled by `gains` (d,) and averaged, do to each frequency.
 
-    `values` (H, W, C) are the eigenvalues of each frequency's matrix. A frequency and its mirror
-    images are averaged, so the matrices are real and symmetric.
+    A frequency and its mirror images are averaged.
     """
-
-    def __init__(self, prior: PatchPCA, gains: Tensor, like: Tensor) -> None:
-        p = prior.patch_size
-        taps = taps_of(patch_matrix(prior.eigenvectors.cpu().double(), gains, p))
-        lags = torch.arange(1 - p, p, device="cpu")
-        down, across = (_angles(size).outer(lags).cos() for size in like.shape[-2:])
-        self.values, self._axes = torch.linalg.eigh((down @ taps @ across.T).permute(2, 3, 0, 1))
-        self._like = like
-
-    def matrices(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """`function` of each frequency's matrix, as (C, C, H, W) for `mix`."""
-        matrices = (self._axes * function(self.values)[:, :, None]) @ self._axes.mT
-        return matrices.permute(2, 3, 0, 1).to(self._like).contiguous()
+    p = prior.patch_size
+    taps = taps_of(patch_matrix(prior.eigenvectors.detach().cpu().double(), gains.detach(), p))
+    lags = torch.arange(1 - p, p, device="cpu")
+    down, across = (_angles(side).outer(lags).cos() for side in size)
+    blocks = (down @ taps @ across.T).flatten(2).split(_TOGETHER, 2)
+    parts = zip(*map(_eigh, blocks), strict=True)
+    return Response(*(torch.cat(part, -1).unflatten(-1, size) for part in parts))
 
 
-def power_spectrum(prior: PatchPCA, like: Tensor) -> Response:
+def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Of (C, C, n), in no order. Small ones are made diagonal by Jacobi's rotations."""
+    if (side := len(matrices)) > _SMALL_MATRIX:
+        values, axes = torch.linalg.eigh(matrices.movedim(2, 0))
+        return values.T, axes.movedim(0, 2)
+    # Each row of a matrix is followed by its eigenvector, since both turn alike.
+    identity = torch.eye(side, dtype=matrices.dtype, device="cpu")[..., None]
+    rows = torch.cat([matrices, identity.expand_as(matrices)], 1)
+    pairs, negligible = list(combinations(range(side), 2)), 1e-13 * matrices.abs().max()
+    while any(rows[i, j].abs().max() > negligible for i, j in pairs):
+        for i, j in pairs:
+            angle = (2 * rows[i, j] / (rows[i, i] - rows[j, j])).nan_to_num_(0).atan_() / 2
+            cos, sin = angle.cos(), angle.sin()
+            for one, other in ((rows[i], rows[j]), (rows[:, i], rows[:, j])):
+                gained = sin * one
+                one.mul_(cos).addcmul_(sin, other)
+                other.mul_(cos).sub_(gained)
+            rows[i, j] = rows[j, i] = 0
+    return rows.diagonal().T, rows[:, side:].transpose(0, 1)
+
+
+def power_spectrum(prior: PatchPCA, size: tuple[int, ...]) -> Response:
     """The power at each frequency of the images that `sample(prior, noise)` makes.
 
     Along the ODE the log of each amplitude changes by ∫ gain d(log σ), and overlap averaging
     averages gains. So the power is a geometric mean of the eigenvalues, not an arithmetic one.
+    The prior keeps it for the next call of this size.
     """
+    if (kept := prior.derived.get("power")) is not None and kept.values.shape[1:] == size:
+        return kept
     eigenvalues = prior.eigenvalues.cpu().double()
     if not eigenvalues[0] > 0:
         raise ValueError("the prior has no variance: it was fitted on one flat colour")
-    spectrum = Response(prior, eigenvalues.clamp_min(1e-10 * eigenvalues[0]).log(), like)
-    spectrum.values = spectrum.values.exp()
+    logs, axes = response(prior, eigenvalues.clamp_min(1e-10 * eigenvalues[0]).log(), size)
+    spectrum = prior.derived["power"] = Response(logs.exp(), axes)
     return spectrum
 
 
@@ -92,12 +127,15 @@ def layout_variance(prior: PatchPCA, sigma: float | None) -> float:
     return sigma**2
 
 
-def mean_colour(prior: PatchPCA, spectrum: Response) -> Tensor:
+def mean_colour(prior: PatchPCA, spectrum: Response, like: Tensor) -> Tensor:
     """The mean (C, 1, 1) of the prior's samples.
 
     The sampler starts from grey at a finite σ, and so stops a little short of the prior's mean.
     """
     grey, unit = grey_and_unit(prior)
-    short = spectrum.matrices(lambda power: (power / (power + (SIGMA_MAX * unit) ** 2)).sqrt())
+    constant = Response(*(part[..., :1, :1] for part in spectrum))
+    short = constant.matrices(
+        lambda power: (power / (power + (SIGMA_MAX * unit) ** 2)).sqrt(), like
+    )
     mean = prior.mean.view(prior.channels, -1).mean(1).to(short)
     return (mean - (short[:, :, 0, 0] * (mean - grey)).sum(1)).view(-1, 1, 1)

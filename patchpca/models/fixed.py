@@ -152,6 +152,12 @@ class PatchPCA(Denoiser):
             self._filter = PriorFilter(state, self.patch_size)
 
     @property
+    def derived(self) -> dict[str, Any]:
+        """Room for what is worked out from the prior's tensors. It is emptied when they change."""
+        self._refresh()
+        return self._filter.derived
+
+    @property
     def halo(self) -> int | None:
         return None if self.border == "circular" else self.patch_size
 

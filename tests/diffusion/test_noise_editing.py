@@ -2,7 +2,8 @@ import pytest
 import skimage.data
 import torch
 
-from patchpca import diffusion
+from patchpca import PatchPCA, diffusion
+from patchpca.diffusion import spectrum
 from patchpca.diffusion.inputs import cover
 
 SIDE, COUNT = 32, 1024
@@ -230,3 +231,30 @@ def test_a_large_reference_on_the_gpu(small_rgb):
     photo = photo.repeat_interleave(200, 1).repeat_interleave(200, 2)
     found = diffusion.align(z.cuda(), photo.cuda(), small_rgb)
     torch.testing.assert_close(found.cpu(), diffusion.align(z, photo, small_rgb), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("side", [1, 2, 3, 4, 5])
+def test_each_frequency_s_matrix_is_made_diagonal(side):
+    matrices = torch.randn(side, side, 300, dtype=torch.float64)
+    matrices = (matrices + matrices.transpose(0, 1)) * torch.logspace(-3, 3, 300)
+    matrices[..., 0], matrices[..., 1], matrices[..., 2] = 0, torch.eye(side), 1
+    values, axes = spectrum._eigh(matrices)
+    torch.testing.assert_close(torch.einsum("ikn,kn,jkn->ijn", axes, values, axes), matrices)
+    identity = torch.eye(side, dtype=torch.float64).expand(300, -1, -1)
+    torch.testing.assert_close(torch.einsum("kin,kjn->nij", axes, axes), identity)
+
+
+def test_a_layout_follows_its_size_and_edits_to_the_prior():
+    prior, noise = PatchPCA.load("rgb", 3), diffusion.noise(0, (3, 12, 20))
+    before = diffusion.preview(noise, prior)
+    assert torch.equal(diffusion.preview(noise.mT, prior), diffusion.preview(noise.mT, prior))
+    assert torch.equal(diffusion.preview(noise, prior), before)
+    prior.eigenvalues.mul_(4)
+    assert diffusion.preview(noise, prior).std((2, 3)).min() > 1.9 * before.std((2, 3)).min()
+
+
+def test_no_mask_is_the_limit_of_a_white_one():
+    prior, (noise, picture) = PatchPCA.load("rgb", 5), diffusion.noise([0, 1], (3, 24, 20))
+    nearly_white = torch.full((24, 20), 1 - 1e-6)
+    edits = (diffusion.align(noise, picture.tanh(), prior, 1, one) for one in (None, nearly_white))
+    torch.testing.assert_close(*edits, atol=1e-4, rtol=0)
