@@ -11,6 +11,7 @@ from torch import Tensor
 from patchpca.arrays import complex_parts, in_memory
 from patchpca.arrays.axes import ChannelAxis, Color, read_axes
 from patchpca.arrays.method import Method
+from patchpca.arrays.noise_of_pixels import source_of
 from patchpca.arrays.pictures import Pictures
 from patchpca.arrays.settings import Settings, checked_settings, usable_device
 from patchpca.arrays.source import Source
@@ -103,9 +104,8 @@ def denoise(
     array_types.check_image(image, may_be_complex=True)
     options = strength, chroma, grain, quality, remove_outliers, model, device, backend
     settings = checked_settings(image, *options, rician)
-    axes = read_axes(
-        image, channel_axis, color, z_axis, time_axis, getattr(model, "channels", None)
-    )
+    channels = None if model is None else model.channels
+    axes = read_axes(image, channel_axis, color, z_axis, time_axis, channels)
     return denoise_source(Source.of(image, axes, sigma), settings)
 
 
@@ -128,31 +128,22 @@ def estimate_noise(
     >>> round(estimate_noise(noisy).sigma)
     10
     """
-    array_types.check_image(image, may_be_complex=True)
     if isinstance(image, Tensor):
         usable_device(image.device)
-    axes = read_axes(image, channel_axis, color, z_axis, time_axis)
-    return estimate_source(Source.of(image, axes))
+    return estimate_source(source_of(image, None, channel_axis, color, z_axis, time_axis))
 
 
 def denoise_source(source: Source, settings: Settings) -> Array:
-    if source.complex_image is not None:
+    if (whole := source.complex_image) is not None:
         if settings.rician:
             raise ValueError("rician is for magnitudes, and a complex image has no floor to remove")
-        return complex_parts.joined(_denoised(source, settings), source.axes, source.complex_image)
-    return _denoised(source, settings)
-
-
-def _denoised(source: Source, settings: Settings) -> Array:
+        parts = denoise_source(source._replace(complex_image=None), settings)
+        return complex_parts.joined(parts, source.axes, whole)
     image, axes, model = source.image, source.axes, settings.model
-    if axes.kind != "pictures" and model is not None:
-        raise ValueError(
-            "z_axis, time_axis and color='spectral' run the shipped models: omit model"
-        )
-    if axes.kind != "pictures" and source.wants_gradient:
-        raise ValueError(
-            "z_axis, time_axis and color='spectral' give no gradient: detach the tensor first"
-        )
+    if axes.kind != "pictures" and (model is not None or source.wants_gradient):
+        why = "give no gradient: detach the tensor first"
+        why = why if model is None else "run the shipped models: omit model"
+        raise ValueError(f"z_axis, time_axis and color='spectral' {why}")
     if settings.chroma > 1 and axes.joint > 1 and model is not None and not model.adapts_to_noise:
         raise ValueError("chroma above 1 needs an adaptive model: a prior takes all noise as white")
     if 0 in image.shape or (axes.kind == "video" and settings.changes_nothing):

@@ -33,3 +33,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """Or the chunks of a test's small picture would be merged into one, with no seam to check."""
+    monkeypatch.setattr("patchpca.arrays.pictures.CHUNK_SIDE", 0)

@@ -1,5 +1,6 @@
 """Dask arrays: the same samples, halos and grids as in memory, whatever the chunks."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,10 +9,9 @@ import dask.array as da
 import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 
-from patchpca.arrays import alpha, untrusted
+from patchpca.arrays import alpha, pictures, untrusted
 from patchpca.arrays.cutting import denoise_tiles, widest_halo
 from patchpca.arrays.method import Group, Method
-from patchpca.arrays.pictures import Pictures
 from patchpca.arrays.planes import Planes, whole_box, widened, with_channels, within
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.source import Source, check_sigma
@@ -26,9 +26,24 @@ LAYERS_PER_OVERLAP = 4
 _DEEP_ENOUGH = 64  # layers, beyond which merging would cost too much memory
 
 
+def _planes(source: Source, method: Method) -> Planes:
+    """Small chunks of pictures are merged. Those of a stack have enough layers to be large."""
+    planes = source.planes()
+    *leading, _, rows, cols = planes.pixels.chunks
+    if method.joins_layers:
+        return planes
+    room = pictures.CPU_TILE // math.prod(map(max, leading))
+
+    def merged(own: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
+        side = min(pictures.CHUNK_SIDE, math.isqrt(room), room // max(other), sum(own))
+        return ensure_minimum_chunksize(side, own) if 2 * max(own) <= side else own
+
+    return planes.map(lambda one: one.rechunk({-2: merged(rows, cols), -1: merged(cols, rows)}))
+
+
 def analyse_chunks(source: Source, method: Method) -> da.Array:
     """The `fields` of each layer, as a lazy array (..., layers, 1, 1, 1) of one chunk."""
-    planes = source.planes()
+    planes = _planes(source, method)
     *batch, count = planes.extent[:-2]
     chunks = spans = planes.pixels.chunks[:-3]
     taken = np.arange(count)
@@ -81,7 +96,7 @@ def _analyse_group(
 
 
 def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Array:
-    image, layers, planes = source.image, analyse_chunks(source, method), source.planes()
+    image, layers, planes = source.image, analyse_chunks(source, method), _planes(source, method)
     depths = _depths(method, planes, settings)
     may_be_grey = planes.pixels.shape[-3] > 1 and settings.model is None
     layers = layers.map_blocks(
@@ -93,7 +108,7 @@ def denoise_chunks(source: Source, method: Method, settings: Settings) -> da.Arr
     again = read_again([image, source.visible], layers)
     source = source._replace(image=again[0], visible=again[1])
 
-    planes, chunks = source.planes(), []
+    planes, chunks = _planes(source, method), []
     for axis, (depth, size) in enumerate(zip(depths, planes.extent, strict=True), -len(depths)):
         own = planes.pixels.chunks[axis - (axis < -2)]
         shortest = max(depth, min(depth * LAYERS_PER_OVERLAP, _DEEP_ENOUGH) if axis == -3 else 0)
@@ -130,7 +145,7 @@ def _depths(method: Method, planes: Planes, settings: Settings) -> list[int]:
         depths[-2] = extent[-4]
     if sides is None:
         return [*depths, *extent[-2:]]
-    reaches = sides, Pictures().reach(1, settings)[1] or sides  # a lone slice is a picture
+    reaches = sides, pictures.Pictures().reach(1, settings)[1] or sides  # a lone slice is a picture
     halo = max(widest_halo(reach) + 2 * reach.period for reach in reaches)
     guessing = untrusted.reach(method.joins_layers, planes.sigma_map is not None)
     return [*depths, *[halo + guessing + untrusted.SQUARE] * 2]

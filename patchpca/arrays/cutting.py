@@ -8,7 +8,7 @@ import numpy as np
 
 from patchpca import retouch
 from patchpca.arrays.method import Method, Reach
-from patchpca.arrays.planes import Box, extent_of, overlap, widened
+from patchpca.arrays.planes import Box, cut, extent_of, overlap, widened
 from patchpca.arrays.survey import Survey, grey_planes
 from patchpca.arrays.tile import Job, Tile
 from patchpca.noise import multiplicative
@@ -24,7 +24,7 @@ def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
     for batch in _batches(job, method):
         for run, own in method.runs(layers[batch] if batch else layers):
             for keep, box in _boxes(job, own, layers, batch, run):
-                own.denoise_tile(Tile(job, keep, box, layers[box[:-2]]))
+                own.fill(Tile(job, keep, box, layers[box[:-2]]))
 
 
 def start_survey(job: Job, method: Method) -> None:
@@ -56,13 +56,6 @@ def _batches(job: Job, method: Method) -> Iterable[Box]:
     if method.joins_bands:
         batches[-1] = outer[-1:]
     return product(*batches)
-
-
-def cut(part: slice, longest: int, period: int = 1) -> list[slice]:
-    """Parts of about equal length, which is a multiple of `period`."""
-    size = part.stop - part.start
-    step = math.ceil(size / math.ceil(size / longest) / period) * period
-    return [slice(at, min(at + step, part.stop)) for at in range(part.start, part.stop, step)]
 
 
 def widest_halo(reach: Reach) -> int:

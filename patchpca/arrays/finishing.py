@@ -1,6 +1,8 @@
 """Finishing a method's result, and putting it into the output in the image's own type."""
 
+import copy
 import math
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -10,8 +12,8 @@ from torch import Tensor
 
 from patchpca import retouch
 from patchpca.arrays import progress
-from patchpca.arrays.planes import area, extent_of, overlap, with_channels, within
-from patchpca.arrays.tile import Tile, tensor_of
+from patchpca.arrays.planes import area, cut, extent_of, overlap, with_channels, within
+from patchpca.arrays.tile import Tile
 from patchpca.noise.description import CELL
 from patchpca.ops import fused
 from patchpca.resampling import repeated
@@ -19,52 +21,54 @@ from patchpca.retouch import rician
 from patchpca.support.precision import as_signed
 from patchpca.support.torch_private import untraced
 
+_STRIP = 2**17  # numbers, which stay in the cache on their way through float64
+
 
 def finish(tile: Tile, result: Tensor | None, bands: int = 1) -> None:
     """`result` is the method's answer to `tile.x`, and may be overwritten. None copies the tile.
 
     Its layers are those of so many `bands` in turn, whose noise was measured together.
     """
-    job = tile.job
-    out = (
-        job.out
-        if tile.keep == job.wanted
-        else job.out[with_channels(within(tile.keep, job.wanted))]
-    )
-    out = near = tensor_of(out)
     if result is None:
-        out.copy_(job.read(tile.keep, out.device).pixels.unflatten(0, out.shape[:-3]))
+        out = tile.out()
+        out.copy_(tile.job.read(tile.keep, out.device).pixels.unflatten(0, out.shape[:-3]))
     else:
         result = _retouched(tile, result)
         result = _without_floor(tile, result, bands) if tile.settings.rician else result
-        values = tile.kept(_in_own_units(tile, result))
-        original = tile.kept(tile.original.pixels)
-        if job.may_replace_out and tile.keep == job.wanted and _can_stand_for(values, out):
-            job.out = near = out = values
-        else:
-            if out.device != values.device:
-                near = torch.empty_like(out, device=values.device)
-            _round(tile, near, original, values)
-        if tile.untrusted is not None or len(tile.conversion.noises) > 1:
-            _copy_back(tile, as_signed(near), as_signed(original))
-        if near is not out:
-            out.copy_(near)
+        is_wide = tile.conversion.units.rescales and result.is_cpu and untraced(result)
+        for part in _strips(tile) if is_wide else (tile,):
+            _write(part, result)
     progress.listener.get()(math.prod(extent_of(tile.keep)))
+
+
+def _strips(tile: Tile) -> Iterator[Tile]:
+    *leading, rows, cols = tile.keep
+    row = math.prod(extent_of((*leading, cols))) * tile.original.pixels.shape[1]
+    for own in cut(rows, _STRIP // max(row, 1) + 1, fused.DITHER_BOX):
+        part = copy.copy(tile)
+        part.keep = (*leading, own, cols)
+        yield part
+
+
+def _write(tile: Tile, result: Tensor) -> None:
+    job, values, original = tile.job, _in_own_units(tile, result), tile.kept(tile.original.pixels)
+    out = near = tile.out()
+    if job.may_replace_out and tile.keep == job.wanted and _can_stand_for(values, out):
+        job.out = near = out = values
+    else:
+        if out.device != values.device:
+            near = torch.empty_like(out, device=values.device)
+        _round(tile, near, original, values)
+    if tile.untrusted is not None or len(tile.conversion.noises) > 1:
+        _copy_back(tile, as_signed(near), as_signed(original))
+    if near is not out:
+        out.copy_(near)
 
 
 def _retouched(tile: Tile, result: Tensor) -> Tensor:
     x, settings, noises = tile.x, tile.settings, tile.conversion.noises
     retouches, channels = settings.retouches, tile.conversion.channels
-    colour_noise = None
-    if settings.chroma < 1 and channels > 1:
-        # Each channel counts in units of its own noise, or a strong one's would swamp a weak one.
-        gains = (
-            1
-            if (shape := tile.conversion.noise_shape) is None
-            else shape.gains.to(x)[..., None, None]
-        )
-        colour_noise = x - result
-        colour_noise = colour_noise - (colour_noise / gains).mean(1, keepdim=True) * gains
+    colour_noise = _colour_part(tile, x - result) if settings.chroma < 1 and channels > 1 else None
     if retouches and channels == 3 and any(noise.limits for noise in noises):
         limits = torch.tensor([noise.limits or (math.nan,) * 2 for noise in noises], dtype=x.dtype)
         limits = limits.to(x.device, non_blocking=x.is_cuda).expand(len(x), 2)
@@ -77,6 +81,14 @@ def _retouched(tile: Tile, result: Tensor) -> Tensor:
     if tile.untrusted is not None and tile.untrusted.excess is not None:
         result = result + tile.untrusted.excess
     return result
+
+
+def _colour_part(tile: Tile, noise: Tensor) -> Tensor:
+    """Each channel counts in units of its own noise, or a strong one's would swamp a weak one."""
+    if (shape := tile.conversion.noise_shape) is None:
+        return noise.sub_(noise.mean(1, keepdim=True))
+    gains = shape.gains.to(noise)[..., None, None]
+    return noise.sub_((noise / gains).mean(1, keepdim=True) * gains)
 
 
 def _constrain(tile: Tile, result: Tensor) -> None:
@@ -115,13 +127,15 @@ def _without_floor(tile: Tile, result: Tensor, bands: int) -> Tensor:
 
 
 def _in_own_units(tile: Tile, result: Tensor) -> Tensor:
-    """As floats that hold as much detail as the image's type."""
+    """The part to keep, as floats that hold as much detail as the image's type."""
     if not (units := tile.conversion.units).rescales:
-        return result
-    values = units.from_model(result - tile.x, tile.conversion.channels_of(tile.original.pixels))
+        return tile.kept(result)
+    offset, scale = (tile.kept(one.expand(result.shape)) for one in units.tensors(result))
+    result, pixels = tile.kept(result), tile.conversion.channels_of(tile.original.pixels)
+    values = (result - tile.kept(tile.x)).double().mul_(scale).add_(tile.kept(pixels).double())
     if tile.untrusted is None:
         return values
-    return units.from_model(result).where(tile.untrusted.guessed, values)
+    return (result * scale + offset).where(tile.kept(tile.untrusted.guessed), values)
 
 
 def _can_stand_for(values: Tensor, out: Tensor) -> bool:
@@ -135,23 +149,16 @@ def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
         limits = torch.finfo(out.dtype)  # an overshoot must not become infinite
         out.copy_(values.clamp(limits.min, limits.max) if out.dtype == torch.float16 else values)
         return
-    (outer, axes, standalone), layers = tile.job.numbering, len(tile.keep) - 3
+    (outer, axes, alone), layers = tile.job.numbering, len(tile.keep) - 3
     along = len(outer) + axes.index(layers) if layers in axes else 0
+    backend = tile.settings.backend
     first, parts = [part.start for part in tile.keep], (out, original, values)
-    if standalone and out.shape[-4] > 1:  # each layer as if it came alone
+    if alone and out.shape[-4] > 1:  # each layer as if it came alone
         parts = out.unsqueeze(-4), original.unsqueeze(-4), values.unsqueeze(-4)
     for index in product(*map(range, tuple(parts[0].shape)[:-4])):
         origin = *outer, *[first[axis] + (*index, 0)[axis] for axis in axes], *first[-2:]
         own, source, result = [part[index] for part in parts] if index else parts
-        fused.write_out(
-            own,
-            source,
-            result,
-            origin,
-            tile.settings.backend,
-            batch_axis=along,
-            standalone=standalone,
-        )
+        fused.write_out(own, source, result, origin, backend, batch_axis=along, standalone=alone)
 
 
 def _copy_back(tile: Tile, out: Tensor, original: Tensor) -> None:

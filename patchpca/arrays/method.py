@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from patchpca.arrays.finishing import finish
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
@@ -102,3 +103,10 @@ class Method(ABC):
     @abstractmethod
     def denoise_tile(self, tile: Tile) -> None:
         """Have `tile` prepared, denoise its floats, and hand the result to `finish`."""
+
+    def fill(self, tile: Tile) -> None:
+        """Write the tile's part of the output."""
+        if tile.changes_nothing:
+            finish(tile, None)
+        else:
+            self.denoise_tile(tile)

@@ -19,6 +19,8 @@ from patchpca.support.precision import CPU
 # Pixels in a tile, without its halo. Its work holds about four copies of it.
 CPU_TILE = 2**21
 GPU_TILE = 2**24
+# Dask's chunks are merged to this side as far as a tile has room, since each one needs a halo.
+CHUNK_SIDE = 1024
 
 
 class Pictures(Method):
@@ -43,19 +45,14 @@ class Pictures(Method):
         return (layers, most) if (layers := most // math.prod(shape[-2:])) else (1, most * 3 // 4)
 
     def denoise_tile(self, tile: Tile) -> None:
-        if tile.changes_nothing:
-            finish(tile, None)
-            return
         tile.read_in()
         # Most tiles are ordinary, so a GPU starts at once, while its survey is on the way.
         result = _through_model(tile) if tile.floats.survey.is_under_way() else None
         greys = tile.grey_layers()
-        kinds = [
-            (grey, not noise.logarithm) for grey, noise in zip(greys, tile.noises, strict=True)
-        ]
+        kinds = list(zip(greys, [not noise.logarithm for noise in tile.noises], strict=True))
         if len(set(kinds)) > 1:
             for part in tile.split(np.dot(kinds, (1, 2))):
-                self.denoise_tile(part)
+                self.fill(part)
             return
         if greys[0]:
             tile.read_in(as_grey=True)
@@ -69,7 +66,8 @@ def _through_model(tile: Tile) -> Tensor:
     if not (all(logarithms) and tile.settings.retouches):
         return conversion.denoised(tile.floats)
     units, (knees, noises) = conversion.units, zip(*logarithms, strict=True)
-    values = units.from_model(tile.x) if units.rescales else tile.x
+    offset, scale = units.tensors(tile.x)
+    values = tile.x * scale + offset if units.rescales else tile.x
     knee = values.new_tensor(knees).view(-1, 1, 1, 1)
     planes = Planes(multiplicative.logarithm(values, knee).float(), None, tile.original.sigma_map)
     inner = Conversion(planes, list(noises), tile.settings, AS_THEY_ARE, as_grey=conversion.as_grey)

@@ -1,5 +1,6 @@
 """The form in which the pipeline holds an image, and the boxes by which it names its parts."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -70,6 +71,13 @@ def placed(box: Box, outer: Box) -> Box:
     """The inverse of `within`."""
     pairs = zip(box, outer, strict=True)
     return tuple(slice(part.start + own.start, part.stop + own.start) for part, own in pairs)
+
+
+def cut(part: slice, longest: int, period: int = 1) -> list[slice]:
+    """Parts of about equal length, which is a multiple of `period`."""
+    size = part.stop - part.start
+    step = math.ceil(size / math.ceil(size / longest) / period) * period
+    return [slice(at, min(at + step, part.stop)) for at in range(part.start, part.stop, step)]
 
 
 def widened(part: slice, margin: int, period: int, bounds: slice) -> slice:

@@ -72,8 +72,8 @@ def checked_settings(
             device = next(model.buffers()).device
     if device != CPU:
         device = usable_device(torch.device(device))
-    options = quality, bool(remove_outliers), device, backend, bool(rician)
-    settings = _without_model(strength, chroma, grain, *options)
+    options = strength, chroma, grain, quality, bool(remove_outliers), None, device, backend
+    settings = _checked(*options, bool(rician))
     return settings if model is None else replace(settings, model=model)
 
 
@@ -92,22 +92,13 @@ def usable_device(device: torch.device) -> torch.device:
 
 
 @remembered
-def _without_model(
-    strength: Any,
-    chroma: Any,
-    grain: Any,
-    quality: str,
-    remove_outliers: bool,
-    device: torch.device,
-    backend: str,
-    rician: bool,
-) -> Settings:
-    checks.choice("quality", quality, QUALITIES)
-    checks.choice("backend", backend, MODEL_BACKENDS)
+def _checked(strength: Any, chroma: Any, grain: Any, *others: Any) -> Settings:
     for name, value in (("strength", strength), ("chroma", chroma)):
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
     if not isinstance(grain, Real) or not 0 <= float(grain) <= 1:
         raise ValueError(f"grain must be a number from 0 to 1, not {grain!r}")
-    amounts = float(strength), float(chroma), float(grain)
-    return Settings(*amounts, quality, remove_outliers, None, device, backend, rician)
+    settings = Settings(float(strength), float(chroma), float(grain), *others)
+    checks.choice("quality", settings.quality, QUALITIES)
+    checks.choice("backend", settings.backend, MODEL_BACKENDS)
+    return settings

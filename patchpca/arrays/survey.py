@@ -12,7 +12,7 @@ from torch import Tensor
 from patchpca.arrays.planes import Box, Planes, widened
 from patchpca.geometry import spans
 from patchpca.noise.sampling import BLOCK
-from patchpca.ops.fused import SURVEY_BOX, greatest_prominence, top_prominence
+from patchpca.ops.fused import SURVEY_BOX, top_prominence
 from patchpca.support.array_types import Array, is_lazy
 from patchpca.support.precision import as_signed
 
@@ -46,7 +46,7 @@ class Survey:
         return [reduce(or_, boxes) & bit > 0 for boxes in self._by_layer()]
 
     def greatest_prominence(self) -> float:
-        return greatest_prominence(max(map(max, self._by_layer())))
+        return float(top_prominence(max(map(max, self._by_layer()))))
 
     def has(self, bit: int) -> np.ndarray:
         """(N, rows, columns): which boxes have this bit."""

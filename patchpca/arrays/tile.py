@@ -63,7 +63,7 @@ class Job:
     def read(self, box: Box, device: torch.device) -> Planes:
         """As tensors (N, c, h, w)."""
         part = self.planes if box == self.held else self.planes.part(within(box, self.held))
-        return part.map(lambda one: _as_layers(tensor_of(one), device))
+        return part.map(lambda one: _as_layers(_tensor(one), device))
 
 
 def _as_layers(planes: Tensor, device: torch.device) -> Tensor:
@@ -71,7 +71,7 @@ def _as_layers(planes: Tensor, device: torch.device) -> Tensor:
     return planes if planes.ndim == 4 else planes.flatten(0, -4)
 
 
-def tensor_of(array: Array) -> Tensor:
+def _tensor(array: Array) -> Tensor:
     """Unlike `as_tensor`, it keeps a gradient."""
     return array if isinstance(array, Tensor) else as_tensor(array)
 
@@ -183,6 +183,12 @@ class Tile:
         if self.keep == self.box:
             return planes
         return planes[with_channels(within(self.keep, self.box))]
+
+    def out(self) -> Tensor:
+        """Where the part to keep goes."""
+        out, wanted = self.job.out, self.job.wanted
+        out = out if self.keep == wanted else out[with_channels(within(self.keep, wanted))]
+        return _tensor(out)
 
     @property
     def is_all(self) -> bool:

@@ -70,9 +70,8 @@ def _may_hold_outliers(survey: Survey, sigmas: list[float]) -> np.ndarray:
 def doubtful_boxes(floats: Floats, conversion: Conversion) -> np.ndarray | None:
     """Those that have a hole or may hold an outlier, if there are any."""
     survey, sigmas = floats.survey, _lowest_sigmas(floats, conversion)
-    if survey.greatest_prominence() <= OUTLIER * min(sigmas) and not any(
-        survey.layers_with(fused.HOLE)
-    ):
+    is_smooth = survey.greatest_prominence() <= OUTLIER * min(sigmas)
+    if is_smooth and not any(survey.layers_with(fused.HOLE)):
         return None
     boxes = survey.has(fused.HOLE) | _may_hold_outliers(survey, sigmas)
     return boxes if boxes.any() else None
@@ -164,9 +163,8 @@ def set_aside(
 def _steady_sigma(floats: Floats) -> Tensor:
     """Never less in dark parts, where a lone photon is no outlier."""
     if (levels := floats.read.levels) is not None:
-        floats = floats._replace(
-            read=floats.read._replace(levels=levels.nan_to_num(1).clamp_min(1))
-        )
+        levels = levels.nan_to_num(1).clamp_min(1)
+        floats = floats._replace(read=floats.read._replace(levels=levels))
     return floats.sigma_map().detach()
 
 

@@ -39,16 +39,12 @@ class Units(NamedTuple):
 
     def to_model(self, pixels: Tensor) -> Tensor:
         if self.rescales:
-            offset, scale = self._tensors(pixels)
+            offset, scale = self.tensors(pixels)
             pixels = (pixels.double() - offset).div_(scale)
         return pixels.to(self.dtype, memory_format=torch.contiguous_format)
 
-    def from_model(self, x: Tensor, base: Tensor | None = None) -> Tensor:
-        """`x` in the pixels' units, as float64. With a `base`, `x` is a change to those pixels."""
-        offset, scale = self._tensors(x)
-        return x.double().mul(scale).add_(offset if base is None else base.double())
-
-    def _tensors(self, like: Tensor) -> list[Tensor]:
+    def tensors(self, like: Tensor) -> list[Tensor]:
+        """The offsets and the scales, as (N or 1, 1, 1, 1) in float64."""
         both = np.array(self[:2], float).reshape(2, -1, 1, 1, 1)
         return [torch.from_numpy(one).to(like.device) for one in both]
 

@@ -5,7 +5,6 @@ These functions are not registered with torch, so neither autograd nor a compile
 """
 
 import math
-import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import mul
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from patchpca.geometry import Crop
 from patchpca.ops import checks, dispatch, shrink_op
-from patchpca.ops.backends import Coarse, Fusion, Rounding, ShrinkCall, torch_eager
+from patchpca.ops.backends import Coarse, Fusion, ReadCall, Rounding, ShrinkCall, torch_eager
 from patchpca.ops.backends.torch_eager.fused import COLOUR as COLOUR
 from patchpca.ops.backends.torch_eager.fused import DITHER_BOX as DITHER_BOX
 from patchpca.ops.backends.torch_eager.fused import DROPPED_BITS, FINDING_BITS
@@ -89,7 +88,7 @@ def read_in(
         _check_coarse(coarse, x)
     if n:
         chosen = dispatch.for_pixels(backend, pixels, "survey" if survey else "read_in")
-        chosen.read_in(means, planar, levels, findings, pixels, scale, coarse, curve)
+        chosen.read_in(means, ReadCall(planar, levels, findings, pixels, scale, coarse, curve))
     return ReadIn(x, means, levels, findings)
 
 
@@ -97,18 +96,13 @@ def survey(pixels: Tensor, backend: str = "auto") -> Tensor:
     """The bits of `ReadIn.findings` alone, which take far less time than its prominences."""
     no_means, findings = pixels.new_empty(0, dtype=torch.float32), _room_for_findings(pixels)
     chosen = dispatch.for_pixels(backend, pixels, "survey")
-    chosen.read_in(no_means, None, None, findings, pixels, 4, None, None)
+    chosen.read_in(no_means, ReadCall(None, None, findings, pixels))
     return findings
 
 
-def top_prominence(findings: np.ndarray) -> np.ndarray:
+def top_prominence(findings: Any) -> Any:
     """No pixel in each box has a greater `prominence` than this."""
-    return (findings.astype(np.int32) >> FINDING_BITS << DROPPED_BITS).view(np.float32)
-
-
-def greatest_prominence(finding: int) -> float:
-    """The same for one box."""
-    return struct.unpack("f", struct.pack("i", finding >> FINDING_BITS << DROPPED_BITS))[0]
+    return (np.int32(findings) >> FINDING_BITS << DROPPED_BITS).view(np.float32)
 
 
 def _room_for_findings(pixels: Tensor) -> Tensor:
@@ -237,6 +231,5 @@ def _check(name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> None
 
 def _check_coarse(coarse: Coarse, x: Tensor) -> None:
     n, channels, height, width = x.shape
-    _check(
-        "the coarse change", coarse.change, x, (n, channels, *_blocks(height, width, coarse.scale))
-    )
+    blocks = _blocks(height, width, coarse.scale)
+    _check("the coarse change", coarse.change, x, (n, channels, *blocks))

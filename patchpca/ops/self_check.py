@@ -47,7 +47,8 @@ def outcome(
         operands = check.inputs(move, example[:4], dtype, *example[4:])
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         returned = run(*operands)
-    results = operands if returned is None else check.results(returned)
+    parts = (part for it in operands for part in (it if isinstance(it, tuple) else [it]))
+    results = parts if returned is None else check.results(returned)
     return [it.cpu().double() for it in results if isinstance(it, Tensor)]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchpca.arrays.cutting import cut
+from patchpca.arrays.planes import cut
 
 RUN = 256  # the most bands that are compared with each other, so that time grows with their number
 _RELATED = 0.4  # the least correlation of the detail in two bands that are mixed

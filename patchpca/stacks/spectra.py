@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays import pictures
-from patchpca.arrays.cutting import cut
 from patchpca.arrays.finishing import finish
 from patchpca.arrays.method import LAYER_FIELDS, Group, Method, Reach
-from patchpca.arrays.planes import Box, Planes, extent_of, widened, within
+from patchpca.arrays.planes import Box, Planes, cut, extent_of, widened, within
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
 from patchpca.models.slabs import SLAB
@@ -75,9 +74,6 @@ class Spectra(Method):
         return shape[-4], max(TILE // shape[-4], SHORTEST_SIDE**2)
 
     def denoise_tile(self, tile: Tile) -> None:
-        if tile.changes_nothing:
-            finish(tile, None)
-            return
         assert self.found is not None
         found, axes = self.found, self.found.axes.to(tile.settings.device)
         bands, depth = self._bands_and_depth(extent_of(tile.box[:-2]))

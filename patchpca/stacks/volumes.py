@@ -92,9 +92,6 @@ class Volume(LinkedLayers):
         return TILE_DEPTH, TILE // shape[-3] // min(shape[-4], TILE_DEPTH)
 
     def denoise_tile(self, tile: Tile) -> None:
-        if tile.changes_nothing:
-            finish(tile, None)
-            return
         x, settings = tile.prepare(shares_units=True), tile.settings
         shape = mean_shape(self.noises, x.shape[1], max(settings.chroma, 1))
         inputs = x.to(settings.device), tile.variance().to(settings.device)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchpca import PatchPCA, denoise, estimate_noise
-from patchpca.arrays import pictures
+from patchpca.arrays import pictures, progress
 
 quick = settings(max_examples=8, deadline=None, derandomize=True)
 
@@ -66,6 +66,18 @@ def test_any_chunking_equals_memory(da, down, across, channels, sigma):
     result = denoise(chunked, sigma, quality="fast")
     assert result.chunks == chunked.chunks and result.dtype == image.dtype
     assert_same_to_rounding(result.compute(), denoise(image, sigma, quality="fast"))
+
+
+@pytest.mark.parametrize(("room", "tiles"), [(2**21, 2), (200**2, 3)])
+def test_small_chunks_are_merged_as_far_as_a_tile_has_room(da, monkeypatch, room, tiles):
+    monkeypatch.setattr(pictures, "CHUNK_SIDE", 600)
+    monkeypatch.setattr(pictures, "CPU_TILE", room)
+    image, sigma, done = white((1200, 40, 3)), np.ones((1200, 40)), []
+    result = denoise(da.from_array(image, (100, 20, 3)), sigma, quality="fast")
+    with progress.reporting(done.append):
+        found = result.compute(scheduler="synchronous")
+    assert result.chunksize == (100, 20, 3) and len(done) == tiles
+    assert_same_to_rounding(found, denoise(image, sigma, quality="fast"))
 
 
 def _grey_but_for_one_chunk():

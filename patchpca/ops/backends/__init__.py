@@ -31,6 +31,18 @@ class Coarse(NamedTuple):
     scale: int  # 2 or 4
 
 
+class ReadCall(NamedTuple):
+    """The operands of `read_in`. Beside the means, it fills those of the first three it gets."""
+
+    planar: Tensor | None
+    levels: Tensor | None
+    findings: Tensor | None
+    pixels: Tensor
+    scale: int = 4
+    coarse: Coarse | None = None
+    curve: Tensor | None = None
+
+
 class Levels(NamedTuple):
     """A map whose RMS under a patch multiplies that patch's σ."""
 

@@ -5,12 +5,20 @@ from functools import cache
 from importlib import import_module
 from struct import pack
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Failure, Fusion, Rounding, ShrinkCall, gpu, native
+from patchpca.ops.backends import (
+    UNFUSED,
+    Failure,
+    Fusion,
+    ReadCall,
+    Rounding,
+    ShrinkCall,
+    gpu,
+    native,
+)
 from patchpca.ops.backends.gpu import loses_to_fft as loses_to_fft
 from patchpca.rules import Rule, SeparableRule
 from patchpca.support.torch_private import raw_stream
@@ -106,8 +114,8 @@ def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
     _launch(out, kernel, args)
 
 
-def read_in(means: Tensor, *operands: Any) -> None:
-    _launch(means, "read_in", native.read_in_args(means, *operands))
+def read_in(means: Tensor, call: ReadCall) -> None:
+    _launch(means, "read_in", native.read_in_args(means, call))
 
 
 def write_out(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> None:

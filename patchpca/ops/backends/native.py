@@ -6,7 +6,7 @@ from struct import Struct
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, ReadCall, Rounding, ShrinkCall
 from patchpca.rules import SeparableRule
 
 # In the order of PixelType.
@@ -91,16 +91,8 @@ def _layout(count: int) -> Struct:
     return Struct(f"{count}q")
 
 
-def read_in_args(
-    means: Tensor,
-    planar: Tensor | None,
-    levels: Tensor | None,
-    findings: Tensor | None,
-    pixels: Tensor,
-    scale: int,
-    coarse: Coarse | None,
-    curve: Tensor | None,
-) -> bytes:
+def read_in_args(means: Tensor, call: ReadCall) -> bytes:
+    planar, levels, findings, pixels, scale, coarse, curve = call
     addresses = map(_address, (means, planar, levels, findings, curve))  # 0 for an empty tensor
     sizes = (0, 0) if curve is None else (batch_stride(curve), curve.shape[2])
     return packed(*pixel_fields(pixels), *coarse_fields(coarse), scale, *addresses, *sizes)

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall, native
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, ReadCall, Rounding, ShrinkCall, native
 from patchpca.rules import Rule
 from patchpca.support.forking import survive_forks
 from patchpca.support.torch_private import parallel_for_address
@@ -101,20 +101,11 @@ def shrink(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> None:
 # The contiguous tensors that go with it have the same memory either way.
 
 
-def read_in(
-    means: Tensor,
-    planar: Tensor | None,
-    levels: Tensor | None,
-    findings: Tensor | None,
-    pixels: Tensor,
-    scale: int,
-    coarse: Coarse | None,
-    curve: Tensor | None,
-) -> None:
-    if pixels.shape[3] == 1:
-        pixels, coarse = pixels.mT, coarse and Coarse(coarse.change.mT, coarse.scale)
-    outputs = means, planar, levels, findings
-    launch("read_in", native.read_in_args(*outputs, pixels, scale, coarse, curve))
+def read_in(means: Tensor, call: ReadCall) -> None:
+    if call.pixels.shape[3] == 1:
+        coarse = call.coarse and Coarse(call.coarse.change.mT, call.coarse.scale)
+        call = call._replace(pixels=call.pixels.mT, coarse=coarse)
+    launch("read_in", native.read_in_args(means, call))
 
 
 def write_out(out: Tensor, original: Tensor, result: Tensor, rounding: Rounding) -> None:

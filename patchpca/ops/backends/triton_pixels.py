@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import Coarse, Rounding, native
+from patchpca.ops.backends import Coarse, ReadCall, Rounding, native
 from patchpca.ops.backends.triton_runner import Launch
 
 
@@ -29,18 +29,10 @@ def strip_programs(pixels: Tensor, rows: int, multiple: int = 1) -> int:
     return -(-strips * width // LANES.value)
 
 
-def plan_read_in(
-    means: Tensor,
-    planar: Tensor | None,
-    levels: Tensor | None,
-    findings: Tensor | None,
-    pixels: Tensor,
-    scale: int,
-    coarse: Coarse | None,
-    curve: Tensor | None,
-) -> list[Launch]:
+def plan_read_in(means: Tensor, call: ReadCall) -> list[Launch]:
     from patchpca.kernels.pixels import read_in_kernel
 
+    planar, levels, findings, pixels, scale, coarse, curve = call
     (data, constants), programs = stored(pixels), strip_programs(pixels, scale, scale)
     if findings is not None:
         programs = findings.shape[1] * findings.shape[2]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import Coarse, Rounding
+from patchpca.ops.backends import Coarse, ReadCall, Rounding
 from patchpca.ops.backends.torch_eager.fused import SURVEY_BOX
 from patchpca.ops.steps import EPS, Check, Move, Shape, random, unset
 
@@ -46,20 +46,22 @@ def _read_in(
         return shape[0], channels, *(max(size // side, 1) for size in shape[2:])
 
     change = Coarse(move(20 * random(blocks(shape[1], coarse), 1)), coarse) if coarse else None
-    results = (move(unset(*one)) for one in (blocks(shape[1], scale), shape, blocks(1, scale)))
+    sizes = blocks(shape[1], scale), shape, blocks(1, scale)
+    means, planar, levels = (move(unset(*one)) for one in sizes)
     # Each image has a curve of its own, and the second is padded with its last knot.
     curves = [[55, 70, 75, 110], [0.5, 1, 0.8, 3]], [[40, 90, 90, 90], [2, 0.3, 0.3, 0.3]]
     curve = move(torch.tensor(curves[: shape[0]], dtype=torch.float32))
-    return [*results, None, _laid_out(move(_pixels(shape, dtype)), layout), scale, change, curve]
+    x = _laid_out(move(_pixels(shape, dtype)), layout)
+    return [means, ReadCall(planar, levels, None, x, scale, change, curve)]
 
 
 def _survey(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:
-    means, planar, levels, _none, x, *others = _read_in(move, shape, dtype, layout, 4, 0)
+    means, call = _read_in(move, shape, dtype, layout, 4, 0)
     if dtype.is_floating_point:  # a block with a hole has no defined level
-        x[-1, -1, -1, -1], x[0, :, 0, 0], levels, others[-1] = -math.inf, math.nan, None, None
+        call.pixels[-1, -1, -1, -1], call.pixels[0, :, 0, 0] = -math.inf, math.nan
+        call = call._replace(levels=None, curve=None)
     boxes = (math.ceil(size / SURVEY_BOX) for size in shape[2:])
-    findings = move(torch.full((len(x), *boxes), 99, dtype=torch.int16))
-    return [means, planar, levels, findings, x, *others]
+    return [means, call._replace(findings=move(torch.full((shape[0], *boxes), 99).short()))]
 
 
 def _write_out(move: Move, shape: Shape, dtype: torch.dtype, layout: str, *_: int) -> list[Any]:

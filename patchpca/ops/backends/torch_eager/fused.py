@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Fusion, Rounding, ShrinkCall
+from patchpca.ops.backends import UNFUSED, Coarse, Fusion, ReadCall, Rounding, ShrinkCall
 from patchpca.ops.backends.torch_eager import unfold
 from patchpca.resampling import enlarged, levels_of, patch_rms, reduced
 from patchpca.support.precision import LARGEST_VALUE, as_signed
@@ -89,17 +89,9 @@ def _with_change(x: Tensor, coarse: Coarse | None) -> Tensor:
     return x if coarse is None else enlarged(*coarse, *x.shape[2:]).add_(x)
 
 
-def read_in(
-    means: Tensor,
-    planar: Tensor | None,
-    levels: Tensor | None,
-    findings: Tensor | None,
-    pixels: Tensor,
-    scale: int,
-    coarse: Coarse | None,
-    curve: Tensor | None,
-) -> None:
-    """Fill those of the first four that are given. `means` is empty for a survey alone."""
+def read_in(means: Tensor, call: ReadCall) -> None:
+    """`means` is empty for a survey alone."""
+    planar, levels, findings, pixels, scale, coarse, curve = call
     if findings is not None:
         _survey(findings, pixels)
     if not means.numel():
