@@ -2,20 +2,79 @@
 
 constexpr int kBlendRows = 8 * kCell, kBlendCols = 1024;  // the pixels of a task
 
-// The weights of the four pixels around a place that lies `t` past the second of them.
-INLINE void cubic_weights(Vec t, Vec (&weights)[4]) {
+// The weights of pixels in a line, for a place that lies `t` past the second of them. Four serve
+// for t < 1, and five for t < 2.
+template <int Taps>
+INLINE void cubic_weights(Vec t, Vec (&weights)[Taps]) {
+  const Bits is_far = t >= 1.0f;
+  if (Taps == 5) t = is_far ? t - 1.0f : t;
   const Vec rest = 1.0f - t, both = -0.75f * t * rest;
-  weights[0] = both * rest, weights[3] = both * t;
-  weights[1] = (1.25f * t - 2.25f) * t * t + 1.0f;
-  weights[2] = 1.0f - both - weights[1];
+  const Vec second = (1.25f * t - 2.25f) * t * t + 1.0f;
+  const Vec near[] = {Vec{}, both * rest, second, 1.0f - both - second, both * t, Vec{}};
+  UNROLL for (int k = 0; k < Taps; ++k) weights[k] =
+      Taps == 5 ? (is_far ? near[k] : near[k + 1]) : near[k + 1];
 }
+
+// One plane of a flow or a weight at full size. Its rows of blocks are enlarged only along their
+// length, once for all the rows of pixels that lie between them.
+class Field {
+ public:
+  struct Row {
+    const float *upper, *lower;
+    float share;
+    INLINE Vec at(int x) const {
+      return load(upper + x) + share * (load(lower + x) - load(upper + x));
+    }
+  };
+
+  Field(const Coarse& coarse, int plane, int pitch)
+      : coarse_(coarse),
+        first_(plane * coarse.height),
+        pitch_(pitch),
+        enlarger_({coarse.data, 1, coarse.width, coarse.scale}),
+        rows_(coarse.data ? 2 * pitch : 0) {}
+
+  Row row(int y, int left, int cols) {
+    const Coarse::Between down = coarse_.between(y, int(coarse_.height));
+    return {enlarged(down.first, left, cols), enlarged(down.second, left, cols), down.share};
+  }
+
+ private:
+  const float* enlarged(int row, int left, int cols) {
+    float* to = rows_ + row % 2 * pitch_;
+    if (std::exchange(held_[row % 2], {row, left}) != std::pair(row, left))
+      std::copy_n(enlarger_.row(first_ + row, 0, left, left + cols), cols, to);
+    return to;
+  }
+
+  Coarse coarse_;
+  int64_t first_, pitch_;
+  Enlarger enlarger_;
+  Buffer rows_;
+  std::pair<int, int> held_[2] = {{-1, 0}, {-1, 0}};
+};
+
+// Motion is smooth, so most lanes of a vector move by the same whole pixels, and read neighbours in
+// memory. A flow near a whole number lies on both sides of it, and a fifth tap then serves both.
+struct Shifted {
+  Vec places[2];  // across and down, from `shifts`
+  Bits lanes;
+  int x, shifts[2], taps;
+};
 
 // Reads a row of every term before it writes that row, so an output may be an unmoved term.
 class BlendWorker {
  public:
-  explicit BlendWorker(const BlendArgs& a) : a_(a), height_(a.height), width_(a.width) {
-    for (const BlendTerm* term = a.terms; term < a.terms + a.count; ++term)
-      flows_.emplace_back(term->flow), weights_.emplace_back(term->weight);
+  explicit BlendWorker(const BlendArgs& a)
+      : a_(a),
+        height_(a.height),
+        width_(a.width),
+        pitch_(ceil_div(std::min(width_, kBlendCols), kStrip) * kStrip + kLanes) {
+    fields_.reserve(3 * a.count);
+    for (const BlendTerm* term = a.terms; term < a.terms + a.count; ++term) {
+      for (int axis = 0; axis < 2; ++axis) fields_.emplace_back(term->flow, axis, pitch_);
+      fields_.emplace_back(term->weight, 0, pitch_);
+    }
   }
 
   void operator()(int top, int left) {
@@ -28,88 +87,121 @@ class BlendWorker {
   }
 
  private:
-  static constexpr int kPitch = kBlendCols + kLanes, kRead = kLanes + 3;
+  static constexpr int kTaps = 5, kRead = kLanes + kTaps - 1, kEdge = 3 * kRead, kParts = 32;
 
-  float* row(int term, int c) const { return rows_ + (c * a_.count + term) * kPitch; }
-  const float* pixels(int term, int c, int y) const {
-    return a_.terms[term].image + (int64_t(c) * height_ + y) * width_;
+  float* row(int term, int c) const { return rows_ + (c * a_.count + term) * pitch_; }
+  Field::Row field(int term, int which, int y) {
+    return fields_[3 * term + which].row(y, left_, cols_);
   }
 
   NOINLINE void read(int term, int y) {
-    const bool moves = a_.terms[term].flow.data;
-    if (moves) warp(term, y);
-    const float* weight =
-        a_.terms[term].weight.data ? weights_[term].row(0, y, left_, left_ + cols_) : nullptr;
-    for (int c = 0, cols = cols_; c < a_.channels; ++c) {
+    const auto& [image, flow, weight] = a_.terms[term];
+    const int cols = cols_, whole = cols / kLanes * kLanes;
+    const int64_t width = width_;
+    if (flow.data) warp(term, y);
+    for (int64_t c = 0; !flow.data && c < a_.channels; ++c) {
+      const float* from = image + (c * height_ + y) * width + left_;
       float* to = row(term, c);
-      const float* from = moves ? to : pixels(term, c, y) + left_;
-      if (weight)
-        for (int x = 0; x < cols; ++x) to[x] = from[x] * weight[x];
-      else if (!moves)
-        std::copy_n(from, cols, to);
+      for (int x = 0; x < whole; x += kLanes) {
+        store(to + x, load(from + x));
+        __builtin_prefetch(from + width + x, 0, 2);
+      }
+      std::copy(from + whole, from + cols, to + whole);
+    }
+    if (!weight.data) return;
+    const Field::Row factors = field(term, 2, y);
+    for (int c = 0; c < a_.channels; ++c) {
+      float* to = row(term, c);
+      for (int x = 0; x < cols; x += kLanes) store(to + x, load(to + x) * factors.at(x));
     }
   }
 
-  // Motion is smooth, so most lanes move by the same whole pixels and read neighbours in memory.
+  // Finding the shifts is one long chain of steps, which overlap only in a loop of their own.
   NOINLINE void warp(int term, int y) {
-    for (int axis = 0; axis < 2; ++axis)
-      std::copy_n(flows_[term].row(axis, y, left_, left_ + cols_), cols_, flow_ + axis * kPitch);
-    const float *const image = a_.terms[term].image, *const flows = flow_;
-    const int cols = cols_, channels = a_.channels, last = height_ - 1;
-    const int64_t width = width_, plane = height_ * width, between = a_.count * kPitch;
-    float* const warped = row(term, 0);
-    for (int x = 0, at = left_ - 1; x < cols; x += kLanes, at += kLanes) {
-      Bits whole[2];
-      Vec taps[2][4];
-      UNROLL for (int axis = 0; axis < 2; ++axis) {
-        const Vec flow = load(flows + axis * kPitch + x);
-        whole[axis] = __builtin_convertvector(flow, Bits);
-        whole[axis] += flow < __builtin_convertvector(whole[axis], Vec);
-        cubic_weights(flow - __builtin_convertvector(whole[axis], Vec), taps[axis]);
-      }
+    const Field::Row fields[] = {field(term, 0, y), field(term, 1, y)};
+    Shifted parts[kParts], *part = parts;
+    for (int x = 0, cols = cols_; x < cols; x += kLanes) {
+      const Vec flows[] = {fields[0].at(x), fields[1].at(x)};
       for (uint32_t waiting = (1u << std::min(kLanes, cols - x)) - 1; waiting;) {
-        const int lane = __builtin_ctz(waiting), across = whole[0][lane], down = whole[1][lane];
-        const Bits same = (whole[0] == across) & (whole[1] == down);
-        waiting &= ~lane_bits(same);
-        const int top = y + down - 1, first = at + across;
-        const bool is_inside = top >= 0 && top + 3 <= last && first >= 0 && first + kRead <= width;
-        const float* from = is_inside ? image + top * width + first : past_edge(image, top, first);
-        const int64_t pitch = is_inside ? width : kRead, step = is_inside ? plane : 4 * kRead;
-        float* to = warped + x;
-        for (int c = 0; c < channels; ++c, from += step, to += between) {
-          Vec sum = {};
-          UNROLL for (int r = 0; r < 4; ++r) {
-            const float* line = from + r * pitch;
-            sum += taps[1][r] * (taps[0][0] * load(line) + taps[0][1] * load(line + 1) +
-                                 taps[0][2] * load(line + 2) + taps[0][3] * load(line + 3));
-          }
-          store(to, same ? sum : load(to));
-          __builtin_prefetch(from + 4 * pitch + kLanes);  // for the next row
+        Bits lanes = ~Bits{}, far = {};
+        UNROLL for (int axis = 0; axis < 2; ++axis) {
+          Bits whole = __builtin_convertvector(flows[axis], Bits);
+          whole += flows[axis] < __builtin_convertvector(whole, Vec);
+          int shift = whole[__builtin_ctz(waiting)];
+          shift -= (lane_bits(whole == shift - 1) & waiting) != 0;
+          lanes &= (whole == shift) | (whole == shift + 1), far |= whole != shift;
+          part->places[axis] = flows[axis] - float(shift), part->shifts[axis] = shift;
         }
+        part->lanes = lanes, part->x = x, part->taps = 4 + (lane_bits(far & lanes) != 0);
+        waiting &= ~lane_bits(lanes);
+        if (++part == parts + kParts) interpolate(term, y, parts, std::exchange(part, parts));
       }
+    }
+    interpolate(term, y, parts, part);
+  }
+
+  NOINLINE void interpolate(int term, int y, const Shifted* part, const Shifted* end) const {
+    const float* const image = a_.terms[term].image;
+    const int left = left_, height = height_;
+    const int64_t width = width_, plane = height * width;
+    for (; part < end; ++part) {
+      const int top = y + part->shifts[1] - 1, first = left + part->x + part->shifts[0] - 1;
+      const bool is_inside =
+          top >= 0 && top + kTaps <= height && first >= 0 && first + kRead <= width;
+      const float* from = is_inside ? image + top * width + first : past_edge(image, top, first);
+      const int64_t pitch = is_inside ? width : kEdge, step = is_inside ? plane : kTaps * kEdge;
+      if (part->taps == 4)
+        interpolate<4>(row(term, 0), *part, from, pitch, step);
+      else
+        interpolate<5>(row(term, 0), *part, from, pitch, step);
     }
   }
 
-  // Four rows of each channel, in which the edge pixels go on beyond the edges.
+  template <int Taps>
+  INLINE void interpolate(float* to, const Shifted& part, const float* from, int64_t pitch,
+                          int64_t step) const {
+    Vec across[Taps], down[Taps];
+    cubic_weights(part.places[0], across), cubic_weights(part.places[1], down);
+    const int64_t channels = a_.channels, between = a_.count * pitch_;
+    to += part.x;
+    for (int c = 0; c < channels; ++c, from += step, to += between) {
+      Vec sum = {};
+      UNROLL for (int r = 0; r < Taps; ++r) {
+        Vec line = across[0] * load(from + r * pitch);
+        UNROLL for (int k = 1; k < Taps; ++k) line += across[k] * load(from + r * pitch + k);
+        sum += down[r] * line;
+      }
+      store(to, part.lanes ? sum : load(to));
+      __builtin_prefetch(from + Taps * pitch + kLanes);  // for the next row
+    }
+  }
+
+  // The rows that a vector reads of each channel, in which the edge pixels go on beyond the edges.
   NOINLINE const float* past_edge(const float* image, int top, int first) const {
+    const int count = std::min(kRead, width_), start = std::clamp(first, 0, width_ - count);
     float* to = edge_;
     for (int64_t c = 0; c < a_.channels; ++c)
-      for (int y = top; y < top + 4; ++y) {
-        const float* line = image + (c * height_ + std::clamp(y, 0, height_ - 1)) * width_;
-        for (int x = first; x < first + kRead; ++x) *to++ = line[std::clamp(x, 0, width_ - 1)];
+      for (int y = top; y < top + kTaps; ++y, to += kEdge) {
+        const float* line = image + (c * height_ + std::clamp(y, 0, height_ - 1)) * width_ + start;
+        if (first < start) std::fill_n(to, kRead, line[0]);
+        if (first + kRead > width_) std::fill_n(to + kRead + count, kRead, line[count - 1]);
+        if (count == kRead)  // a constant length needs no call
+          std::memcpy(to + kRead, line, kRead * sizeof(float));
+        else
+          std::copy_n(line, count, to + kRead);
       }
-    return edge_;
+    return edge_ + kRead + std::clamp(first - start, -kRead, count);
   }
 
   NOINLINE void write(int c, int y) {
-    const int64_t image = a_.channels * a_.height * a_.width;
+    const int64_t image = a_.channels * a_.height * a_.width, pitch = pitch_;
     for (int x = 0; x < cols_; x += kStrip) {
       float *out = a_.out + (int64_t(c) * height_ + y) * width_ + left_ + x, *sums = squares_ + x;
       const int count = cols_ - x;
       product(
-          a_.matrix, a_.outputs, a_.outputs, a_.count, Strips{row(0, c) + x, kPitch},
+          a_.matrix, a_.outputs, a_.outputs, a_.count, Strips{row(0, c) + x, pitch},
           FINISH(o, lane, sum) {
-            add(sums + o * kPitch + lane, sum * sum);
+            add(sums + o * pitch + lane, sum * sum);
             if (lane + kLanes <= count) return store(out + o * image + lane, sum);
             if (lane < count) store_first(out + o * image + lane, sum, count - lane);
           });
@@ -126,20 +218,20 @@ class BlendWorker {
     const float scale = 1.0f / (a_.channels * (y % kCell + 1));
     for (int64_t o = 0; o < a_.outputs; ++o) {
       float* __restrict to = a_.energies + (o * down + y / kCell) * across + left_ / kCell;
-      float* __restrict sums = squares_ + o * kPitch;
+      float* __restrict sums = squares_ + o * pitch_;
       for (int x = 0; x < whole; ++x)
         to[x] = (sums[4 * x] + sums[4 * x + 1] + sums[4 * x + 2] + sums[4 * x + 3]) * (scale / 4);
       if (rest) to[whole] = std::accumulate(sums + cols_ - rest, sums + cols_, 0.0f) * scale / rest;
-      std::fill_n(sums, kPitch, 0.0f);
+      std::fill_n(sums, pitch_, 0.0f);
     }
   }
 
   const BlendArgs& a_;
-  const int height_, width_;
+  const int height_, width_, pitch_;
   int left_ = 0, cols_ = 0;
-  std::vector<Enlarger> flows_, weights_;
-  const Buffer rows_{a_.count * a_.channels * kPitch}, squares_{a_.outputs * kPitch};
-  const Buffer flow_{2 * kPitch}, edge_{(a_.channels + 1) * 4 * kRead + kLanes};
+  std::vector<Field> fields_;  // of each term: its flow across and down, and its weight
+  const Buffer rows_{a_.count * a_.channels * pitch_}, squares_{a_.outputs * pitch_};
+  const Buffer edge_{a_.channels * kTaps * kEdge};
 };
 
 void blend(const BlendArgs& a, const Pool& pool) {

@@ -24,9 +24,9 @@ def _simd(out: Tensor, matrix: np.ndarray, terms: Sequence[Term]) -> tuple[Tenso
         (image.data_ptr(), *native.coarse_fields(flow), *native.coarse_fields(weight))
         for image, flow, weight in terms
     ]
-    table, columns = torch.tensor(fields, device="cpu"), out.new_tensor(matrix.T).contiguous()
+    table, columns = np.array(fields, np.int64), np.ascontiguousarray(matrix.T, np.float32)
     energies = out.new_empty(len(out), *(-(-size // CELL) for size in out.shape[2:]))
-    simd.run("blend", out, *out.shape, table, len(terms), columns, energies)
+    simd.run("blend", out, *out.shape, table.ctypes.data, len(terms), columns.ctypes.data, energies)
     return out, energies
 
 
