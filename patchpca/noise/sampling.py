@@ -39,6 +39,8 @@ def _lines(size: int, count: int) -> np.ndarray:
 def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
     """The sampled blocks of `planes` (..., H, W), side by side in the same kind of array."""
     rows, cols = sample_lines(*planes.shape[-2:], most)
+    if isinstance(planes, Tensor) and _suits_numpy(planes):
+        return torch.from_numpy(mosaic_of(np.from_dlpack(planes.detach()), most))
     if isinstance(planes, Tensor):
         both = torch.from_numpy(np.concatenate([rows, cols]))
         down, across = both.to(planes.device, non_blocking=planes.is_cuda).split(
@@ -61,12 +63,7 @@ def as_blocks(mosaic: Array, side: int = BLOCK) -> Tensor:
 
 def blocks_of(planes: Array) -> Tensor:
     """`as_blocks` of the `mosaic_of` planes. NumPy can copy them straight from the planes."""
-    if (
-        isinstance(planes, Tensor)
-        and planes.is_cpu
-        and planes.dtype in _IN_NUMPY
-        and untraced(planes)
-    ):
+    if isinstance(planes, Tensor) and _suits_numpy(planes):
         planes = np.from_dlpack(planes.detach())  # `numpy()` would bar the caller from resizing it
     if isinstance(planes, Tensor) or min(planes.shape[-2:]) < BLOCK:
         return as_blocks(mosaic_of(planes))
@@ -75,6 +72,10 @@ def blocks_of(planes: Array) -> Tensor:
     windows = sliding_window_view(planes, (channels, BLOCK, BLOCK), (-3, -2, -1))
     places = np.ix_(*map(np.arange, (*batch, 1)), tops, lefts)
     return _as_floats(as_tensor(windows[places]).squeeze(-6), copy=False)
+
+
+def _suits_numpy(planes: Tensor) -> bool:
+    return planes.is_cpu and planes.dtype in _IN_NUMPY and untraced(planes)
 
 
 def _as_floats(pixels: Tensor, copy: bool) -> Tensor:

@@ -28,7 +28,9 @@ _COPIED = 0.45  # the share of a block's pixels that a neighbour repeats exactly
 # above the first number, as in water, they may owe up to the second number times as much.
 _FOLLOWED, _MOST_MOVED = 0.005, 5
 _EVEN = 1.7  # noise alone gives the blocks' changes this ratio of highest to lowest decile
-_MOTION = 12  # a far layer that shows nearly this many times the near ones' change shows motion
+# Noise that near layers repeat changes evenly in a far one, and motion unevenly. This is the power
+# to which that counts against a far layer's change.
+_FAR_UNEVENNESS = 0.6
 _MOST_EXCESS = 3  # of the variance that is removed over that which is measured
 _NOTHING = 1e-4  # a share of the typical detail, which rounding alone leaves
 
@@ -123,9 +125,9 @@ def _of_axis(
     is_far_more = least @ _BROAD > caution.most * (spectrum @ _BROAD) * _excess(spectrum) ** 2
     trust = 0 if is_far_more else evenness**caution.unevenness
     if trust * least @ _ALL > SURELY * spectrum @ _ALL:
-        growth = max(_everywhere(far, shared)[0] @ _ALL / (least @ _ALL), 1)
-        repeated = max(min(growth, caution.repeated, _MOTION / growth), 1)
-        return np.maximum(spectrum, trust * repeated * least)
+        renewed, evenness = _everywhere(far, shared)
+        growth = evenness**_FAR_UNEVENNESS * (renewed @ _ALL) / (least @ _ALL)
+        return np.maximum(spectrum, max(trust, min(growth, caution.repeated)) * least)
     at_stake = np.minimum(own, spectrum) @ _ALL
     telling = at_stake > spectrum @ _ALL / 8  # far quieter blocks say nothing about it
     ratios = np.where(copies, np.inf, near @ _ALL)[telling] / at_stake[telling]

@@ -44,7 +44,7 @@ class LinkedLayers(Method):
         if not group.has_map and samples.fill_outliers(few, np.pad(noises, (lead, 0), "edge")):
             compared = links.Layers(few)
         is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= 2 * BLOCK
-        if is_measurable and not self.confirms(compared, np.pad(noises, (lead, 0), "edge")):
+        if is_measurable and not self.confirms(group, compared, np.pad(noises, (lead, 0), "edge")):
             looks = self.looks(group, few, change.looks_at(len(blocks)))
             noises = change.bounded(noises, compared.alike(), *looks, self.caution)
         layers["noise"], layers["masked"] = np.pad(noises, (lead, 0), "edge"), known is not blocks
@@ -68,9 +68,10 @@ class LinkedLayers(Method):
                 noises[start:stop], start = noise, stop
         return noises[group.leaders :]
 
-    def confirms(self, compared: links.Layers, noises: np.ndarray) -> bool:
+    def confirms(self, group: Group, compared: links.Layers, noises: np.ndarray) -> bool:
         """Whether the estimates are plainly right, which saves measuring the change."""
-        return False
+        is_white = not any("correlated" in noise.traits() for noise in set(noises))
+        return is_white and compared.show(noises)
 
     def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
         """The aligned blocks (4, anchors, n, c, 16, 16) of these `layers`, and which are copies."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from patchpca.noise.bands import RINGS
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.sampling import BLOCK
+from patchpca.stacks.change import SURELY
 from patchpca.stacks.samples import band_energies, known_mean, standardised
 
 LINK_FIELDS = [
@@ -42,6 +43,12 @@ class Layers:
         """(layers, rings): the energies that these noises give."""
         rings = {noise: _rings(noise) * np.square(noise.sigma / self.unit) for noise in set(noises)}
         return np.array([rings[noise] for noise in noises])
+
+    def show(self, noises: np.ndarray, most: float = SURELY) -> bool:
+        """Whether the smaller steps between layers hold these noises, up to `most` times over."""
+        ratios = (self.steps[..., : len(RINGS)] / self.expected(noises)[1:, None])[..., 2:]
+        typical = np.exp(np.log(np.sort(ratios, 1)[:, ratios.shape[1] // 3]).mean(0))
+        return bool(((typical > 1 / SURELY) & (typical < most)).all())
 
     def links(self, noises: np.ndarray, has_map: bool) -> np.ndarray:
         """The `LINK_FIELDS` of each layer but the first."""

@@ -111,8 +111,13 @@ def band_energies(blocks: Tensor) -> np.ndarray:
     matrices, means, known = matrices_for(1, CPU), blocks.mean((-2, -1), True), None
     if means.isnan().any():
         means, known = blocks.nanmean((-2, -1), True), blocks.isfinite().float().mean((-2, -1))
-    rows = (blocks - means).nan_to_num_() @ matrices.whole.T
-    energies = (matrices.whole @ rows).square_().flatten(-2) @ matrices.bands[:, :BANDS]
+    # With the blocks' rows outermost, each axis is transformed by one large product.
+    rows = blocks.new_empty(BLOCK, *blocks.shape[:-2], BLOCK)
+    torch.sub(blocks, means, out=rows.movedim(0, -2))
+    rows = matrices.whole @ (rows if known is None else rows.nan_to_num_()).view(BLOCK, -1)
+    squares = (rows.view(-1, BLOCK) @ matrices.whole.T).square_().view(BLOCK, -1, BLOCK)
+    energies = (squares @ matrices.bands.view(BLOCK, BLOCK, -1)[..., :BLOCK]).sum(0)
+    energies = energies[:, :BANDS].unflatten(0, blocks.shape[:-2])
     if known is not None:
         energies /= known.where(known >= _FEWEST_KNOWN, math.nan)[..., None]
     return energies.numpy()

@@ -9,19 +9,32 @@ from patchpca.arrays.method import Group, Reach
 from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
-from patchpca.stacks import alignment, change, samples
+from patchpca.stacks import alignment, change, links, samples
 from patchpca.stacks.linked import LinkedLayers
 
 WINDOW = 8  # frames
 LONGEST_SIDE = 32_766  # of a frame that OpenCV can warp
+# Only a codec hides white noise from the estimate, and does so in some frames more than in others.
+# Up to this multiple of a steady estimate, what else changes is detail that flickers.
+_FLICKER = 4
 
 
 class Video(LinkedLayers):
     # A codec keeps noise in some blocks only, hides it from the estimate, and repeats it.
-    caution = change.Caution(0.25, math.inf, 2)
+    caution = change.Caution(0.25, math.inf, 4)
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if estimates else [])]
+
+    def confirms(self, group: Group, compared: links.Layers, noises: np.ndarray) -> bool:
+        """Whether one white estimate serves all frames, and two aligned ones bear it out."""
+        if len(set(noises)) > 1 or noises[0].traits():
+            return False
+        middle, channel = len(noises) // 2, group.samples[1].pixels.shape[-3] // 2
+        pair = group.samples[1].at(np.s_[middle - 1 : middle + 1])
+        squares = samples.blocks_of(pair, pair.extent[-2])[:, :, channel, None]
+        blocks = alignment.inner_blocks(alignment.aligned(squares))
+        return links.Layers(blocks.flatten(1, 2)).show(noises[:2], _FLICKER)
 
     def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
         squares = alignment.chosen(group.samples[1], layers)
@@ -43,6 +56,5 @@ class Video(LinkedLayers):
         from patchpca.stacks.windows import SlidingWindow
 
         window = SlidingWindow(tile.settings, tile.box[-3].start)
-        for frame in tile.split(np.arange(len(tile.layers))):
-            window.add(frame)
+        window.add(tile)
         window.drain()

@@ -21,12 +21,12 @@ from patchpca.models import conditioning
 from patchpca.models.adaptive import AdaptivePatchPCA
 from patchpca.models.cascade import Pass
 from patchpca.models.slabs import CUTS, SLAB, VOLUME_MODEL, Round, halo_of, rounds_of
-from patchpca.noise.bands import RINGS, NoiseShape, colour_axes, column_shares, transposed
+from patchpca.noise.bands import NoiseShape, colour_axes, column_shares, transposed
 from patchpca.noise.description import PlaneNoise, mean_shape
 from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
-from patchpca.stacks import change, links, samples
+from patchpca.stacks import change, samples
 from patchpca.stacks.linked import SAME_NOISE, LinkedLayers, estimate_from
 
 # Numbers in a tile and its most slices, without the halo. Its work holds about six copies of it.
@@ -36,7 +36,7 @@ TILE, TILE_DEPTH = 2**23, 128
 @dataclass(frozen=True)
 class Volume(LinkedLayers):
     noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
-    caution = change.Caution(5, 5, 1)  # thick slices differ by far more than aligned frames do
+    caution = change.Caution(5, 5, 0)  # thick slices differ by far more than aligned frames do
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *(picture_samples(planes) if estimates else [])]
@@ -61,14 +61,6 @@ class Volume(LinkedLayers):
         if not any("correlated" in noise.traits() for noise in set(noises)):
             return noises
         return _unless_folds(noises, estimate_from(known, group.size))
-
-    def confirms(self, compared: links.Layers, noises: np.ndarray) -> bool:
-        """Slices need no aligning, so the steps between them mostly show white noise."""
-        if any("correlated" in noise.traits() for noise in set(noises)):
-            return False
-        ratios = (compared.steps[..., : len(RINGS)] / compared.expected(noises)[1:, None])[..., 2:]
-        typical = np.sort(ratios, 1)[:, ratios.shape[1] // 3]
-        return bool((abs(np.log(typical).mean(0)) < np.log(change.SURELY)).all())
 
     def runs(self, layers: np.ndarray) -> Iterator[tuple[slice, Method]]:
         layers = layers.ravel()

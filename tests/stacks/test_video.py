@@ -7,7 +7,9 @@ from scipy.ndimage import fourier_shift, gaussian_filter, rotate
 from stack_cases import crop, gain, pan, rms, spots, with_noise
 
 from patchpca import AdaptivePatchPCA, denoise, estimate_noise
-from patchpca.stacks import denoise_frames
+from patchpca.noise.bands import white_spectrum
+from patchpca.noise.description import PlaneNoise
+from patchpca.stacks import denoise_frames, linked
 from patchpca.stacks.blending import blend
 from patchpca.stacks.video import Video
 
@@ -112,6 +114,32 @@ def test_coarse_grain_that_is_new_in_every_frame_is_measured_and_removed():
     noise = estimate_noise(noisy := clean + 7 * grain / grain.std(), time_axis=0)
     assert noise.sigma == pytest.approx(7, rel=0.3)
     assert gain(denoise(noisy, noise, time_axis=0), noisy, clean) > 3
+
+
+def test_grain_that_is_only_slowly_renewed_is_measured_in_a_far_frame():
+    clean = pan(16, 0, 192, "astronaut")[..., 1]
+    grain = gaussian_filter(with_noise(0 * clean), (0, 1.5, 1.5))
+    grain *= 7 / grain.std()
+    fresh = estimate_noise(clean + grain, time_axis=0).sigma
+    for index in range(1, len(grain)):
+        grain[index] = 0.7 * grain[index - 1] + 0.71 * grain[index]
+    assert estimate_noise(clean + grain, time_axis=0).sigma > 0.75 * fresh
+
+
+@pytest.mark.parametrize(("estimate", "wanted"), [(3, 10), (6, 6), (11, 11)])
+def test_a_steady_white_estimate_stands_unless_it_is_far_too_low(estimate, wanted, monkeypatch):
+    noise = PlaneNoise(estimate, white_spectrum(1))
+    monkeypatch.setattr(linked, "estimate_from", lambda *_: noise)
+    found = estimate_noise(with_noise(pan(10, 1, 192), 10), time_axis=0)
+    assert found.sigma == pytest.approx(wanted, rel=0.15)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 150), (150, 5), (47, 143), (145, 600)])
+@pytest.mark.parametrize("quality", ["balanced", "best"])
+def test_motion_is_searched_in_frames_of_any_shape(size, quality):
+    noisy = with_noise(np.full((3, *size), 100, np.float32))
+    result = denoise(noisy, 20, time_axis=0, quality=quality, channel_axis=None)
+    assert np.isfinite(result).all() and rms(result - 100) <= rms(noisy - 100)
 
 
 def test_a_step_in_the_noise_at_the_end_of_a_group_is_followed():
