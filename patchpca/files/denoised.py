@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import xor
 from typing import Any
 
 import numpy as np
@@ -189,9 +190,11 @@ class Denoised:
             sigmas *= abs(scaling.slope)
             self._maps[id(raster)][samples.start] = sigmas.astype(np.float32, copy=False)
         result = denoising.denoise_source(source, settings)[restored]
-        result = scaling.values(result) if scaling is raster.scaling else result
+        meaning = scaling.values if scaling is raster.scaling else lambda one: one
         if raster.nodata is not None:  # no other pixel may get the mark
-            result = np.where(result == raster.nodata, values, result)
+            is_marked = (meaning(result) == raster.nodata) & (result != stored)
+            result = np.where(is_marked, _beside(result, stored), result)
+        result = meaning(result)
         return np.minimum(result, raster.largest) if raster.largest else result
 
     def _given(self, raster: Raster, samples: slice) -> Any:
@@ -207,3 +210,14 @@ class Denoised:
         if given is None or (raster.scale < 1 and raster.dtype != self._noisy.full_size[0].dtype):
             return None
         return given * raster.scale  # reducing an image averages its noise down by as much
+
+
+def _beside(result: Any, noisy: Any) -> Any:
+    """Another value for each pixel. Integers go up and down by turns, which keeps their total."""
+    if result.dtype.kind == "f":
+        return noisy
+    limits, one = np.iinfo(result.dtype), result.dtype.type(1)
+    places = np.indices(result.shape, sparse=True)
+    goes_up = reduce(xor, (place % 2 == 1 for place in places), np.zeros_like(result, bool))
+    goes_up = (goes_up | (result == limits.min)) & (result < limits.max)
+    return np.where(goes_up, result + one, result - one)

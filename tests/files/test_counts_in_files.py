@@ -49,6 +49,17 @@ def test_beside_a_pixel_with_no_data(denoise):
     assert_denoised_with_the_total_kept(result[plane < 255])
 
 
+@pytest.mark.parametrize(("rate", "mark"), [(0.3, 1), (2, 2), (2, 0)])
+def test_a_mark_for_no_data_that_lies_among_the_counts(denoise, rate, mark):
+    plane = np.random.default_rng(0).poisson(rate, (256, 256)).astype("u2")
+    tifffile.imwrite("in.tif", plane, extratags=[(42113, "s", 0, str(mark))])
+    denoise("in.tif", "out.tif")
+    result, known = tifffile.imread("out.tif"), plane != mark
+    np.testing.assert_array_equal(result != mark, known)
+    assert result[known].mean() == pytest.approx(plane[known].mean(), rel=0.05)
+    assert result.max() < plane.max()
+
+
 def test_the_pages_of_a_tiff_do_not_add_up_their_rounding_errors(denoise):
     tifffile.imwrite("in.tif", COUNTS.astype("u2"))
     denoise("in.tif", "out.tif")
