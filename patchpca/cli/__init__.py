@@ -1,5 +1,7 @@
 """The `patchpca` command. Commands import torch and the image libraries only when they run."""
 
+import atexit
+import gc
 import signal
 import sys
 import traceback
@@ -57,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit, with one line for an error."""
     # Unwinding removes unfinished outputs, which being killed would not.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    atexit.register(gc.freeze)  # or Python would take half a second over torch's objects at exit
     settings: dict[str, bool] = {}
     try:
         app(arguments, prog_name="patchpca", obj=settings)
