@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -25,6 +26,10 @@ def denoise_tiles(job: Job, method: Method, layers: np.ndarray) -> None:
         for run, own in method.runs(layers[batch] if batch else layers):
             for keep, box in _boxes(job, own, layers, batch, run):
                 own.fill(Tile(job, keep, box, layers[box[:-2]]))
+                if job.wants_second_look:
+                    again = replace(job, is_second_look=True, may_replace_out=False)
+                    own.fill(Tile(again, keep, box, layers[box[:-2]]))
+                    job.wants_second_look = False
 
 
 def start_survey(job: Job, method: Method) -> None:

@@ -29,16 +29,26 @@ def finish(tile: Tile, result: Tensor | None, bands: int = 1) -> None:
 
     Its layers are those of so many `bands` in turn, whose noise was measured together.
     """
+    if not tile.job.is_second_look:
+        _finish(tile, result, bands)
+        progress.listener.get()(math.prod(extent_of(tile.keep)))
+    elif tile.untrusted is not None and tile.untrusted.quiet is not None:
+        first = as_signed(tile.out()).clone()
+        _finish(tile, result, bands)
+        out = as_signed(tile.out())
+        out.copy_(out.where(tile.kept(tile.untrusted.quiet).to(out.device), first))
+
+
+def _finish(tile: Tile, result: Tensor | None, bands: int) -> None:
     if result is None:
         out = tile.out()
         out.copy_(tile.job.read(tile.keep, out.device).pixels.unflatten(0, out.shape[:-3]))
-    else:
-        result = _retouched(tile, result)
-        result = _without_floor(tile, result, bands) if tile.settings.rician else result
-        is_wide = tile.conversion.units.rescales and result.is_cpu and untraced(result)
-        for part in _strips(tile) if is_wide else (tile,):
-            _write(part, result)
-    progress.listener.get()(math.prod(extent_of(tile.keep)))
+        return
+    result = _retouched(tile, result)
+    result = _without_floor(tile, result, bands) if tile.settings.rician else result
+    is_wide = tile.conversion.units.rescales and result.is_cpu and untraced(result)
+    for part in _strips(tile) if is_wide else (tile,):
+        _write(part, result)
 
 
 def _strips(tile: Tile) -> Iterator[Tile]:

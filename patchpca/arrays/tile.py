@@ -51,6 +51,8 @@ class Job:
     may_replace_out: bool = False  # by a result that is laid out as it is, which saves a copy
     is_whole: bool = False  # an array in memory, whose planes have not been looked at for grey
     survey: Survey | None = None  # of all the planes, if it has been started already
+    wants_second_look: bool = False  # at the tile in hand, for its `Untrusted.quiet` pixels
+    is_second_look: bool = False
 
     @property
     def plane(self) -> Box:
@@ -111,9 +113,8 @@ class Tile:
     def read_in(self, **options: Any) -> None:
         """The first half of `prepare`, which does not wait for a GPU."""
         self.original = self.job.read(self.box, self.device)
-        self.conversion = Conversion(self.original, self.noises, self.settings, **options).over(
-            self.box
-        )
+        conversion = Conversion(self.original, self.noises, self.settings, **options)
+        self.conversion = conversion.over(self.box)
         self.floats = self.conversion(self.original, self.job.survey if self.is_all else None)
 
     def fill_untrusted(self) -> bool:
@@ -132,7 +133,9 @@ class Tile:
         planes = self.original if wide == self.box else self.job.read(wide, self.device)
         wider = self.conversion.over(wide)
         floats = self.floats if wide == self.box else wider(planes)
-        floats, found = untrusted.set_aside(floats, planes.visible, wider, masked, self.settings)
+        again = self.job.is_second_look
+        floats, found = untrusted.set_aside(floats, planes.visible, wider, masked, again)
+        self.job.wants_second_look |= found.quiet is not None
         if wide == self.box:
             self.floats, self.untrusted = floats._replace(survey=survey), found
             return True
@@ -143,8 +146,8 @@ class Tile:
             ground[area(inner)] = part[area(within(box[-2:], wide[-2:]))]
             return ground
 
-        excess = None if found.excess is None else pasted(found.excess)
-        self.untrusted = untrusted.Untrusted(pasted(found.guessed), pasted(found.copied), excess)
+        parts: list[Any] = [None if one is None else pasted(one) for one in found]
+        self.untrusted = untrusted.Untrusted(*parts)
         is_own = untraced(self.x) and self.x.data_ptr() != self.original.pixels.data_ptr()
         read = self.conversion.read_in(
             pasted(floats.read.planar, self.x if is_own else self.x.clone())

@@ -15,7 +15,6 @@ from patchpca import retouch
 from patchpca.arrays import outliers
 from patchpca.arrays.floats import Conversion, Floats
 from patchpca.arrays.planes import area, widened, within
-from patchpca.arrays.settings import Settings
 from patchpca.arrays.survey import Survey
 from patchpca.models.base import Sigma
 from patchpca.noise.description import CELL
@@ -31,6 +30,9 @@ OUTLIER = 16  # the `prominence` of one, as a multiple of σ
 _NOISIER, SQUARE = 4, 8
 # So is the rim of a larger area, this many squares deep, if its σ is this many times that outside.
 _RIM, _FAR_NOISIER = 8, 500
+# Past a smaller step that rim is still worth denoising, but it would blur the quiet side. That side
+# takes its result from a second look, in which the rim is untrusted too.
+_STEP = 6
 MAP_REACH = (_RIM + 1) * SQUARE
 
 
@@ -40,6 +42,7 @@ class Untrusted(NamedTuple):
     guessed: Tensor
     copied: Tensor
     excess: Tensor | None  # what noisy pixels hold beyond their guess and their noise
+    quiet: Tensor | None  # those on the quiet side of a step in σ, if there are any
 
 
 def reach(has_masks: bool, has_map: bool) -> int:
@@ -84,32 +87,35 @@ def _squares(pixels: Tensor) -> Tensor:
     return pixels.unflatten(3, (-1, SQUARE)).unflatten(2, (-1, SQUARE))
 
 
-def _limits(low: Tensor, usual: Tensor) -> Tensor:
+def _limits(low: Tensor, usual: Tensor, step: float) -> Tensor:
     """The highest σ that is trusted in each square, from its lowest and its usual one."""
     near = around(low, 1, torch.amax).maximum(around(usual, 1, torch.amin, torch.inf))
     far = around(usual, _RIM, torch.amin, torch.inf)
-    return (_NOISIER * near).minimum(_FAR_NOISIER * far).clamp_max(LARGEST_VALUE)
+    return (_NOISIER * near).minimum(step * far).clamp_max(LARGEST_VALUE)
 
 
 def is_steep(sigma: Tensor) -> bool:
-    """Whether a map of σ may have `_noisy_pixels`, which is much quicker to tell."""
+    """Whether a map of σ may have `_noisy_and_quiet` pixels, which is much quicker to tell."""
     if sigma.shape[2:] == (1, 1):
         return False
     squares = _squares(sigma.detach())
     low, high = squares.amin(3).amin(4), squares.amax(3).amax(4)
-    return bool((high > _limits(low, low)).any())
+    return bool((high > _limits(low, low, _STEP)).any())
 
 
-def _noisy_pixels(x: Tensor, sigma: Tensor) -> Tensor:
-    """Where `sigma` is infinite, or far above that of most of the pixels around."""
+def _noisy_and_quiet(x: Tensor, sigma: Tensor, step: float) -> tuple[Tensor, Tensor]:
+    """Where `sigma` is infinite or far above that of most pixels around, and where far below."""
     x, sigma = x.detach(), sigma.detach()
     # A σ of 0 is no measure for others. Nor is that of pixels which show no noise, such as the
     # zeros among photon counts, or a mask.
     varies = F.pad((x.diff() != 0).any(1, keepdim=True), (1, 0), value=True)
     measures = _squares(sigma.where(varies & (sigma > 0), torch.inf))
     usual = measures.transpose(3, 4).flatten(4).median(4)[0]
-    limits = _limits(_squares(sigma).amin(3).amin(4), usual)
-    return sigma > repeated(limits, SQUARE, *x.shape[2:])
+    limits = _limits(_squares(sigma).amin(3).amin(4), usual, step)
+    loudest = around(usual.nan_to_num(0, 0), _RIM - 1, torch.amax)
+    quiet = _STEP * around(usual, 1, torch.amin, torch.inf) < loudest
+    limits, quiet = (repeated(one, SQUARE, *x.shape[2:]) for one in (limits, quiet))
+    return sigma > limits, quiet & (sigma <= limits)
 
 
 def set_aside(
@@ -117,10 +123,11 @@ def set_aside(
     visible: Tensor | None,
     conversion: Conversion,
     masked: np.ndarray,
-    settings: Settings,
+    is_second_look: bool,
 ) -> tuple[Floats, Untrusted]:
     """`floats` with guesses in place. The constant regions of `masked` layers are untrusted too."""
-    x, sigma, excess = floats.read.planar, floats.sigma, None
+    x, sigma, settings = floats.read.planar, floats.sigma, conversion.settings
+    noisy = quiet = excess = None
 
     def guessing(unknown: Tensor, zeroed: Tensor) -> Floats:
         return Floats(*conversion.surveyed(filled(x.masked_fill(zeroed, 0), unknown)), sigma)
@@ -149,7 +156,10 @@ def set_aside(
         )
         regions[np.flatnonzero(~masked).tolist()] = False
         guessed, copied = guessed | regions, copied | regions
-    if isinstance(sigma, Tensor) and is_steep(sigma) and (noisy := _noisy_pixels(x, sigma)).any():
+    if isinstance(sigma, Tensor) and is_steep(sigma):
+        noisy, quiet = _noisy_and_quiet(x, sigma, _STEP if is_second_look else _FAR_NOISIER)
+        quiet = quiet if quiet.any() else None
+    if isinstance(sigma, Tensor) and noisy is not None and noisy.any():
         own, sigma = sigma, filled(sigma.clamp_max(LARGEST_VALUE), noisy)
         floats = guessing(guessed | noisy, guessed)
         distance = (x - floats.read.planar).where(noisy & ~guessed, 0)
@@ -157,7 +167,7 @@ def set_aside(
         guessed = guessed | noisy
     elif guessed is not missing:
         floats = guessing(guessed, guessed)
-    return floats, Untrusted(guessed, copied, excess)
+    return floats, Untrusted(guessed, copied, excess, quiet)
 
 
 def _steady_sigma(floats: Floats) -> Tensor:

@@ -48,6 +48,30 @@ def test_a_region_of_huge_sigma_blurs_nothing_beside_it(high):
     np.testing.assert_allclose(lazy.compute(), result, atol=0.01)
 
 
+@pytest.mark.parametrize("step", [8, 30, 400])
+@pytest.mark.parametrize("options", [{"channel_axis": None}, {"z_axis": 0}, {"time_axis": 0}])
+def test_both_sides_of_a_step_in_sigma_are_denoised(step, options):
+    clean, sigma = np.stack([np.tile(photo(1)[:40], 2)] * 4), np.full((40, 256), 3.0)
+    sigma[:, 125:] *= step
+    noisy = clean + sigma * white(clean.shape)
+    error, plain = (denoise(noisy, one, **options) - clean for one in (sigma, 3))
+    assert rms(error[..., 117:125]) < 1.15 * rms(plain[..., 100:117])
+    assert rms(error[..., 125:160]) < 0.5 * 3 * step
+
+
+def test_a_step_in_sigma_gives_one_result_in_tiles_and_with_a_gradient(monkeypatch):
+    sigma = np.full((128, 384), 2, np.float32)
+    sigma[30:, 150:301] = 80
+    noisy = (np.tile(photo(1), 3) + sigma * white(sigma.shape)).astype("f4")
+    whole, x = denoise(noisy, sigma), torch.from_numpy(noisy).requires_grad_()
+    result = denoise(x, sigma)
+    np.testing.assert_allclose(result.detach(), whole, atol=0.01)
+    result[:, :150].sum().backward()
+    assert x.grad[40:, 152:200].abs().max() < 0.01 < x.grad[:, :150].mean()
+    monkeypatch.setattr("patchpca.arrays.pictures.CPU_TILE", 100**2)
+    np.testing.assert_allclose(denoise(noisy, sigma), whole, atol=0.01)
+
+
 @pytest.mark.parametrize("where", [np.s_[::7, ::5], np.s_[:, ::6], np.s_[::3]])
 def test_a_few_precise_pixels_leave_the_others_to_be_denoised(where):
     clean, noise, sigma = photo(1), white((128, 128)), np.full((128, 128), 10.0)
