@@ -92,7 +92,7 @@ def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
 
 def _as_one_picture(blocks: Tensor, size: tuple[int, ...]) -> Tensor:
     """A picture's mosaic, from the nearest blocks, so that its noise may vary with position."""
-    sampled = sample_lines(*size, samples.block_count(size))
+    sampled = sample_lines(*size, samples.block_count((blocks.shape[2], *size)))
     grids = zip(sample_lines(*size), sampled, strict=True)
     rows, cols = (abs(own[::BLOCK, None] - has[::BLOCK]).argmin(1) for own, has in grids)
     turns = 2 * np.arange(len(rows))[:, None] + np.arange(len(cols))  # neighbours take other layers

@@ -27,10 +27,9 @@ except ImportError as error:
 
 _SMALLEST_SIDE = 36  # that the search is given, since its pyramid needs some levels
 _CONTRAST = 44  # grey levels for one standard deviation
-_BLUR = 0.5  # in pixels of a sketch, so that interpolating it takes little more noise away
 _PATCH, _PATCH_STRIDE = 12, 8  # in blocks
 _DESCENTS, _REFINEMENTS = 8, 1  # iterations of the search
-_STIFFNESS = 60  # of the flow
+_STIFFNESS = 30  # of the flow
 # Motion has to fit better than no motion does, over about 20 pixels a side: by the first share of
 # its own misfit and of the usual one, which is mostly noise. Over 8 pixels it may fit worse, by the
 # second share of the usual misfit.
@@ -50,10 +49,11 @@ def sketches_of(x: Tensor, block: int) -> Iterator[Sketch]:
     """`x` is (N, c, H, W)."""
     for grey in for_all_blocks(fused.read_in(x, 2).means.sum(1), x, 2):
         mean, deviation = (value.item() for value in cv2.meanStdDev(grey))
-        grey = (grey - mean) * (_CONTRAST / (deviation or 1))
+        grey -= mean
+        grey *= _CONTRAST / (deviation or 1)
         blocks = cv2.resize(grey, [-(-size // block) for size in x.shape[:1:-1]])
         blocks = (blocks + 128).clip(0, 255).astype(np.uint8)
-        yield Sketch(torch.from_numpy(cv2.GaussianBlur(grey, (3, 3), _BLUR)[None]), block, blocks)
+        yield Sketch(torch.from_numpy(grey[None]), block, blocks)
 
 
 def for_all_blocks(planes: Tensor, x: Tensor, scale: int = CELL) -> np.ndarray:

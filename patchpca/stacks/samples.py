@@ -17,7 +17,7 @@ from patchpca.ops import fused
 from patchpca.support.array_types import as_tensor
 from patchpca.support.precision import CPU, LARGEST_VALUE
 
-_FEWEST_BLOCKS, _LAYER_BLOCKS = 16, 128
+_FEWEST_BLOCKS, _ENOUGH_BLOCKS, _LAYER_BLOCKS = 16, 42, 128
 _RAGGED = 0.3  # the outline of a mask, over its area or that of the rest
 _STRUCK = 3  # a block's range, over that of the same block in a layer beside it
 _DOUBTFUL = 3  # times σ, so that only outliers which could sway a whole layer are found
@@ -25,13 +25,16 @@ _FEWEST_KNOWN = 0.25  # the share of a block's pixels
 _WILDEST = 1e15  # whose square leaves room for sums in float32
 
 
-def block_count(size: tuple[int, ...], most: int = _LAYER_BLOCKS) -> int:
-    return min(max(math.prod(size) // BLOCK**2, _FEWEST_BLOCKS), most)
+def block_count(shape: tuple[int, ...], most: int = _LAYER_BLOCKS) -> int:
+    """For layers (c, H, W). Small colour ones give a share of their blocks, to save time."""
+    whole = math.prod(shape[1:]) // BLOCK**2
+    count = max(whole // shape[0], min(whole, _ENOUGH_BLOCKS), _FEWEST_BLOCKS)
+    return min(count, most)
 
 
 def mosaics_of(planes: Planes, most: int = _LAYER_BLOCKS) -> Planes:
     """The sampled blocks of each layer, in the same kind of array."""
-    count = block_count(planes.extent[-2:], most)
+    count = block_count(planes.pixels.shape[-3:], most)
     return Planes(*planes[:2]).map(lambda one: mosaic_of(one, count))
 
 

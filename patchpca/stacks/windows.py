@@ -30,10 +30,10 @@ from patchpca.stacks.motion import Motion, averaged, motions_from, on_device, sp
 from patchpca.stacks.video import LONGEST_SIDE, WINDOW
 from patchpca.support.dct import dct_matrix
 
-_SMOOTHED = 0.92  # the share of the noise's deviation that is left after interpolation
+_SMOOTHED = 0.9  # the share of the noise's deviation that is left after interpolation
 # A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.
-_FAINT, _FAINT_CELLS = 0.12, 3
-_HALF_KEPT = 0.2  # see `_clear_shares`
+_FAINT, _FAINT_CELLS = 0.1, 3
+_HALF_KEPT = 0.16  # see `_clear_shares`
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
