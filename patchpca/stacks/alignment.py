@@ -15,6 +15,7 @@ from patchpca.stacks.samples import blocks_of
 _SIDE, _SQUARES_ALONG = 96, 3
 _STEPS = 16  # to which a pixel of shift is divided
 _RIM = BLOCK // 2  # of a square, which is left out since a shift wraps round
+SHORTEST_SIDE = BLOCK + 2 * _RIM
 
 
 def squares_of(frames: Planes) -> Planes:

@@ -43,7 +43,7 @@ class LinkedLayers(Method):
             noises = np.array([in_luma[noise] for noise in noises])
         if not group.has_map and samples.fill_outliers(few, np.pad(noises, (lead, 0), "edge")):
             compared = links.Layers(few)
-        is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= 2 * BLOCK
+        is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= BLOCK
         if is_measurable and not self.confirms(group, compared, np.pad(noises, (lead, 0), "edge")):
             looks = self.looks(group, few, change.looks_at(len(blocks)))
             noises = change.bounded(noises, compared.alike(), *looks, self.caution)

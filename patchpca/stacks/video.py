@@ -24,11 +24,12 @@ class Video(LinkedLayers):
     caution = change.Caution(0.25, math.inf, 4)
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
-        return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if estimates else [])]
+        aligns = estimates and min(planes.extent[-2:]) >= alignment.SHORTEST_SIDE
+        return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if aligns else [])]
 
     def confirms(self, group: Group, compared: links.Layers, noises: np.ndarray) -> bool:
         """Whether one white estimate serves all frames, and two aligned ones bear it out."""
-        if len(set(noises)) > 1 or noises[0].traits():
+        if len(group.samples) == 1 or len(set(noises)) > 1 or noises[0].traits():
             return False
         middle, channel = len(noises) // 2, group.samples[1].pixels.shape[-3] // 2
         pair = group.samples[1].at(np.s_[middle - 1 : middle + 1])
@@ -37,6 +38,8 @@ class Video(LinkedLayers):
         return links.Layers(blocks.flatten(1, 2)).show(noises[:2], _FLICKER)
 
     def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
+        if len(group.samples) == 1:  # the frames are too small to be aligned
+            return super().looks(group, blocks, layers)
         squares = alignment.chosen(group.samples[1], layers)
         copies = change.are_copies(alignment.inner_blocks(squares))
         return alignment.inner_blocks(alignment.aligned(squares)), copies

@@ -52,6 +52,14 @@ def test_texture_that_persists_is_not_taken_for_noise(step):
     assert min(map(gain, found, noisy, clean)) > 0 and gain(found, given, clean) > -0.5
 
 
+@pytest.mark.parametrize("axis", ["time_axis", "z_axis"])
+@pytest.mark.parametrize("size", [(16, 16), (24, 90)])
+def test_texture_is_kept_in_layers_that_are_too_small_to_be_aligned(axis, size):
+    clean = fabric(0)[:, : size[0], : size[1]]
+    noisy = with_noise(clean, 4)
+    assert gain(denoise(noisy, **{axis: 0}), noisy, clean) > 2
+
+
 @pytest.mark.parametrize("ground", [0, 5])
 def test_the_noise_of_bright_spots_that_persist_is_still_removed(ground):
     clean = 200 * spots() + ground
