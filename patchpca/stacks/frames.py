@@ -35,8 +35,8 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "fast": Effort(6, 2, "fast", "fast", "fast", 4),
-    "balanced": Effort(4, 2, "fast", "balanced", "fast", 4),
+    "fast": Effort(6, 3, "fast", "fast", "fast", 4),
+    "balanced": Effort(4, 3, "fast", "balanced", "fast", 4),
     "best": Effort(2, WINDOW, "balanced", "best", "balanced", 2),
 }
 

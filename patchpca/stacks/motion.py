@@ -34,6 +34,7 @@ _STIFFNESS = 30  # of the flow
 # its own misfit and of the usual one, which is mostly noise. Over 8 pixels it may fit worse, by the
 # second share of the usual misfit.
 _STILL_BIAS, _CHANCE = 0.05, 0.1
+_SMOOTHED = 0.8  # the share of the noise's variance that is left after interpolation
 _ROUND_TRIP = 0.8  # how many pixels from its start a place may end up, moved there and back
 
 
@@ -136,6 +137,7 @@ class Motion:
         # The flows that show the other frame as the reference would, and the reverse.
         self.there: Coarse | None = None
         self.back: Coarse | None = None
+        self.noise_left: Any = 1  # the share of its variance in each cell, once that is aligned
         if flow is None or not flow.any():
             return
         back = -_sampled(flow, -flow)
@@ -148,6 +150,7 @@ class Motion:
             size = [-(-side * block // CELL) for side in shown.shape[::-1]]
             flow, back, shown = (cv2.resize(one, size) for one in self._cells)
             self._cells = flow * (block / CELL), back * (block / CELL), shown
+        self.noise_left = 1 - np.float32(1 - _SMOOTHED) * (self._cells[0][..., 0] != 0)
 
     def aligned(self, planes: np.ndarray) -> np.ndarray:
         """(h, w) or (h, w, count)."""

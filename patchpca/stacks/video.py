@@ -10,7 +10,7 @@ from patchpca.arrays.planes import Planes
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import Tile
 from patchpca.stacks import alignment, change, links, samples
-from patchpca.stacks.linked import LinkedLayers
+from patchpca.stacks.linked import SAME_NOISE, LinkedLayers
 
 WINDOW = 8  # frames
 LONGEST_SIDE = 32_766  # of a frame that OpenCV can warp
@@ -28,14 +28,15 @@ class Video(LinkedLayers):
         return [samples.mosaics_of(planes), *([alignment.squares_of(planes)] if aligns else [])]
 
     def confirms(self, group: Group, compared: links.Layers, noises: np.ndarray) -> bool:
-        """Whether one white estimate serves all frames, and two aligned ones bear it out."""
-        if len(group.samples) == 1 or len(set(noises)) > 1 or noises[0].traits():
+        """Whether the estimates are white and steady, and two aligned frames bear them out."""
+        sigmas = [noise.sigma for noise in noises]
+        is_steady = max(sigmas) < math.sqrt(SAME_NOISE) * min(sigmas)
+        if len(group.samples) == 1 or not is_steady or any(one.traits() for one in set(noises)):
             return False
-        middle, channel = len(noises) // 2, group.samples[1].pixels.shape[-3] // 2
-        pair = group.samples[1].at(np.s_[middle - 1 : middle + 1])
-        squares = samples.blocks_of(pair, pair.extent[-2])[:, :, channel, None]
-        blocks = alignment.inner_blocks(alignment.aligned(squares))
-        return links.Layers(blocks.flatten(1, 2)).show(noises[:2], _FLICKER)
+        squares, pair = group.samples[1], slice(len(noises) // 2 - 1, len(noises) // 2 + 1)
+        each = samples.blocks_of(squares.at(pair), squares.extent[-2])
+        blocks = alignment.inner_blocks(alignment.aligned(each[:, :, each.shape[2] // 2, None]))
+        return links.Layers(blocks.flatten(1, 2)).show(noises[pair], _FLICKER)
 
     def looks(self, group: Group, blocks: Tensor, layers: np.ndarray) -> tuple[Tensor, Tensor]:
         if len(group.samples) == 1:  # the frames are too small to be aligned

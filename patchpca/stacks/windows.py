@@ -30,10 +30,9 @@ from patchpca.stacks.motion import Motion, averaged, motions_from, on_device, sp
 from patchpca.stacks.video import LONGEST_SIDE, WINDOW
 from patchpca.support.dct import dct_matrix
 
-_SMOOTHED = 0.9  # the share of the noise's deviation that is left after interpolation
 # A model leaves faint blotches, which would flicker. Changes below this share of σ are faded out.
-_FAINT, _FAINT_CELLS = 0.1, 3
-_HALF_KEPT = 0.16  # see `_clear_shares`
+_FAINT, _FAINT_CELLS = 0.12, 3
+_DRAFT_NOISE, _AT_REST = 0.14, 3  # weights in `_noise_shares`, chosen on clips at σ = 6 and 20
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
@@ -144,6 +143,7 @@ def _denoised(frames: list[Frame], slab: Tensor) -> Iterator[Frame]:
     flows = [motion.there for motion in motions]
     cells = np.array(list(map(Motion.aligned, motions, (frame.cells for frame in frames))))
     variance, brightness = cells[..., 0].mean(0), cells[..., 1]
+    variance *= sum(motion.noise_left for motion in motions) / count
 
     def weighted(images: Tensor, weights: np.ndarray) -> list[Term]:
         return list(map(Term, images, repeat(None), on_device(weights, device)))
@@ -161,15 +161,16 @@ def _denoised(frames: list[Frame], slab: Tensor) -> Iterator[Frame]:
     energies = blend(slab, to_planes, terms)[1][modelled:count].cpu().numpy()
     del drafts, terms
 
-    sigmas = slab.new_tensor(_SMOOTHED * np.sqrt(_plane_variances(slow, frames))).view(-1, 1, 1, 1)
+    sigmas = slab.new_tensor(np.sqrt(_plane_variances(slow, frames))).view(-1, 1, 1, 1)
     cleaned = [Term(_through_model(noisy[:1], sigmas[:1], variance, batch, batch.effort.mean)[0])]
     for some in cut(slice(1, modelled), max(CPU_TILE // slab[0, 0].numel(), 1)):
         results = _through_model(noisy[some], sigmas[some], variance, batch, batch.effort.changes)
         left = blend(noisy[some], np.eye(len(results)), list(map(Term, results)))[1]
-        cleaned += weighted(noisy[some], _unfaded_shares(left.cpu().numpy(), variance))
+        faint = _faint_shares(left.cpu().numpy(), variance)
+        cleaned += weighted(noisy[some], np.square(1 - faint))
 
     # From what changes in each plane to what changes in each frame.
-    removed = weighted(planes[modelled:], 1 - _clear_shares(energies, variance))
+    removed = weighted(planes[modelled:], _noise_shares(energies, faint[-1], variance))
     terms = [*cleaned, *map(Term, planes[:modelled]), *removed]
     blend(planes, to_changes, terms)
     del cleaned, results, terms
@@ -189,20 +190,23 @@ def _through_model(
     return like.run_model(read, sigmas, quality)
 
 
-def _unfaded_shares(energies: np.ndarray, variance: np.ndarray) -> np.ndarray:
+def _faint_shares(energies: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Near 1 where the model has left next to nothing of a plane, and near 0 elsewhere."""
     faint = _FAINT**2 / 2 * variance
-    return np.square(1 - faint / np.maximum(averaged(energies, _FAINT_CELLS) + faint, 1e-30))
+    return faint / np.maximum(averaged(energies, _FAINT_CELLS) + faint, 1e-30)
 
 
-def _clear_shares(energies: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Of the drafts' fast planes: how much of each is more than the noise that the drafts keep.
+def _noise_shares(energies: np.ndarray, faint: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """How much of each of the drafts' fast planes is noise that the drafts have kept.
 
-    They keep most in busy parts, where all those planes have some energy.
+    They keep most in busy parts, where all those planes have some energy. Where the model found a
+    slower plane `faint`, the scene is at rest, and what is usual in the fast ones is only noise.
     """
-    energies = np.minimum(energies / np.maximum(variance, 1e-30), LARGEST_SIGMA)
+    energies = energies / np.maximum(variance, energies / LARGEST_SIGMA + 1e-30)
     around = averaged(energies, _FAINT_CELLS)
-    signal, noise = energies * around, _HALF_KEPT * np.sqrt(around.sum(0) / max(len(around), 1))
-    return signal / (signal + noise + 1e-30)
+    usual = around.sum(0) / max(len(around), 1)
+    noise = _DRAFT_NOISE * np.sqrt(usual) + _AT_REST * faint**2 * usual
+    return noise / (energies * around + noise + 1e-30)
 
 
 def _own_shares(distances: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -22,8 +22,10 @@ def both_ways(noisy):
 
 
 def test_a_still_scene_does_not_flicker():
-    joint, alone = both_ways(with_noise(pan(16, 0, name="astronaut")))
-    assert rms(np.diff(joint, axis=0)) < rms(np.diff(alone, axis=0)) / 3
+    textured = np.stack([pan(16, 0, name="gravel")] * 3, -1)
+    for clean in (pan(16, 0, name="astronaut"), textured):
+        joint, alone = both_ways(with_noise(clean))
+        assert rms(np.diff(joint, axis=0)) < rms(np.diff(alone, axis=0)) / 4
 
 
 def test_a_flat_scene_is_smoother_than_frame_by_frame():
@@ -168,7 +170,10 @@ def test_water_beside_still_ground_is_not_taken_for_noise():
 def test_noise_that_frames_repeat_is_still_removed(copies):
     clean = pan(16, 0)
     noisy = with_noise(clean)[::copies].repeat(copies, 0)
-    assert gain(*both_ways(noisy), clean) > (2 if copies == 2 else -0.1)
+    noise = estimate_noise(noisy, time_axis=0)
+    assert noise.sigma == pytest.approx(20, rel=0.15)
+    joint, alone = denoise(noisy, time_axis=0), denoise(noisy, noise, channel_axis=None)
+    assert gain(joint, alone, clean) > (2 if copies == 2 else -0.01)
 
 
 def test_a_cut_and_a_flash_leave_no_ghost():
