@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 import traceback
@@ -57,6 +58,8 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit, with one line for an error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwinding removes unfinished outputs, which being killed would not.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     atexit.register(gc.freeze)  # or Python would take half a second over torch's objects at exit

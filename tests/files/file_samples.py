@@ -1,6 +1,8 @@
 """Pixels and metadata to put in files."""
 
+import signal
 import struct
+import threading
 import zlib
 
 import numpy as np
@@ -17,6 +19,14 @@ def noisy(*shape, dtype=np.uint8, seed=0):
     """A flat image with noise of 4% of the range."""
     white = 1 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
     return (np.random.default_rng(seed).normal(0.5, 0.04, shape) * white).astype(dtype)
+
+
+def press_ctrl_c():
+    """From any thread. Where signals can wake the main thread from a wait, this one does."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)
 
 
 def plane_by_plane(stack):

@@ -3,16 +3,16 @@
 import errno
 import gc
 import os
-import signal
 import socket
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
-from file_samples import noisy
+from file_samples import noisy, press_ctrl_c
 
 import patchpca
 from patchpca.files import cluster
@@ -203,7 +203,7 @@ def test_group_is_replaced_only_by_a_group_with_all_its_members(denoise, refuse,
     zarr.open_group("project.zarr/labels").create_array("cells", data=noisy(20, 20))
     for source in ("a.npy", "array.zarr"):
         assert "one array never replaces" in refuse(source, "project.zarr", "--overwrite")
-    assert "labels/cells" in refuse("a.zarr", "project.zarr", "--overwrite")
+    assert f"labels{os.sep}cells" in refuse("a.zarr", "project.zarr", "--overwrite")
     denoise("a.npy", "project.zarr/denoised.zarr")
 
 
@@ -232,7 +232,7 @@ def test_interrupt_waits_for_the_clusters_writes(run, monkeypatch, tmp_path, cap
 
     def interrupted(array, place, values):
         if is_first := first.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            press_ctrl_c()
             time.sleep(0.5)
         write(array, place, values)
         if is_first:
@@ -246,6 +246,25 @@ def test_interrupt_waits_for_the_clusters_writes(run, monkeypatch, tmp_path, cap
     gc.collect()  # asyncio logs a task's unread error when the task is freed
     assert result.code == 130 and "never retrieved" not in caplog.text
     assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
+
+
+def test_no_npy_file_is_still_mapped_when_one_is_replaced(denoise, monkeypatch):
+    """Windows would refuse."""
+    np.save("a.npy", noisy(32, 40))
+    open_memmap, replace, maps, left = np.lib.format.open_memmap, Path.replace, [], []
+
+    def tracked(*arguments, **options):
+        maps.append(weakref.ref(array := open_memmap(*arguments, **options)))
+        return array
+
+    def watched(path, target):
+        left.extend(one for one in maps if one() is not None)
+        return replace(path, target)
+
+    monkeypatch.setattr(np.lib.format, "open_memmap", tracked)
+    monkeypatch.setattr(Path, "replace", watched)
+    denoise("a.npy", "a.npy", "--overwrite", "--compare", "sheet.png")
+    assert maps and not left
 
 
 def test_damaged_chunk_is_an_error(refuse):
@@ -264,7 +283,7 @@ def test_interrupt_leaves_the_old_store(run, monkeypatch):
         write(array, place, values)
         written.append(place)
         if len(written) == 2:
-            os.kill(os.getpid(), signal.SIGINT)
+            press_ctrl_c()
 
     monkeypatch.setattr(zarr.Array, "__setitem__", interrupted)
     assert run("denoise", "a.zarr", "-o", "b.zarr", "--overwrite").code == 130

@@ -1,9 +1,8 @@
 """What the command says of each file, and of each failure."""
 
-import signal
+import io
 import subprocess
 import sys
-import threading
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from file_samples import noisy, png_chunks, raw_png
+from file_samples import noisy, png_chunks, press_ctrl_c, raw_png
 from PIL import Image
 
 import patchpca
@@ -37,6 +36,13 @@ def test_version(run):
 def test_line_says_how_the_file_was_read(denoise, shape, options, summary):
     np.save("a.npy", noisy(*shape))
     assert denoise("a.npy", "b.npy", *options).out.endswith(f"): {summary}\n")
+
+
+def test_name_that_the_output_cannot_encode_is_spelled_out(denoise, monkeypatch):
+    IMAGE.save("é写真.png")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    denoise("é写真.png", "b.png")
+    assert r"é\u5199\u771f.png -> b.png" in sys.stdout.buffer.getvalue().decode("cp1252")
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.jpg", "a.npy", "a.zarr", "a.dng", "a.dat", "a"])
@@ -153,7 +159,7 @@ def test_interrupt_lists_every_finished_file(run, monkeypatch, count):
     def interrupted(path, target):
         replace(path, target)
         if target.name == "0.png":
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            press_ctrl_c()
 
     monkeypatch.setattr(Path, "replace", interrupted)
     result = run("denoise", "in", "-o", "out")

@@ -41,7 +41,7 @@ def load(name):
 
 
 def listing(folder):
-    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file())
+    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
 
 
 @pytest.mark.parametrize(
@@ -127,12 +127,13 @@ def test_folder_run_goes_on_past_bad_files(run, threads):
     assert result.code == 1
     assert listing("out") == sorted(good)
     np.testing.assert_array_equal(load("out/c.png"), patchpca.denoise(IMAGE))
-    assert all(f"in/{name} -> out/{name} (noise " in result.out for name in good)
+    assert all(f"{Path('in', name)} -> {Path('out', name)} (noise " in result.out for name in good)
     assert "[8/8]" in result.out and "6 of 8" in result.out and "(.mov, .txt)" in result.out
     first, second = result.err.splitlines()
-    assert "'in/bad.png'" in first and "'in/empty.tif'" in second
+    assert f"'in{os.sep}bad.png'" in first and f"'in{os.sep}empty.tif'" in second
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows allows no such names")
 def test_names_cannot_drive_the_terminal(run):
     name = "a\x1b[2J\nb" + os.fsdecode(b"\xff") + ".png"
     save(Path("in", name))
@@ -144,7 +145,8 @@ def test_names_cannot_drive_the_terminal(run):
 
 def test_output_folder_inside_the_input_is_not_input(denoise):
     save("in/a.png")
-    Path("in/loop").symlink_to(Path("in").resolve())
+    if os.name == "posix":
+        Path("in/loop").symlink_to(Path("in").resolve())
     for _ in range(2):
         denoise("in", "in/out", "--overwrite")
     assert listing("in/out") == ["a.png"]
@@ -152,12 +154,13 @@ def test_output_folder_inside_the_input_is_not_input(denoise):
 
 def test_nothing_is_overwritten_unasked(denoise, refuse):
     save("a.png").chmod(0o600)
+    mode = Path("a.png").stat().st_mode
     Path("b.png").write_text("precious")
     for target in ("b.png", "a.png", "."):
         assert "--overwrite" in refuse("a.png", target)
     denoise("a.png", "a.png", "--overwrite")
     np.testing.assert_array_equal(load("a.png"), patchpca.denoise(IMAGE))
-    assert Path("a.png").stat().st_mode & 0o777 == 0o600
+    assert Path("a.png").stat().st_mode == mode
 
 
 def test_two_inputs_never_land_on_one_output(run, monkeypatch):

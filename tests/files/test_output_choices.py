@@ -98,7 +98,7 @@ def folder(run):
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*.*"))
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.*"))
 
 
 def test_format_converts_a_folder(denoise, refuse, folder):

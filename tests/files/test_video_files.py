@@ -1,4 +1,5 @@
 import io
+import os
 import struct
 import sys
 from fractions import Fraction
@@ -151,7 +152,8 @@ def test_streams_are_never_lost_in_silence(denoise, refuse):
     assert "MP4 cannot hold its srt subtitles; write a .mkv" in refuse("in.mkv", "out.mp4")
     assert "audio and subtitles left out" in denoise("in.mkv", "out.y4m").out
     Path("in.mkv").rename("in.y4m")
-    Path("link.y4m").symlink_to("in.y4m")
+    link = os.symlink if os.name == "posix" else os.link  # on Windows, symbolic ones need rights
+    link("in.y4m", "link.y4m")
     assert "would lose its audio" in refuse("in.y4m", "link.y4m", "--overwrite")
 
 

@@ -1,27 +1,41 @@
 """NumPy's .npy files."""
 
+import math
 import os
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from patchpca.files import axis_letters, convert
 from patchpca.files.document import TRAILER, Document, ReadOptions
 
 
+def _spare_bytes(file: IO[bytes]) -> int:
+    """How many follow the array, such as those of a second one."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    end = file.tell() + math.prod(shape) * dtype.itemsize
+    if (spare := file.seek(0, os.SEEK_END) - end) < 0:  # Windows would call it a lack of memory
+        raise ValueError("it is shorter than its header says")
+    return spare
+
+
 def read(file: IO[bytes], options: ReadOptions) -> Document:
+    def mapped() -> np.ndarray:
+        """The document must not keep this, since Windows cannot replace a file that is mapped."""
+        return np.asarray(npy.open_memmap(file.name, mode="r"))  # never runs a pickle
+
     try:
-        array = np.lib.format.open_memmap(file.name, mode="r")  # never runs a pickle
+        has_more, array = _spare_bytes(file) > 0, mapped()
     except ValueError as error:
         raise ValueError(f"it is truncated or is not an array of numbers ({error})") from error
-    axes = axis_letters.of_array(options.axes, array, options.along)
-    raster = axis_letters.to_raster(
-        axes, array.shape, array.dtype, lambda: np.asarray(array), options.along, "uifc"
-    )
+    axes, shape = axis_letters.of_array(options.axes, array, options.along), array.shape
+    raster = axis_letters.to_raster(axes, shape, array.dtype, mapped, options.along, "uifc")
     options.check_size(raster.shape[-3:])
-    has_more = file.seek(0, os.SEEK_END) > array.offset + array.nbytes  # such as a second array
-    return Document("NumPy", [raster], lambda: (axes, array.shape), dropped=(TRAILER,) * has_more)
+    return Document("NumPy", [raster], lambda: (axes, shape), dropped=(TRAILER,) * has_more)
 
 
 def write(path: Path, document: Document) -> None:
