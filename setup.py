@@ -1,9 +1,12 @@
 """Builds the two native modules. Neither sees torch, so one wheel serves every torch version."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +14,17 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-LIMITED_API = "0x030B0000"
+# The platforms of our wheels, with zig's name for each.
+ZIG_TARGETS = {
+    "manylinux_2_28_x86_64": "x86_64-linux-gnu.2.28",
+    "manylinux_2_28_aarch64": "aarch64-linux-gnu.2.28",
+    "macosx_11_0_arm64": "aarch64-macos.11.0",
+    "win_amd64": "x86_64-windows-gnu",
+}
+# Visual Studio cannot compile our vector types, so on Windows pip fetches zig.
+IS_WINDOWS_WITH_ZIG = sysconfig.get_platform() == "win-amd64" and find_spec("ziglang")
+# The platform that zig builds for. With none, the system's compiler builds for this machine.
+PLATFORM = os.environ.get("PATCHPCA_PLATFORM", "win_amd64" if IS_WINDOWS_WITH_ZIG else "")
 # Cards share a form of PTX, which saves half of their build time. sm_89 runs the code of sm_86.
 CUDA_TARGETS = [
     "-gencode=arch=compute_75,code=sm_75",
@@ -29,7 +42,6 @@ def native(name: str, sources: str, flags: list[str]) -> Extension:
         f"patchpca.{name}",
         files(sources),
         depends=[*files("**/*.h"), "setup.py"],
-        define_macros=[("Py_LIMITED_API", LIMITED_API)],
         extra_compile_args=["-std=c++17", "-O3", *flags],
         py_limited_api=True,
         language="c++",
@@ -47,7 +59,6 @@ CUDA = native("_cuda", "cuda/*.cu", ["--threads=0", "--no-device-link", *CUDA_TA
 def nvcc_command(extension: Extension, sources: list[str], target: Path) -> list[str]:
     # nvcc links too, and statically, so that the module imports without a toolkit or a driver.
     command = ["nvcc", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    command += [f"-DPy_LIMITED_API={LIMITED_API}", f"-I{sysconfig.get_path('include')}"]
     cards = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True).stdout.split()
     if b"sm_120" in cards:  # from CUDA 12.8 on. Without it, the driver compiles our PTX.
         command.append("-gencode=arch=compute_90,code=sm_120")
@@ -75,9 +86,9 @@ class BuildNative(build_ext):
 
     def build_extensions(self) -> None:
         if not self.has_compiler():
-            self.warn("no GCC-compatible C++ compiler or no Python.h: building without native code")
+            self.warn("no GCC-compatible C++ compiler: building without native code")
             self.extensions = []
-        elif reason := nvcc_refusal(CUDA):
+        elif reason := self.cuda_refusal():
             self.warn(f'building without the "cuda" backend, because {reason}')
             self.extensions = [e for e in self.extensions if e.name != CUDA.name]
         super().build_extensions()
@@ -85,14 +96,15 @@ class BuildNative(build_ext):
     def has_compiler(self) -> bool:
         with TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
-            probe.write_text(
-                "#include <Python.h>\n#include <vector>\n__attribute__((used)) int x;\n"
-            )
+            probe.write_text("#include <vector>\n__attribute__((used)) int x;\n")
             try:
                 self.compiler.compile([str(probe)], output_dir=folder)
             except (CCompilerError, ExecError, PlatformError, OSError):
                 return False
         return True
+
+    def cuda_refusal(self) -> str | None:
+        return nvcc_refusal(CUDA)
 
     def build_extension(self, extension: Extension) -> None:
         if extension.name != CUDA.name:
@@ -106,12 +118,75 @@ class BuildNative(build_ext):
             subprocess.run(nvcc_command(extension, extension.sources, target), check=True)
 
 
+def zig(*arguments: str | Path) -> None:
+    subprocess.run([sys.executable, "-m", "ziglang", *arguments], check=True)
+
+
+def cuda_objects(folder: Path) -> list[str | Path]:
+    """The compiled CUDA module and its runtime. nvcc would link them to this machine's glibc."""
+    command = [*nvcc_command(CUDA, CUDA.sources, folder / "cuda.o"), "--compile"]
+    subprocess.run(command, check=True)
+    plan = subprocess.run([*command, "--dryrun"], capture_output=True, text=True).stderr
+    return [folder / "cuda.o", *re.findall(r'"(-L.+?)"', plan), "-lcudart_static"]
+
+
+def link_arguments(folder: Path) -> list[str | Path]:
+    if PLATFORM.startswith("macosx"):
+        return ["-undefined", "dynamic_lookup", "-Wl,-install_name,_cpu.abi3.so"]
+    if PLATFORM.startswith("manylinux"):
+        # Otherwise the `new` of torch's C++ library would stand in for that of ours.
+        (folder / "exports").write_text("{ global: PyInit_*; local: *; };")
+        return [f"-Wl,--version-script={folder / 'exports'}"]
+    # Windows must be told which names to look up in python3.dll.
+    header = Path("csrc/stable_abi.h").read_text("utf-8")
+    names = re.findall(r"^PYTHON_API .*?(\w+)[(;]", header, re.MULTILINE)
+    exports, library = folder / "python3.def", folder / "python3.lib"
+    exports.write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *names]))
+    zig("dlltool", "-m", "i386:x86-64", "-d", exports, "-l", library)
+    return [library]
+
+
+class BuildWithZig(BuildNative):
+    """Builds for PLATFORM, on any machine. The C++ library is linked into each module."""
+
+    def has_compiler(self) -> bool:
+        return True
+
+    def cuda_refusal(self) -> str | None:
+        if (PLATFORM, sysconfig.get_platform()) != ("manylinux_2_28_x86_64", "linux-x86_64"):
+            return f"it is not built for {PLATFORM}"
+        return super().cuda_refusal()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        suffix = ".pyd" if PLATFORM == "win_amd64" else ".abi3.so"
+        return str(Path(*fullname.split("."))) + suffix
+
+    def build_extension(self, extension: Extension) -> None:
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory() as name:  # for what the linker writes beside a module
+            folder = Path(name)
+            inputs: list[str | Path] = [*extension.extra_compile_args, *extension.sources]
+            if extension.name == CUDA.name:
+                inputs = ["-O3", *cuda_objects(folder)]
+            inputs += link_arguments(folder)
+            module = folder / target.name
+            zig("c++", "-target", ZIG_TARGETS[PLATFORM], "-shared", "-s", *inputs, "-o", module)
+            shutil.copy(module, target)
+
+
 # kernels/ has no __init__.py and is installed under our name: a top-level package called
 # "kernels" would shadow the one that transformers imports.
 setup(
-    packages=[*find_packages(include=["patchpca*"]), "patchpca.kernels", "patchpca.models.weights"],
+    packages=[
+        *find_packages(include=["patchpca*"]),
+        *("patchpca.kernels", "patchpca.models.weights", "patchpca.comfyui.web"),
+    ],
     package_dir={"patchpca.kernels": "kernels"},
     ext_modules=[CPU, CUDA],
-    cmdclass={"build_ext": BuildNative},
-    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    cmdclass={"build_ext": BuildWithZig if PLATFORM else BuildNative},
+    options={
+        "build_ext": {"parallel": 2},
+        "bdist_wheel": {"py_limited_api": "cp311", "plat_name": PLATFORM or None},
+    },
 )

@@ -1,17 +1,21 @@
-// What both Python modules need of CPython's limited API.
+// What both Python modules need.
 #pragma once
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
 #include <cstring>
+
+#include "stable_abi.h"
 
 namespace patchpca {
 
+inline PyObject* none() { return Py_BuildValue(""); }
+
 // Fills `args` from the bytes that Python packed, or sets an exception.
 template <class Args>
-bool unpack(Args& args, const char* bytes, Py_ssize_t size) {
+bool unpack(Args& args, PyObject* packed) {
+  char* bytes;
+  Py_ssize_t size;
+  if (PyBytes_AsStringAndSize(packed, &bytes, &size)) return false;
   if (size != sizeof(Args)) {
-    PyErr_SetString(PyExc_RuntimeError, "patchpca's native module is out of date: reinstall it");
+    PyErr_Format(PyExc_RuntimeError, "patchpca's native module is out of date: reinstall it");
     return false;
   }
   std::memcpy(&args, bytes, sizeof(Args));

@@ -10,6 +10,7 @@
 #pragma GCC target("avx2,fma")
 #endif
 #define PATCHPCA_LANES 8
+#define PATCHPCA_REGISTERS 16
 #define PATCHPCA_ROOT(x) _mm256_sqrt_ps(x)
 #define PATCHPCA_LANE_BITS(x) _mm256_movemask_ps((__m256)(x))
 #define PATCHPCA_KERNELS kAvx2

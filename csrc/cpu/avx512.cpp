@@ -11,6 +11,7 @@
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma")
 #endif
 #define PATCHPCA_LANES 16
+#define PATCHPCA_REGISTERS 32
 #define PATCHPCA_RECIPROCAL(x) _mm512_maskz_rcp14_ps(0xffff, x)
 #define PATCHPCA_ROOT(x) _mm512_maskz_sqrt_ps(0xffff, x)
 #define PATCHPCA_LANE_BITS(x) _mm512_movepi32_mask((__m512i)(x))

@@ -28,7 +28,7 @@ class Marks {
     Marks found(down_, words_);
     for (int word = 0; word < words_; ++word) {
       for (int row = 0, done = 0; row < down_; ++row) {
-        if (!(at(row, word - 1) | at(row, word) | at(row, word + 1))) continue;
+        if (!(at(row, word - 1) || at(row, word) || at(row, word + 1))) continue;
         for (done = std::max(done, row - reach); done < std::min(row + reach + 1, down_); ++done)
           found.at(done, word) = true;
       }

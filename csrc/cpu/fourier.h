@@ -29,7 +29,8 @@ struct Turn {
 // The first `count` multiples of a whole turn over `parts`.
 std::vector<Turn> turns(int count, int parts) {
   std::vector<Turn> result(count);
-  const double step_cos = std::cos(2 * M_PI / parts), step_sin = std::sin(2 * M_PI / parts);
+  constexpr double kTurn = 6.283185307179586;
+  const double step_cos = std::cos(kTurn / parts), step_sin = std::sin(kTurn / parts);
   double cos = 1, sin = 0;
   for (Turn& turn : result) {
     turn = {float(cos), float(sin)};
@@ -47,7 +48,7 @@ INLINE void small_transform(Complex* x) {
     UNROLL for (int r = 0; r < kHalf; ++r) even[r] = x[2 * r], odd[r] = x[2 * r + 1];
     small_transform<kHalf>(even), small_transform<kHalf>(odd);
     UNROLL for (int k = 0; k < kHalf; ++k) {
-      if (8 * k / Radix % 2) odd[k] = (odd[k] + times_i(odd[k])) * float(M_SQRT1_2);
+      if (8 * k / Radix % 2) odd[k] = (odd[k] + times_i(odd[k])) * std::sqrt(0.5f);
       if (4 * k >= Radix) odd[k] = times_i(odd[k]);
       x[k] = even[k] + odd[k], x[k + kHalf] = even[k] - odd[k];
     }

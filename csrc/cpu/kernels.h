@@ -43,7 +43,9 @@ class Tasks {
   std::atomic<int64_t> next_{0};
 };
 
-// Runs `worker(tasks)` once on each thread. Throws std::bad_alloc if any of them did.
+// Runs `worker(tasks)` once on each thread. Throws std::bad_alloc if any of them threw.
+// Only allocating can throw. It is not caught by type: on macOS a wheel's `new` may be the
+// system's, whose bad_alloc is not that of the wheel's own C++ library.
 template <class Worker>
 void run_workers(const Pool& pool, int64_t task_count, Worker worker) {
   Tasks tasks(task_count);
@@ -53,7 +55,7 @@ void run_workers(const Pool& pool, int64_t task_count, Worker worker) {
   auto guarded = [&] {
     try {
       worker(tasks);
-    } catch (const std::bad_alloc&) {
+    } catch (...) {
       failed = true;
     }
   };

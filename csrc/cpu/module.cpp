@@ -2,6 +2,9 @@
 #include "../binding.h"
 #include "kernels.h"
 
+#ifdef PATCHPCA_X86
+#include <cpuid.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -14,17 +17,34 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
+#ifdef PATCHPCA_X86
+// Whether the processor has FMA and these `features` of CPUID's leaf 7, and the system saves these
+// `registers`. __builtin_cpu_supports needs a runtime library, and under zig's it always says no.
+bool supports(unsigned features, unsigned registers) {
+  constexpr unsigned kBasics = bit_OSXSAVE | bit_AVX | bit_FMA;
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kBasics) != kBasics) return false;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & features) != features) return false;
+  asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  return (a & registers) == registers;
+}
+#endif
+
 // Those that this processor runs, widest first.
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = [] {
     std::vector<InstructionSet> found;
 #ifdef PATCHPCA_X86
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+    constexpr unsigned kYmm = 0x06, kZmm = 0xe6;  // bits of XCR0
+    if (supports(bit_AVX2 | bit_AVX512F | bit_AVX512DQ | bit_AVX512VL, kZmm))
       found.push_back({"avx512", &kAvx512});
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      found.push_back({"avx2", &kAvx2});
+    if (supports(bit_AVX2, kYmm)) found.push_back({"avx2", &kAvx2});
 #endif
+#ifdef __aarch64__
+    found.push_back({"neon", &kPortable});
+#else
     found.push_back({"portable", &kPortable});
+#endif
     return found;
   }();
   return sets;
@@ -67,13 +87,13 @@ void prepare_result(const BlendArgs& a) {
 // (packed arguments, instruction set, address of torch_parallel_for, threads)
 template <class Args, auto Kernel>
 PyObject* call(PyObject*, PyObject* arguments) {
-  const char *bytes, *name;
-  Py_ssize_t size;
+  PyObject* packed;
+  const char* name;
   unsigned long long parallel_for;
   int threads;
   Args args;
-  if (!PyArg_ParseTuple(arguments, "y#sKi", &bytes, &size, &name, &parallel_for, &threads) ||
-      !unpack(args, bytes, size))
+  if (!PyArg_ParseTuple(arguments, "SsKi", &packed, &name, &parallel_for, &threads) ||
+      !unpack(args, packed))
     return nullptr;
   const Kernels* kernels = find_kernels(name);
   if (!kernels) return nullptr;
@@ -83,29 +103,28 @@ PyObject* call(PyObject*, PyObject* arguments) {
     prepare_result(args);
     (kernels->*Kernel)(args,
                        Pool{reinterpret_cast<decltype(Pool::parallel_for)>(parallel_for), threads});
-  } catch (const std::bad_alloc&) {
+  } catch (...) {  // see run_workers
     out_of_memory = true;
   }
   PyEval_RestoreThread(python);
-  if (out_of_memory) return PyErr_NoMemory();
-  Py_RETURN_NONE;
+  return out_of_memory ? PyErr_NoMemory() : none();
 }
 
 PyObject* list_instruction_sets(PyObject*, PyObject*) {
   const auto& sets = instruction_sets();
   PyObject* names = PyTuple_New(Py_ssize_t(sets.size()));
   for (size_t i = 0; names && i < sets.size(); ++i)
-    PyTuple_SetItem(names, Py_ssize_t(i), PyUnicode_FromString(sets[i].name));
+    PyTuple_SetItem(names, Py_ssize_t(i), Py_BuildValue("s", sets[i].name));
   return names;
 }
 
-PyObject* multiply_add_loop(PyObject*, PyObject* rounds_object) {
-  const long long rounds = PyLong_AsLongLong(rounds_object);
-  if (PyErr_Occurred()) return nullptr;
+PyObject* multiply_add_loop(PyObject*, PyObject* arguments) {
+  long long rounds;
+  if (!PyArg_ParseTuple(arguments, "L", &rounds)) return nullptr;
   PyThreadState* python = PyEval_SaveThread();
   const double done = instruction_sets().front().kernels->multiply_add_loop(rounds);
   PyEval_RestoreThread(python);
-  return PyFloat_FromDouble(done);
+  return Py_BuildValue("d", done);
 }
 
 PyMethodDef methods[] = {
@@ -123,14 +142,13 @@ PyMethodDef methods[] = {
      nullptr},
     {"blend", call<BlendArgs, &Kernels::blend>, METH_VARARGS, nullptr},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
-    {"multiply_add_loop", multiply_add_loop, METH_O, nullptr},
+    {"multiply_add_loop", multiply_add_loop, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {
-    PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition("_cpu", methods);
 
 }  // namespace
 }  // namespace patchpca
 
-PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&patchpca::module); }
+PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create2(&patchpca::definition, PYTHON_ABI_VERSION); }

@@ -45,7 +45,7 @@ NOINLINE void read_row(float* __restrict to, int64_t pitch, const Pixels& p, con
   const T* __restrict from = pixel<T>(p, chunk.image, 0, y, chunk.left);
   const int count = chunk.cols;
   if (is_packed_rgb(p)) {
-    _Pragma("GCC ivdep") for (int x = 0; x < count; ++x) {
+    INDEPENDENT for (int x = 0; x < count; ++x) {
       UNROLL for (int c = 0; c < 3; ++c) to[c * pitch + x] = from[3 * x + c];
     }
     return;

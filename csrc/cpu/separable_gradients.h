@@ -8,7 +8,7 @@
 // Σ left[i] · right[f] over many strips, for kFeatures of `right`. Lanes are summed last.
 class OuterProduct {
  public:
-  static constexpr int kRows = kLanes == 16 ? 4 : 3;  // `left` is read to a multiple of this
+  static constexpr int kRows = kVectors == 4 ? 4 : 3;  // `left` is read to a multiple of this
 
   explicit OuterProduct(int rows)
       : rows_(ceil_div(rows, kRows) * kRows), sums_(int64_t(rows_) * kFeatures * kLanes) {}

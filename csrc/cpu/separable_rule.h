@@ -288,7 +288,7 @@ INLINE void write_result(const SeparableArgs& a, int64_t at, const float* read, 
 // A cell's four pixels go to four lines, so that the same pixel of neighbouring cells is one load.
 INLINE void split_cells(float* __restrict phases, int pitch, const float* __restrict line,
                         int cells) {
-  _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) {
+  INDEPENDENT for (int cell = 0; cell < cells; ++cell) {
     UNROLL for (int x = 0; x < kCell; ++x) phases[x * pitch + cell] = line[cell * kCell + x];
   }
 }

@@ -125,9 +125,10 @@ class ShrinkWorker {
       float* __restrict to = pixels_ + int64_t(r) * row_pitch_ + c * line_;
       with_constant(
           s_, [&](auto s) __attribute__((always_inline)) {
-            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
-                                                                               phase < s; ++phase)
+            INDEPENDENT for (int cell = 0; cell < cells; ++cell) {
+              for (int phase = 0; phase < s; ++phase)
                 to[phase * cells + cell] = from[cell * s + phase];
+            }
           });
     }
   }
@@ -144,9 +145,10 @@ class ShrinkWorker {
       const float* __restrict from = sums_ + int64_t(r) * row_pitch_ + c * line_;
       with_constant(
           s_, [&](auto s) __attribute__((always_inline)) {
-            _Pragma("GCC ivdep") for (int cell = 0; cell < cells; ++cell) for (int phase = 0;
-                                                                               phase < s; ++phase)
+            INDEPENDENT for (int cell = 0; cell < cells; ++cell) {
+              for (int phase = 0; phase < s; ++phase)
                 spare[cell * s + phase] = from[phase * cells + cell];
+            }
           });
       float* __restrict out =
           a_.out.data + ((image_ * channels_ + c) * a_.out.height + y - a_.top) * a_.out.width +

@@ -3,6 +3,13 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
+// The rounds of the next loop write to different places, so they may be vectorised.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // for those whose stride is not a constant
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
 #define NOINLINE __attribute__((noinline))
 // Lambdas that fetch and take the vectors of a transform.
 #define GET(i) [&](int i) __attribute__((always_inline))
@@ -14,7 +21,7 @@ using Bits = int32_t __attribute__((vector_size(4 * kLanes)));
 
 // A block of 6 outputs by kVectors accumulators, with its inputs, fills the register file.
 constexpr int kOutputs = 6;
-constexpr int kVectors = kLanes == 16 ? 4 : 2;
+constexpr int kVectors = PATCHPCA_REGISTERS / 8;
 constexpr int kStrip = kVectors * kLanes;
 
 INLINE Vec load(const float* from) {
@@ -33,7 +40,7 @@ INLINE Vec magnitude(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
 
 // a / b for a finite b ≥ 1, to within two roundings.
 INLINE Vec quotient(Vec a, Vec b) {
-#ifdef PATCHPCA_RECIPROCAL  // one Newton step is quicker than dividing 16 lanes
+#ifdef PATCHPCA_RECIPROCAL  // a Newton step on its estimate keeps the divider free
   const Vec guess = PATCHPCA_RECIPROCAL(b), rough = a * guess;
   return rough + rough * (1.0f - b * guess);
 #else

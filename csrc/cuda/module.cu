@@ -43,13 +43,11 @@ class Device {
 // (packed arguments, device index, stream)
 template <class Args>
 PyObject* call(PyObject*, PyObject* arguments) {
-  const char* bytes;
-  Py_ssize_t size;
+  PyObject* packed;
   int index;
   unsigned long long stream;
   Args args;
-  if (!PyArg_ParseTuple(arguments, "y#iK", &bytes, &size, &index, &stream) ||
-      !unpack(args, bytes, size))
+  if (!PyArg_ParseTuple(arguments, "SiK", &packed, &index, &stream) || !unpack(args, packed))
     return nullptr;
   PyThreadState* python = PyEval_SaveThread();  // a launch waits when the card's queue is full
   Device device(index, reinterpret_cast<cudaStream_t>(stream));
@@ -57,7 +55,7 @@ PyObject* call(PyObject*, PyObject* arguments) {
   PyEval_RestoreThread(python);
   if (device.error != cudaSuccess)
     return PyErr_Format(PyExc_RuntimeError, "CUDA error: %s", cudaGetErrorString(device.error));
-  Py_RETURN_NONE;
+  return none();
 }
 
 // (device index): why a kernel of this build does not load on that card, or None.
@@ -73,9 +71,9 @@ PyObject* probe(PyObject*, PyObject* arguments) {
     if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, stencil_kernel<1, 2, 5>);
     cudaThreadExchangeStreamCaptureMode(&mode);
   }
-  if (error == cudaSuccess) Py_RETURN_NONE;
+  if (error == cudaSuccess) return none();
   cudaGetLastError();  // or the next launch, on another card, would report it
-  return PyUnicode_FromString(cudaGetErrorString(error));
+  return Py_BuildValue("s", cudaGetErrorString(error));
 }
 
 PyMethodDef methods[] = {
@@ -88,10 +86,11 @@ PyMethodDef methods[] = {
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {
-    PyModuleDef_HEAD_INIT, "_cuda", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition("_cuda", methods);
 
 }  // namespace
 }  // namespace patchpca
 
-PyMODINIT_FUNC PyInit__cuda() { return PyModule_Create(&patchpca::module); }
+PyMODINIT_FUNC PyInit__cuda() {
+  return PyModule_Create2(&patchpca::definition, PYTHON_ABI_VERSION);
+}

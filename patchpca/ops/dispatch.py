@@ -148,7 +148,10 @@ def _checked(name: str, x: Tensor, step: Step, sizes: Sizes) -> Failure | None:
 
 def _fastest(x: Tensor, refusal: Refusal, step: Step, sizes: Sizes, quiet: bool = False) -> str:
     if x.is_cpu:
-        return "torch" if refusal("simd") or simd.unavailable() else "simd"
+        reason = refusal("simd") or simd.unavailable()
+        if isinstance(reason, Failure):
+            _warn_once(x.device, "torch", f"'simd' cannot, as {reason}")
+        return "torch" if reason else "simd"
     return _on_gpu(x, refusal, step, sizes, quiet)
 
 

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch can break only this file."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -123,7 +124,9 @@ def edit_count(tensor: Tensor) -> int:
 
 def parallel_for_address() -> int:
     """The address of the C function that runs a loop on torch's own threads."""
-    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    # Other systems also search the libraries that a library depends on, but Windows does not.
+    library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    function = ctypes.CDLL(library).torch_parallel_for
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -7,7 +7,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from patchpca.ops.backends import UNFUSED, Coarse, Fusion, ReadCall, Rounding, ShrinkCall, native
+from patchpca.ops.backends import (
+    UNFUSED,
+    Coarse,
+    Failure,
+    Fusion,
+    ReadCall,
+    Rounding,
+    ShrinkCall,
+    native,
+)
 from patchpca.rules import Rule
 from patchpca.support.forking import survive_forks
 from patchpca.support.torch_private import parallel_for_address
@@ -42,7 +51,11 @@ def unavailable() -> str | None:
     except ModuleNotFoundError:
         return "patchpca was installed without a C++ compiler"
     except ImportError as error:
-        return f"its module does not load: {error}"
+        return Failure(f"its module does not load: {error}")
+    try:
+        parallel_for_address()
+    except (OSError, AttributeError) as error:
+        return Failure(f"it cannot reach the threads of this torch: {error}")
     return None
 
 

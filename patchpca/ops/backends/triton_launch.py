@@ -32,12 +32,12 @@ def unavailable() -> str | None:
         return None
     if reason := gpu.unavailable(_refuses_card):
         return f"{reason} (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
-    from triton.runtime import driver
-
     try:
+        from triton.runtime import driver
+
         driver.active.get_current_target()
     except Exception as error:  # Triton compiles a C module here, and fails in many ways
-        return f"Triton cannot start, as it needs a C compiler and Python.h: {error}"
+        return f"Triton cannot start (it needs a C compiler and Python.h): {error}"
     return None
 
 
