@@ -227,7 +227,7 @@ def test_videos_are_denoised_only_when_named(denoise, refuse):
     Path(sources[0]).chmod(0o600)
     denoise(sources[0], "out", sources[1], "--compare", "sheet.png")
     assert_denoised("in/b.MKV", "out/b.MKV")
-    assert Path("out/a.mp4").stat().st_mode & 0o777 == 0o600
+    assert os.name != "posix" or Path("out/a.mp4").stat().st_mode & 0o777 == 0o600
     assert np.asarray(Image.open("sheet.png")).std() > 0
 
 
