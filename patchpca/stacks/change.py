@@ -109,10 +109,20 @@ def bounded(
         return PlaneNoise(unit * math.sqrt(variance), found / variance, gains, curve, noise.limits)
 
     found, sigmas = {}, np.r_[[math.nan] * (len(alike) - len(noises)), [it.sigma for it in noises]]
-    for noise, like in dict(zip(noises, alike[-len(noises) :], strict=True)).items():
-        speaks = like | (abs(np.log(sigmas / noise.sigma)) < math.log(SURELY))
+    likes, typical = (
+        dict(zip(noises, alike[-len(noises) :], strict=True)),
+        _quantile(sigmas[-len(noises) :]),
+    )
+    for noise in sorted(likes, key=lambda noise: abs(noise.sigma - typical)):
+        if noise in found:
+            continue
+        speaks = likes[noise] | (abs(np.log(sigmas / noise.sigma)) < math.log(SURELY))
         some = np.flatnonzero(usable & speaks[sources].all(0))
-        found[noise] = bounded_by(noise, some) if len(some) else noise
+        found[noise] = bound = bounded_by(noise, some) if len(some) else noise
+        # A codec hides more noise in some frames than in others, and the change shows that of all.
+        if bound.sigma**2 > SURELY * noise.sigma**2:
+            shares = (speaks & (sigmas < bound.sigma))[-len(noises) :]
+            found = dict.fromkeys(noises[shares], bound) | found
     return np.array([found[noise] for noise in noises])
 
 

@@ -152,6 +152,14 @@ def test_motion_is_searched_in_frames_of_any_shape(size, quality):
     assert np.isfinite(result).all() and rms(result - 100) <= rms(noisy - 100)
 
 
+def test_frames_in_which_a_codec_hides_less_noise_share_the_raised_estimate(monkeypatch):
+    estimates = [PlaneNoise(sigma, white_spectrum(1)) for sigma in [2] * 4 + [8.5] + [3] * 5]
+    monkeypatch.setattr(Video, "estimates", lambda *_: np.array(estimates))
+    noisy = with_noise(pan(10, 1, 192), 10)
+    (noise,) = set(estimate_noise(noisy, time_axis=0).planes.ravel())
+    assert noise.sigma == pytest.approx(10, rel=0.15)
+
+
 def test_a_step_in_the_noise_at_the_end_of_a_group_is_followed():
     sigma = np.where(np.arange(24) < 16, 20, 2)[:, None, None]
     noisy = with_noise(clean := pan(24, 1), sigma)
