@@ -56,9 +56,10 @@ class Axes(NamedTuple):
         result = pixels[..., 0, :, :] if self.joint == 1 else pixels[..., 0, :, :, :]
         if self.has_alpha:
             result = np.concatenate([result, self.alpha(image)], -3)
-        result = (
-            result[..., 0, :, :] if self.channel is None else move_axis(result, -3, self.channel)
-        )
+        if self.channel is None:
+            result = result[..., 0, :, :]
+        else:
+            result = move_axis(result, -3, self.channel)
         return result if self.moved is None else move_axis(result, 0, self.moved)
 
     def channels_first(self, array: Array) -> Array:

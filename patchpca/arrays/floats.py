@@ -109,9 +109,8 @@ class Conversion:
         if (levels := planes.sigma_map) is not None:
             levels = levels if levels.dtype == torch.float64 else levels.float()
             levels = levels if levels.is_cpu else levels.abs()  # these have not been checked
-            sigma = (levels if isinstance(sigma, float) and sigma == 1 else levels * sigma).to(
-                self.units.dtype
-            )
+            sigma = levels if isinstance(sigma, float) and sigma == 1 else levels * sigma
+            sigma = sigma.to(self.units.dtype)
         return Floats(read, survey, sigma)
 
     def largest(self, sigma: Sigma) -> Sigma:
@@ -121,9 +120,8 @@ class Conversion:
     def _for_each(self, values: list[float]) -> Sigma:
         if len(set(values)) == 1:
             return float(values[0])
-        return self._on_device(
-            torch.from_numpy(np.reshape(values, (-1, 1, 1, 1))).to(self.units.dtype)
-        )
+        each = torch.from_numpy(np.reshape(values, (-1, 1, 1, 1)))
+        return self._on_device(each.to(self.units.dtype))
 
     def surveyed(self, pixels: Tensor) -> tuple[fused.ReadIn, Survey]:
         read = self.read_in(pixels, survey=True)
@@ -147,7 +145,6 @@ def _typical(planes: Planes) -> float:
     levels, pixels = planes.sigma_map, planes.pixels
     if levels is None or (not levels.is_cpu and pixels.itemsize <= 4):  # not worth a GPU's wait
         return 1
-    glance = (
-        levels[..., :: levels.shape[2] // 32 + 1, :: levels.shape[3] // 32 + 1].detach().double()
-    )
+    glance = levels[..., :: levels.shape[2] // 32 + 1, :: levels.shape[3] // 32 + 1]
+    glance = glance.detach().double()
     return glance[(glance > 0) & glance.isfinite()].median().nan_to_num(1).item()

@@ -73,9 +73,8 @@ class Source(NamedTuple):
 
         def laid_out(one: Array) -> Array:
             if one is not pixels:
-                one = array_types.broadcast(
-                    one, (*pixels.shape[:-3], one.shape[-3], *pixels.shape[-2:])
-                )
+                *leading, _, height, width = pixels.shape
+                one = array_types.broadcast(one, (*leading, one.shape[-3], height, width))
             return axes.layered(one)
 
         return Planes(pixels, visible, self.sigma_map).map(laid_out)
@@ -156,10 +155,8 @@ def _as_map(sigma: Any, image: Array, axes: Axes) -> Array | None:
     if array_types.is_lazy(image) and not array_types.is_lazy(sigma):
         import dask.array as da
 
-        is_tensor = isinstance(sigma, Tensor)
-        sigma = da.from_array(
-            sigma.detach().cpu().double().numpy() if is_tensor else sigma, name=False
-        )
+        sigma = sigma.detach().cpu().double().numpy() if isinstance(sigma, Tensor) else sigma
+        sigma = da.from_array(sigma, name=False)
     return sigma[(None,) * (len(batch) + 2 - sigma.ndim)][..., None, None, :, :]
 
 

@@ -75,11 +75,8 @@ class AdaptivePatchPCA(Denoiser):
 
     def units(self, pixels: Tensor, sigmas: list[float]) -> Units:
         exact = pixels.dtype == torch.float32 or pixels.itemsize < 4
-        if (
-            exact
-            and _PLAIN_SIGMAS[0] < min(filter(None, sigmas), default=1)
-            and max(sigmas) < _PLAIN_SIGMAS[1]
-        ):
+        least = min(filter(None, sigmas), default=1)
+        if exact and least > _PLAIN_SIGMAS[0] and max(sigmas) < _PLAIN_SIGMAS[1]:
             return AS_THEY_ARE
         # The kernels are float32, and the rule sees only differences over σ, which survive that.
         sigma = np.array(sigmas)

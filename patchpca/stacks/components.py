@@ -32,9 +32,7 @@ class Components(NamedTuple):
     """Of the bands as (value − mean) / scale."""
 
     axes: Tensor  # (count, bands), orthonormal rows
-    variances: (
-        Tensor  # (count,), along each. It is infinite for a band that is mixed with no other.
-    )
+    variances: Tensor  # (count,), along each; infinite for a band that is mixed with no other
     levels: Tensor  # (count,), which multiply each axis's noise: 1, unless the bands share noise
     means: Tensor  # (bands,)
     scales: Tensor  # (bands,), each one's σ

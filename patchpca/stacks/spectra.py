@@ -161,9 +161,8 @@ class Series(Spectra):
                 clean = own.clone()
                 super()._denoise_components(one[None], clean[None], found, settings)
             else:
-                clean = volumes.denoise_volume(one[:, None], own[:, None], found.shape, settings)[
-                    :, 0
-                ]
+                noisy_and_variance = one[:, None], own[:, None]
+                clean = volumes.denoise_volume(*noisy_and_variance, found.shape, settings)[:, 0]
             step = remainder.unsmoothed if is_change else remainder.sparing_texture
             own.copy_(step(one, clean, own))
         if len(found.means) >= MANY_BANDS and not changes.any():

@@ -76,9 +76,8 @@ class Volume(LinkedLayers):
 
     def reach(self, channels: int, settings: Settings) -> tuple[Reach, Reach]:
         deep, *sides = (halo_of(settings.quality, axis) for axis in range(3))
-        return Reach(deep, SLAB), Reach(
-            max(sides) + 1, SLAB
-        )  # an outlier is told by its neighbours
+        # An outlier is told by its neighbours.
+        return Reach(deep, SLAB), Reach(max(sides) + 1, SLAB)
 
     def largest_tile(self, shape: tuple[int, ...], settings: Settings) -> tuple[int, int]:
         return TILE_DEPTH, TILE // shape[-3] // min(shape[-4], TILE_DEPTH)
