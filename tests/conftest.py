@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -38,4 +39,5 @@ def seeded():
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Or the chunks of a test's small picture would be merged into one, with no seam to check."""
-    monkeypatch.setattr("patchpca.arrays.pictures.CHUNK_SIDE", 0)
+    if pictures := sys.modules.get("patchpca.arrays.pictures"):
+        monkeypatch.setattr(pictures, "CHUNK_SIDE", 0)

@@ -194,18 +194,25 @@ class NoiseFinder {
   // A coefficient may join the group of the one above it, to its left, or in the channel before.
   std::vector<int> grouped(bool finds_ties) {
     const int m = int(terms_.size()) / Count * kPatchPixels;
-    // Row by row, which is vectorised: a small image would notice a walk down each column.
+    // Many columns at once, since a small image would notice a walk down each.
     constexpr int kApart[] = {1, kSide, kPatchPixels};
-    std::vector<int> differs(3 * m);
+    const Buffer differs(3 * m, false);
     for (int way = 0; finds_ties && way < 3; ++way) {
-      int* __restrict own = differs.data() + way * m;
-      for (const float* row = rule_.head; row < rule_.head + kFeatures * m; row += m)
-        for (int j = kApart[way]; j < m; ++j) own[j] |= row[j] != row[j - kApart[way]];
+      for (int next = kApart[way]; next < m; next += kLanes) {
+        const int j = std::min(next, m - kLanes);
+        Vec found{};
+        for (int f = 0; f < kFeatures; ++f) {
+          const float* at = rule_.head + f * m + j;
+          found = load(at) == load(at - kApart[way]) ? found : splat(1);
+        }
+        store(differs + way * m + j, found);
+      }
     }
     auto tied = [&](int a, int b) {
-      const int way = int(std::find(kApart, kApart + 3, a - b) - kApart);
+      const int way = a - b == kApart[0] ? 0 : a - b == kApart[1] ? 1 : 2;
       const float *one = rule_.pool + a * kFeatures, *other = rule_.pool + b * kFeatures;
-      return way < 3 && !differs[way * m + a] && !std::memcmp(one, other, kFeatures * sizeof *one);
+      return a - b == kApart[way] && !differs[way * m + a] &&
+             !std::memcmp(one, other, kFeatures * sizeof *one);
     };
     std::vector<int> leaders;
     for (int i = 0; i < int(terms_.size()); ++i) {

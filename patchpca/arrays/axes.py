@@ -105,7 +105,7 @@ def _axes(
         axes = _channel_axes(shape, usual, channel_axis, color, model_channels)
         # A tile is written out in runs along the layers, so those should be long.
         leading = axes.grouped_shape(shape)[:-3]
-        return axes._replace(along=leading.index(max(leading)))
+        return axes._replace(along=max(reversed(range(len(leading))), key=leading.__getitem__))
 
     name, axis = ("time_axis", time_axis) if z_axis is None else ("z_axis", z_axis)
     assert axis is not None

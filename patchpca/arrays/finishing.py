@@ -61,16 +61,16 @@ def _strips(tile: Tile) -> Iterator[Tile]:
 
 
 def _write(tile: Tile, result: Tensor) -> None:
-    job, values, original = tile.job, _in_own_units(tile, result), tile.kept(tile.original.pixels)
+    job, values = tile.job, _in_own_units(tile, result)
     out = near = tile.out()
     if job.may_replace_out and tile.keep == job.wanted and _can_stand_for(values, out):
         job.out = near = out = values
     else:
         if out.device != values.device:
             near = torch.empty_like(out, device=values.device)
-        _round(tile, near, original, values)
+        _round(tile, near, values)
     if tile.untrusted is not None or len(tile.conversion.noises) > 1:
-        _copy_back(tile, as_signed(near), as_signed(original))
+        _copy_back(tile, as_signed(near))
     if near is not out:
         out.copy_(near)
 
@@ -154,14 +154,14 @@ def _can_stand_for(values: Tensor, out: Tensor) -> bool:
     return (values.shape, values.dtype, values.device) == (out.shape, out.dtype, out.device)
 
 
-def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
+def _round(tile: Tile, out: Tensor, values: Tensor) -> None:
     if not untraced(values):
         limits = torch.finfo(out.dtype)  # an overshoot must not become infinite
         out.copy_(values.clamp(limits.min, limits.max) if out.dtype == torch.float16 else values)
         return
     (outer, axes, alone), layers = tile.job.numbering, len(tile.keep) - 3
     along = len(outer) + axes.index(layers) if layers in axes else 0
-    backend = tile.settings.backend
+    original, backend = tile.kept(tile.original.pixels), tile.settings.backend
     first, parts = [part.start for part in tile.keep], (out, original, values)
     if alone and out.shape[-4] > 1:  # each layer as if it came alone
         parts = out.unsqueeze(-4), original.unsqueeze(-4), values.unsqueeze(-4)
@@ -171,8 +171,9 @@ def _round(tile: Tile, out: Tensor, original: Tensor, values: Tensor) -> None:
         fused.write_out(own, source, result, origin, backend, batch_axis=along, standalone=alone)
 
 
-def _copy_back(tile: Tile, out: Tensor, original: Tensor) -> None:
+def _copy_back(tile: Tile, out: Tensor) -> None:
     """Untrusted pixels, and layers with no noise, come back bit for bit."""
+    original = as_signed(tile.kept(tile.original.pixels))
     if not tile.settings.remove_outliers and len(tile.conversion.noises) > 1:
         is_clean = torch.tensor([not noise.sigma for noise in tile.noises])
         is_clean = tile.kept(is_clean.view(-1, 1, 1, 1).expand(tile.x.shape))[..., 0, 0, 0]

@@ -1,7 +1,7 @@
 """Finding out what special pixels there are, so that an image without any pays nothing for them."""
 
 from collections.abc import Iterator
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import iadd, or_
 from typing import Any
 
@@ -15,6 +15,8 @@ from patchpca.noise.sampling import BLOCK
 from patchpca.ops.fused import SURVEY_BOX, top_prominence
 from patchpca.support.array_types import Array, is_lazy
 from patchpca.support.precision import as_signed
+
+_top_of_one_box = lru_cache(top_prominence)
 
 
 class Survey:
@@ -46,7 +48,7 @@ class Survey:
         return [reduce(or_, boxes) & bit > 0 for boxes in self._by_layer()]
 
     def greatest_prominence(self) -> float:
-        return float(top_prominence(max(map(max, self._by_layer()))))
+        return float(_top_of_one_box(max(map(max, self._by_layer()))))
 
     def has(self, bit: int) -> np.ndarray:
         """(N, rows, columns): which boxes have this bit."""

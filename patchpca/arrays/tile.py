@@ -120,7 +120,7 @@ class Tile:
     def fill_untrusted(self) -> bool:
         """The second half, which puts guesses in their place. True if there may be any."""
         survey, masked = self.floats.survey, self.layers["masked"]
-        if np.count_nonzero(masked) or self._may_have_others():
+        if any(masked.tolist()) or self._may_have_others():
             boxes: np.ndarray | None = np.ones_like(survey.has(fused.HOLE))
         else:
             boxes = untrusted.doubtful_boxes(self.floats, self.conversion)
@@ -182,7 +182,7 @@ class Tile:
     def kept(self, planes: Tensor) -> Tensor:
         """The part to keep of (N, c, h, w), with the leading axes of the array."""
         if len(self.box) > 3:
-            planes = planes.view(*extent_of(self.box[:-2]), *planes.shape[1:])
+            planes = torch.unflatten(planes, 0, extent_of(self.box[:-2]))
         if self.keep == self.box:
             return planes
         return planes[with_channels(within(self.keep, self.box))]

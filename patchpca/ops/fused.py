@@ -42,12 +42,14 @@ _ROW_STEP, _COL_STEP = _step(1279), _step(1986)
 # The golden ratio, and roots whose continued fractions hold only 1 and 2: their multiples spread
 # evenly along a line of any length.
 _LEADING_STEPS = [_step(square) for square in ((3 + 5**0.5) / 2, 2, 3, 5 / 2, 8 / 3, 13 / 5)]
-# For each rule, the last kind of call that it was checked for, and that call's patch grid.
-_GRIDS: WeakKeyDictionary[SeparableRule, tuple[Any, ...]] = WeakKeyDictionary()
+# For each rule, the last kind of call that it was checked for, with its backend and patch grid.
+_PLANS: WeakKeyDictionary[SeparableRule, tuple[Any, ...]] = WeakKeyDictionary()
 
 
 def reads_in_place(pixels: Tensor, backend: str = "auto") -> bool:
-    """Whether a kernel takes these pixels as they are, with no converted copy."""
+    """Whether these pixels are read as they are, with no converted copy."""
+    if pixels.dtype == torch.float32 and pixels.is_contiguous():
+        return True
     return dispatch.for_pixels(backend, pixels, "survey") is not torch_eager
 
 
@@ -122,13 +124,15 @@ def shrink(
 ) -> Tensor:
     """`ops.shrink` with a `SeparableRule`, reflected borders, σ (N or 1, 1, 1) and `fusion`."""
     shape = x.shape
-    kind = shape, x.dtype, x.device, offset, reuse_key(x)
-    if (grid := _GRIDS.get(rule)) is None or grid[0] != kind or kind[-1] is None:
+    kind = shape, x.dtype, x.device, offset, backend, reuse_key(x)
+    if (plan := _PLANS.get(rule)) is None or plan[0] != kind or kind[-1] is None:
         shrink_op.check_rule(rule, x)
         if not all(tensor.is_contiguous() for tensor in rule):
             rule = type(rule)(*(tensor.contiguous() for tensor in rule))
-        grid = _GRIDS[rule] = kind, *_patch_grid(x, offset)
-    _, rows, cols, crop = grid
+        grid = _patch_grid(x, offset)
+        chosen = dispatch.for_shrink(backend, x, rule, SEPARABLE_STRIDE)
+        plan = _PLANS[rule] = kind, chosen, *grid
+    _, chosen, rows, cols, crop = plan
     checks.operand("sigma", sigma, x, (1, 1), batched=True)
     if not x.is_contiguous():
         raise ValueError("x must be contiguous")
@@ -144,7 +148,8 @@ def shrink(
     if fusion.feedback is not None:
         _check("the noisy image", fusion.feedback[0], x, shape)
         _check("feedback", fusion.feedback[1], x, ())
-    chosen = dispatch.for_shrink(backend, x, rule, SEPARABLE_STRIDE)
+    if not x.is_cpu:  # where a kernel may have failed a check since
+        chosen = dispatch.for_shrink(backend, x, rule, SEPARABLE_STRIDE)
     if shape[0]:
         chosen.shrink(out, ShrinkCall(x, rows, cols, sigma, rule, SEPARABLE_STRIDE, crop), fusion)
     return out

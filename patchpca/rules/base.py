@@ -42,8 +42,8 @@ class Rule(ABC):
 
     def kernel_sizes(self) -> list[int]:
         """The whole numbers that the kernels take after the tensors: each batch stride."""
-        batched = map(vars(self).__getitem__, self.per_image)
-        return [tensor.stride(0) if tensor.shape[0] > 1 else 0 for tensor in batched]
+        own = vars(self)
+        return [own[name].stride(0) if own[name].shape[0] > 1 else 0 for name in self.per_image]
 
     @abstractmethod
     def denoise(self, extended: Tensor, sigma: Tensor, grid: PatchGrid) -> Tensor:

@@ -57,7 +57,7 @@ def native_dtype(array: Array) -> np.dtype:
 def empty_like(image: Array) -> Array:
     """A contiguous array of image's kind, shape and type, in this machine's byte order."""
     if isinstance(image, Tensor):
-        return image.new_empty(image.shape)
+        return torch.empty_like(image, memory_format=torch.contiguous_format)
     return np.empty(image.shape, native_dtype(image))
 
 

@@ -33,9 +33,9 @@ def source_fields(x: Tensor, rows: Tensor, cols: Tensor) -> tuple[int, ...]:
     return x.data_ptr(), *x.shape, *x.stride(), *indices
 
 
-def _pack(out: Tensor, x: Tensor, rows: Tensor, cols: Tensor, *rest: int) -> bytes:
+def _plane_fields(out: Tensor) -> tuple[int, ...]:
     _, _, height, width = out.shape
-    return packed(*source_fields(x, rows, cols), out.data_ptr(), height, width, *rest)
+    return out.data_ptr(), height, width
 
 
 def stencil_args(
@@ -43,14 +43,15 @@ def stencil_args(
 ) -> bytes:
     pointers = taps.data_ptr(), bias.data_ptr()
     strides = batch_stride(taps), batch_stride(bias)
-    return _pack(out, x, rows, cols, *pointers, *strides, taps.shape[-1])
+    fields = *_plane_fields(out), *pointers, *strides, taps.shape[-1]
+    return packed(*source_fields(x, rows, cols), *fields)
 
 
 def shrink_args(out: Tensor, call: ShrinkCall, fusion: Fusion = UNFUSED) -> tuple[str, bytes]:
     """The name of the kernel for this rule, and its arguments."""
     x, rows, cols, sigma, rule, stride, crop = call
-    return f"shrink_{rule.name}", _pack(
-        out, x, rows, cols,
+    return f"shrink_{rule.name}", packed(
+        *source_fields(x, rows, cols), *_plane_fields(out),
         crop.top, crop.left, rule.patch_size(x.shape[1]), stride,
         sigma.data_ptr(), *sigma_strides(sigma),
         *map(Tensor.data_ptr, vars(rule).values()), *rule.kernel_sizes(),
@@ -65,8 +66,7 @@ def _address(tensor: Tensor | None) -> int:
 def coarse_fields(coarse: Coarse | None) -> tuple[int, ...]:
     if coarse is None:
         return 0, 0, 0, 0
-    _, _, height, width = coarse.change.shape
-    return coarse.change.data_ptr(), height, width, coarse.scale
+    return *_plane_fields(coarse.change), coarse.scale
 
 
 def _fusion(fusion: Fusion) -> tuple[int, ...]:
