@@ -61,8 +61,8 @@ class AdaptivePatchPCA(Denoiser):
         self._refresh()
 
     def _refresh(self) -> None:
-        # Each pass on the CPU, with its bands' shares. They are found when they are first needed.
-        self._on_host: dict[int, list[tuple[Pass, Tensor]]] = {}  # by the columns of a spectrum
+        # The passes on the CPU, with their bands' shares. They are found when first needed.
+        self._on_host: dict[int, tuple[Pass, Tensor]] = {}  # by the columns of a spectrum
         self._kept: tuple[list[Tensor], list[Pass]] | None = None
 
     @property
@@ -124,21 +124,17 @@ class AdaptivePatchPCA(Denoiser):
         like = passes[0].rule.mix
         if (columns := shape.spectrum.shape[-1]) not in self._on_host:
             host = [conditioning.on_host(one) for one in self.passes()]
-            self._on_host[columns] = [
-                (one, conditioning.shares_of(one, columns).double()) for one in host
-            ]
+            each = torch.stack([conditioning.shares_of(one, columns) for one in host])
+            self._on_host[columns] = conditioning.stacked(host), each.double()
+        stack, shares = self._on_host[columns]
         if shape.spectrum.is_cpu and dtype == torch.float32 and self._fuses(passes):
             # On a GPU these small products would take more launches than the denoising does. In
             # float64, their rounding does not show how many images there are.
             shape = NoiseShape(shape.spectrum.double(), shape.gains.double(), shape.chroma)
-            host = [conditioning.for_spectrum(*each, shape) for each in self._on_host[columns]]
-            return conditioning.uploaded(host, passes)
-        spectrum, gains = (one.to(dtype).to(like.device) for one in shape[:2])
+            return conditioning.uploaded(conditioning.for_spectrum(stack, shares, shape), passes)
+        spectrum, gains, shares = (one.to(dtype).to(like.device) for one in (*shape[:2], shares))
         shape = NoiseShape(spectrum, gains, shape.chroma)
-        return [
-            conditioning.for_spectrum(one, shares.to(dtype).to(like.device), shape)
-            for one, (_, shares) in zip(passes, self._on_host[columns], strict=True)
-        ]
+        return [conditioning.for_spectrum(*own, shape) for own in zip(passes, shares, strict=True)]
 
     def on_read(self, read: ReadIn, sigma: Sigma, shape: NoiseShape | None) -> Tensor:
         x, passes = read.planar, self.passes_for(shape, torch.float32)

@@ -9,7 +9,8 @@ from torch import Tensor
 from patchpca.models.cascade import Pass
 from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, column_shares
 from patchpca.rules import SeparableRule
-from patchpca.rules.separable import ADAPTIVE_PATCH
+from patchpca.rules.separable import ADAPTIVE_PATCH, FEATURES
+from patchpca.support.array_types import moved_together
 
 # A component's variance is taken as at least this share of white noise's.
 _FAINTEST = 1e-12
@@ -39,7 +40,8 @@ def for_spectrum(one: Pass, shares: Tensor, shape: NoiseShape) -> Pass:
     along_axes = (axes @ colour_axes(gains.shape[1]).to(axes).T).square()
 
     def variances(spectrum: Tensor) -> Tensor:
-        return (along_axes @ spectrum @ shares.T).flatten(1)
+        mixed = along_axes @ spectrum
+        return (mixed.flatten(-3, -2) @ shares.mT).unflatten(-2, mixed.shape[-3:-1]).flatten(-2)
 
     to_remove = None if shape.chroma == 1 else variances(shape.to_remove())
     return with_variances(one._replace(rule=rule), variances(shape.spectrum), to_remove)
@@ -48,21 +50,25 @@ def for_spectrum(one: Pass, shares: Tensor, shape: NoiseShape) -> Pass:
 def on_host(one: Pass) -> Pass:
     """A copy on the CPU in float64, with no gradient."""
     rule = type(one.rule)(*(tensor.detach().cpu().double() for tensor in one.rule))
-    context = None if one.context is None else one.context.detach().cpu().double()
-    return Pass(one.grid, rule, context=context)
+    if one.context is None:  # zeros change no bias, as long as the pooled logarithms are finite
+        zeros = rule.pool.new_zeros(FEATURES, rule.hidden_bias.numel())
+        return Pass(one.grid, replace(rule, pool=rule.pool + 1), context=zeros)
+    return Pass(one.grid, rule, context=one.context.detach().cpu().double())
 
 
-def uploaded(adapted: list[Pass], passes: list[Pass]) -> list[Pass]:
-    """`passes` with what `for_spectrum` changed in their copies on the host, sent in one piece."""
-    names, device = passes[0].rule.per_image, passes[0].rule.mix.device
-    changed = [getattr(one.rule, name) for one in adapted for name in names]
-    sent = torch.cat([tensor.flatten() for tensor in changed]).float()
-    sent = sent.to(device, non_blocking=device.type == "cuda")
-    parts = sent.split([tensor.numel() for tensor in changed])
-    views = (part.view(tensor.shape) for part, tensor in zip(parts, changed, strict=True))
+def stacked(passes: list[Pass]) -> Pass:
+    """Passes `on_host` along a first axis, so that `for_spectrum` adapts them all at once."""
+    *rule, context = map(torch.stack, zip(*((*it.rule, it.context) for it in passes), strict=True))
+    return Pass(passes[0].grid, type(passes[0].rule)(*rule), context=context)
+
+
+def uploaded(adapted: Pass, passes: list[Pass]) -> list[Pass]:
+    """`passes` with what `for_spectrum` changed in their `stacked` copy."""
+    names, device = adapted.rule.per_image, passes[0].rule.mix.device
+    sent = moved_together([getattr(adapted.rule, name).float() for name in names], device)
     return [
-        one._replace(rule=replace(one.rule, **{name: next(views) for name in names}))
-        for one in passes
+        one._replace(rule=replace(one.rule, **dict(zip(names, own, strict=True))))
+        for one, *own in zip(passes, *map(Tensor.unbind, sent), strict=True)
     ]
 
 
@@ -81,9 +87,8 @@ def with_variances(one: Pass, relative: Tensor, to_remove: Tensor | None = None)
     to_remove = relative if to_remove is None else to_remove.clamp_min(_FAINTEST)
     changes: dict[str, Any] = {"profile": one.rule.profile * to_remove.sqrt()}
     if one.context is not None:
-        shift = noise_code(relative, one.rule.pool) @ one.context
-        bias = one.rule.hidden_bias
-        changes["hidden_bias"] = bias + shift.unflatten(1, bias.shape[1:])
+        bias, shift = one.rule.hidden_bias, noise_code(relative, one.rule.pool) @ one.context
+        changes["hidden_bias"] = bias + shift.unflatten(-1, bias.shape[-2:])
     return one._replace(rule=replace(one.rule, **changes))
 
 

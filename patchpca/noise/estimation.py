@@ -19,8 +19,8 @@ from patchpca.noise.description import Curve, Logarithm, PlaneNoise
 from patchpca.noise.estimator import knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.ops.steps import Shape
-from patchpca.support.array_types import Array
-from patchpca.support.precision import LARGEST_VALUE, no_autocast
+from patchpca.support.array_types import Array, moved_together
+from patchpca.support.precision import CPU, LARGEST_VALUE, plain_torch
 from patchpca.support.torch_private import under_torch_func
 
 # How many sampled values are held at once. A GPU takes more, since each part costs it a wait.
@@ -108,15 +108,14 @@ def _in_parts(
             halves.append(_in_parts(planes[index], size, own_alpha, sample, own_spare))
         return np.concatenate(halves, axis)
     blocks = sample(planes)
-    with no_autocast(blocks):
+    with plain_torch(blocks.device):
         if alpha is not None:
             blocks.masked_fill_(sample(alpha) == 0, torch.nan)
         of_blocks = _of_any_range if blocks.dtype == torch.float64 else _of_blocks
         placed = tuple(size) if sides == usual and min(size) >= position.SHORTEST_SIDE else None
         usable = np.empty(math.prod(batch))
-        noises = of_blocks(blocks.view(-1, *blocks.shape[-4:]), placed, usable=usable).reshape(
-            batch
-        )
+        each = blocks.view(-1, *blocks.shape[-4:])
+        noises = of_blocks(each, placed, usable=usable).reshape(batch)
     if spare is None or usable.min() >= _FEW_BLOCKS or not fullest.has_gaps(size):
         return noises
     for at in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
@@ -172,11 +171,8 @@ def _of_blocks(
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
     is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
     if repairs and (doubtful := is_wild | summary.is_hot | (summary.usable < count / 2)).any():
-        repaired, ceilings = (
-            _chosen(blocks, doubtful),
-            np.where(is_wild, ceilings, np.inf)[doubtful],
-        )
-        kept = untrusted.repair(repaired, ceilings, summary.is_hot[doubtful])
+        repaired, ceilings = _chosen(blocks, doubtful), np.where(is_wild, ceilings, np.inf)
+        kept = untrusted.repair(repaired, ceilings[doubtful], summary.is_hot[doubtful])
         doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
         if changed.any():  # filled pixels carry hardly any noise of their own
             found = _of_blocks(_chosen(repaired, changed), size, repairs - 1)
@@ -184,9 +180,8 @@ def _of_blocks(
             noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in pairs]
             pending &= ~doubtful
     if (grey := pending & summary.is_grey).any():
-        noises[grey] = list(
-            map(_in_rgb, _of_blocks(_chosen(blocks[:, :, :1], grey).contiguous(), size))
-        )
+        firsts = _chosen(blocks[:, :, :1], grey).contiguous()
+        noises[grey] = list(map(_in_rgb, _of_blocks(firsts, size)))
     if (rest := pending & ~grey).any():
         noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
     if (multiplied := rest & (summary.knees > 0)).any():
@@ -204,13 +199,12 @@ def _in_rgb(grey: PlaneNoise) -> PlaneNoise:
 
 def _with_logarithms(blocks: Tensor, knees: np.ndarray, noises: np.ndarray) -> list[PlaneNoise]:
     logarithms = multiplicative.logarithm(blocks, blocks.new_tensor(knees).view(-1, 1, 1, 1, 1))
+    inner = _predicted(_summarised(logarithms.float()))
     return [
         replace(noise, limits=None, logarithm=Logarithm(knee, replace(own, limits=None)))
         if noise.sigma and own.sigma
         else noise
-        for noise, knee, own in zip(
-            noises, knees.tolist(), _predicted(_summarised(logarithms.float())), strict=True
-        )
+        for noise, knee, own in zip(noises, knees.tolist(), inner, strict=True)
     ]
 
 
@@ -236,11 +230,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
     pooled = steps.network(rows, layers, ~means.isnan())
     energies = found.spectral[..., : len(RINGS)].amax(3)
     parts = [pooled, levels, torch.cat([energies, found.values, *untrusted.clues(found)], 2)]
-    parts += found if size else []
-    if not blocks.is_cpu:
-        together = torch.cat([part.flatten() for part in parts]).cpu()
-        pieces = together.split([part.numel() for part in parts])
-        parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+    parts = moved_together([*parts, *found] if size else parts, CPU)
     # NumPy takes far less time than torch for each small step.
     columns = parts[2].numpy().transpose(2, 0, 1).astype(float, "C")
     axes, colours = columns[:channels], columns[channels : 2 * channels]

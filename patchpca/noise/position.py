@@ -104,9 +104,8 @@ def _levels(found: Statistics) -> tuple[np.ndarray, np.ndarray]:
 
     Texture shows in that its coarser detail is stronger, against the finest, than that of noise.
     """
-    coarser, fine, finest = (
-        found.spectral.numpy()[..., BANDS + 1 :].transpose(3, 0, 2, 1).astype(float, "C")
-    )
+    rings = found.spectral.numpy()[..., BANDS + 1 :]
+    coarser, fine, finest = rings.transpose(3, 0, 2, 1).astype(float, "C")
     usable = found.shapes.numpy()[:, None, :, 2] < _TIES
     fine = np.where(usable, 0.3 * fine + 0.7 * finest, 0)  # texture reaches the finest the least
     excess = np.where(usable, coarser - fine, np.inf)
@@ -149,9 +148,8 @@ def _fitted(
         normal = (torch.from_numpy(weighted) @ torch.from_numpy(design)).numpy()
         fit = np.linalg.solve(normal + prior, weighted @ levels)
         # Only the part of the trend counts that brightness could not explain as well.
-        alike = np.linalg.solve(
-            normal[brightness, brightness], normal[brightness, place] @ fit[place]
-        )
+        shared = normal[brightness, place] @ fit[place]
+        alike = np.linalg.solve(normal[brightness, brightness], shared)
         trend, errors = design @ np.append(fit[place], -alike), levels - design @ fit
         spread, scatter = np.sqrt(np.square([trend, errors]) @ weights / weights.sum())
         if (clearness := spread / max(scatter, slight)) <= 1:

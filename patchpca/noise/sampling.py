@@ -5,10 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from patchpca.support.array_types import Array, as_tensor
+from patchpca.support.array_types import Array, as_tensor, moved_together, tensor_view
 from patchpca.support.precision import as_signed, float64_device
 from patchpca.support.torch_private import untraced
 
@@ -42,10 +41,7 @@ def mosaic_of(planes: Array, most: int = MOST_BLOCKS) -> Array:
     if isinstance(planes, Tensor) and _suits_numpy(planes):
         return torch.from_numpy(mosaic_of(np.from_dlpack(planes.detach()), most))
     if isinstance(planes, Tensor):
-        both = torch.from_numpy(np.concatenate([rows, cols]))
-        down, across = both.to(planes.device, non_blocking=planes.is_cuda).split(
-            [len(rows), len(cols)]
-        )
+        down, across = moved_together([torch.tensor(rows), torch.tensor(cols)], planes.device)
         return as_signed(planes)[..., down[:, None], across].view(planes.dtype)
     if isinstance(planes, np.ndarray) and min(planes.shape[-2:]) >= BLOCK:  # runs copy faster
         strips = np.concatenate([planes[..., top : top + BLOCK, :] for top in rows[::BLOCK]], -2)
@@ -62,16 +58,17 @@ def as_blocks(mosaic: Array, side: int = BLOCK) -> Tensor:
 
 
 def blocks_of(planes: Array) -> Tensor:
-    """`as_blocks` of the `mosaic_of` planes. NumPy can copy them straight from the planes."""
-    if isinstance(planes, Tensor) and _suits_numpy(planes):
-        planes = np.from_dlpack(planes.detach())  # `numpy()` would bar the caller from resizing it
-    if isinstance(planes, Tensor) or min(planes.shape[-2:]) < BLOCK:
+    """`as_blocks` of the `mosaic_of` planes. On the CPU, all threads copy them straight out."""
+    own = tensor_view(planes)
+    if own is None or not _suits_numpy(own) or min(own.shape[-2:]) < BLOCK:
         return as_blocks(mosaic_of(planes))
-    tops, lefts = (lines[::BLOCK] for lines in sample_lines(*planes.shape[-2:]))
-    *batch, channels = planes.shape[:-2]
-    windows = sliding_window_view(planes, (channels, BLOCK, BLOCK), (-3, -2, -1))
-    places = np.ix_(*map(np.arange, (*batch, 1)), tops, lefts)
-    return _as_floats(as_tensor(windows[places]).squeeze(-6), copy=False)
+    tops, lefts = (lines[::BLOCK] for lines in sample_lines(*own.shape[-2:]))
+    corners = np.ix_(*map(np.arange, (*own.shape[:-3], 1)), tops, lefts)
+    starts = np.ravel(sum(map(np.multiply, corners, own.stride())))
+    block = own.shape[-3], BLOCK, BLOCK
+    at_every_value = own.as_strided((starts.max() + 1, *block), (1, *own.stride()[-3:]))
+    blocks = at_every_value.index_select(0, torch.from_numpy(starts))
+    return _as_floats(blocks.view(*own.shape[:-3], -1, 1, *block), copy=False)
 
 
 def _suits_numpy(planes: Tensor) -> bool:

@@ -44,9 +44,8 @@ def _with_room(blocks: Tensor, planes: int) -> tuple[Any, ...]:
 def _network_inputs(move: Move, shape: Shape, dtype: torch.dtype, planes: int, pools: bool) -> Any:
     rows, brightness, _ = _block_features(*BLOCKS.inputs(move, shape, dtype, planes))[1]
     usable, fitted = ~brightness.isnan(), shipped_estimator(shape[1], rows.device)
-    inputs = estimator.plane_inputs(
-        estimator.network(rows, fitted.of_blocks, usable), usable.sum(1)
-    )
+    pooled = estimator.network(rows, fitted.of_blocks, usable)
+    inputs = estimator.plane_inputs(pooled, usable.sum(1))
     return (rows, fitted.of_blocks, usable) if pools else (inputs, fitted.of_planes)
 
 

@@ -1,5 +1,6 @@
 """What differs between NumPy arrays, torch tensors and Dask arrays."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,17 +37,31 @@ def check_image(image: object, name: str = "image", may_be_complex: bool = False
         raise TypeError(f"{name} must hold integers or real floats of up to 64 bits, not {dtype}")
 
 
-def as_tensor(array: Array) -> Tensor:
-    """The same numbers as a tensor, in the same memory unless torch cannot describe it."""
+def tensor_view(array: Array) -> Tensor | None:
+    """A tensor in the same memory, or None if torch cannot describe it."""
     if isinstance(array, Tensor):
         return array.detach()
     if (flags := array.flags).writeable and flags.aligned:
-        try:
+        with suppress(TypeError, ValueError):  # its byte order, strides or type's other name
             return torch.from_numpy(array)
-        except (TypeError, ValueError):  # for its byte order, its strides or its type's other name
-            pass
+    return None
+
+
+def as_tensor(array: Array) -> Tensor:
+    """The same numbers as a tensor, in the same memory if there is a `tensor_view`."""
+    if (view := tensor_view(array)) is not None:
+        return view
     dtype = native_dtype(array)
     return torch.from_numpy(np.array(array, dtype, order="C").view(dtype))
+
+
+def moved_together(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """On `device` after a single transfer, which gives them all the widest of their types."""
+    if tensors[0].device == device:
+        return tensors
+    whole = torch.cat([one.flatten() for one in tensors])
+    parts = whole.to(device, non_blocking=device.type == "cuda").split([*map(torch.numel, tensors)])
+    return [part.view(one.shape) for part, one in zip(parts, tensors, strict=True)]
 
 
 def native_dtype(array: Array) -> np.dtype:

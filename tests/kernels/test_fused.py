@@ -7,7 +7,6 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from patchpca import AdaptivePatchPCA, available_backends, ops
-from patchpca.models import conditioning
 from patchpca.noise.bands import BANDS, NoiseShape
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, Coarse, Fusion
@@ -75,13 +74,15 @@ def test_a_traced_graph_holds_the_whole_model():
     torch.testing.assert_close(graph(other), model(other, 0.2))
 
 
-def test_passes_that_are_adapted_on_the_host_are_the_same():
-    model = AdaptivePatchPCA.load("rgb")
-    shape = NoiseShape(0.5 + torch.rand(2, 3, BANDS), 0.5 + torch.rand(2, 3))
+@pytest.mark.parametrize("chroma", [1, 2])
+def test_passes_that_are_adapted_together_on_the_host_are_the_same(chroma):
+    first, *others = AdaptivePatchPCA.load("rgb").passes()
+    model = AdaptivePatchPCA([first._replace(context=None), *others])
+    shape = NoiseShape(0.5 + torch.rand(2, 3, BANDS), 0.5 + torch.rand(2, 3), chroma)
     adapted = model.passes_for(shape, torch.float32)
-    sent = conditioning.uploaded(list(map(conditioning.on_host, adapted)), list(model.passes()))
-    for found, expected in zip(sent, adapted, strict=True):
-        assert all(map(torch.equal, found.rule, expected.rule))
+    for found, expected in zip(adapted, model.passes_for(shape, torch.float64), strict=True):
+        for one, other in zip(found.rule, expected.rule, strict=True):
+            torch.testing.assert_close(one, other.float().expand_as(one))
         assert found.feedback == expected.feedback
 
 

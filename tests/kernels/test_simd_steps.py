@@ -69,6 +69,15 @@ def test_blocks_that_are_copied_directly_are_those_of_the_mosaic(size):
         assert torch.equal(blocks_of(same), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32, torch.float64])
+def test_blocks_are_copied_directly_from_any_view_of_a_batch(dtype):
+    whole = torch.randint(256, (2, 3, 3, 50, 70), generator=torch.Generator().manual_seed(0))
+    whole = whole.to(dtype)
+    views = whole[1:, ::2, 1:, 3::2, 5:], whole.transpose(0, 2).mT, whole[:1].expand_as(whole)
+    for view in views:
+        assert torch.equal(blocks_of(view), as_blocks(mosaic_of(view)))
+
+
 def test_a_tensor_can_still_be_resized_after_its_estimate():
     image = torch.rand(32, 32)
     estimate_noise(image)
