@@ -81,12 +81,8 @@ class AdaptivePatchPCA(Denoiser):
         # The kernels are float32, and the rule sees only differences over σ, which survive that.
         sigma = np.array(sigmas)
         scale = np.where((sigma > 0) & (sigma < inf), sigma, 1)
-        glance = (
-            pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1]
-            .detach()
-            .double()
-        )
-        glance = glance.reshape(len(sigma), -1).cpu()
+        glance = pixels[..., :: pixels.shape[2] // 32 + 1, :: pixels.shape[3] // 32 + 1]
+        glance = glance.detach().double().reshape(len(sigma), -1).cpu()
         known = glance.abs() / LARGEST_VALUE < torch.from_numpy(scale)[:, None]
         middle = glance.where(known, nan).nanmedian(1)[0].nan_to_num()
         return Units(np.array(middle.tolist()), scale, torch.float32)

@@ -1,10 +1,13 @@
 """The orthonormal discrete cosine transform (DCT-II)."""
 
+from functools import cache
+
 import numpy as np
 
 
+@cache
 def dct_matrix(size: int) -> np.ndarray:
     """One frequency to a row, in float64. On three channels it gives luma and two chroma axes."""
     index = np.arange(size)
     waves = np.cos(np.pi * index[:, None] * (index + 0.5) / size)
-    return waves / np.linalg.norm(waves, axis=1, keepdims=True)
+    return waves / np.linalg.norm(waves, axis=1, keepdims=True)  # shared by all callers
