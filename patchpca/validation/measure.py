@@ -97,8 +97,7 @@ def measure(
         results.append(Result(what, distance(actual, expected), bound + output_rounding))
     if repeat:
         # With a gradient to record, a model takes other steps, which round differently.
-        with torch.set_grad_enabled(case.gradients):
-            again = kernel(x.detach().requires_grad_(case.gradients), sigma, model).detach()
+        again = _run(kernel, x, sigma, model, case.gradients)["values"]
         results.append(Result("repeatability", distance(again, values), 0))
     return results
 
