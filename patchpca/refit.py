@@ -105,7 +105,6 @@ def main() -> None:
             parser.error(f"'{path}' exists already; pass --overwrite to replace it")
     refit = Refit(read_photos(arguments.folder), names, arguments.device, arguments.effort)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
     for name, path in paths.items():
         start = time.perf_counter()
         refit.write(name, path)

@@ -53,6 +53,19 @@ def _turf() -> np.ndarray:
     return (blades[..., None] * [190, 250, 120] + 5).astype(np.uint8)
 
 
+def _grey_grass() -> np.ndarray:
+    return data.grass()[260:460, 280:480].T
+
+
+def _zero_filled() -> float:
+    """The size of a complex picture whose spectrum was filled out to twice its side."""
+    tissue = 40 + 100 * transform.resize(data.shepp_logan_phantom() ** 0.5, (128, 128))
+    spectra = np.fft.fft2([tissue, tissue + _random().normal(0, 8, (128, 128, 2)) @ [1, 1j]])
+    filled = np.pad(np.fft.fftshift(spectra, (1, 2)), ((0, 0), (64, 64), (64, 64)))
+    clean, noisy = 4 * np.abs(np.fft.ifft2(filled))
+    return _error_left(noisy, clean)
+
+
 def _clean(picture: Callable[[], np.ndarray]) -> float:
     image = picture()
     error = np.mean((patchpca.denoise(image).astype(float) - image) ** 2)
@@ -64,8 +77,8 @@ def _icon(side: int) -> np.ndarray:
     return palette[_random().integers(4, size=(side, side))]
 
 
-def _faint_noise_on(picture: Callable[[], np.ndarray]) -> float:
-    return _error_left(_noisy(picture(), 4), picture())
+def _faint_noise_on(picture: Callable[[], np.ndarray], sigma: float = 4) -> float:
+    return _error_left(_noisy(picture(), sigma), picture())
 
 
 def _mosaic() -> float:
@@ -231,6 +244,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
     left = {
         "gravel under faint noise": (partial(_faint_noise_on, data.gravel), 0.99),
         "turf under faint noise": (partial(_faint_noise_on, _turf), 0.85),
+        "grey grass that hides its noise": (partial(_faint_noise_on, _grey_grass, 1.5), 1.05),
+        "a zero-filled MRI slice": (_zero_filled, 0.55),
         "Bayer mosaic": (_mosaic, 0.85),
         "fringes 3 pixels apart": (partial(_fringes, 3), 0.85),
         "fringes 9 pixels apart": (partial(_fringes, 9), 0.85),

@@ -33,7 +33,7 @@ class AdaptivePatchPCA(Denoiser):
     """Patch PCA on 8×8 patches with eigenvalues estimated patch by patch: what `denoise` runs.
 
     This goes beyond the paper. The basis starts as the patches' principal axes and is tuned along
-    with a rule of about 17,000 numbers a pass (see `patchpca.rules.SeparableRule`). The rule sees
+    with a rule of about 5,500 numbers a pass (see `patchpca.rules.SeparableRule`). The rule sees
     only coefficients divided by σ, so data may have any range. Patch means pass unchanged, so it
     cannot make an image out of pure noise. Borders are reflected. Get one from `load` or `fit`.
 

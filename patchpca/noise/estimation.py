@@ -6,7 +6,7 @@ Blocks are (planes, N, C, BLOCK, BLOCK). Planes that need a second look get it a
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,14 +33,14 @@ _FINEST_NOISE = 2e-5
 _WILDEST = 38
 # Less noise than this share of the typical detail is none, so that drawings come back exactly.
 _NEGLIGIBLE = 0.006
+# An estimate that would remove under this share of σ² in every band is in doubt, and removes none.
+_IN_DOUBT = 0.02
 # Channels are divided by their gains, so one with no noise gets this share of the lowest other.
 CLEAN_GAIN = 0.1
 _SURELY_CLIPPED = 1.0  # log odds
 # The statistics are logarithms in float32, which lose digits if the pixels' own is larger.
 _PLAIN_LOGARITHM = 30
 _FEW_BLOCKS = 24  # with fewer that are usable, a plane is searched for more
-_SMOOTH = 40  # power at 0.1 cycles a pixel, over that in the finest ring
-_NO_PICTURE = 0.6  # the spread of the blocks' means, over σ
 _NO_NOISE = PlaneNoise(0.0)
 
 
@@ -259,6 +259,7 @@ def _predicted(summary: _Summary) -> list[PlaneNoise]:
     prediction = steps.prediction(summary.pooled, levels, summary.usable)
     log_variance, log_spectrum, log_gains, log_curve, clipped = prediction
     sigmas, spectra = np.exp(log_variance / 2), np.exp(log_spectrum - log_variance[:, None, None])
+    spectra[spectra.max((1, 2)) < _IN_DOUBT] *= _IN_DOUBT**2
     finest = _FINEST_NOISE * summary.farthest / sigmas[:, None]
     gains = np.maximum(np.exp(log_gains), np.minimum(finest, 1))
     curves = list(map(Curve, knots_of(summary.brightness, summary.limits), np.exp(log_curve)))
@@ -268,12 +269,5 @@ def _predicted(summary: _Summary) -> list[PlaneNoise]:
         limits = tuple(pair) if is_rgb and clipped[i] > _SURELY_CLIPPED else None
         own_gains, level_map = gains[i] if is_rgb else None, summary.level_maps[i]
         noise = PlaneNoise(sigma, spectra[i], own_gains, curves[i], limits, level_map)
-        is_field = not is_rgb and _is_random_field(noise, summary.brightness[i])
-        noises.append(_NO_NOISE if sigma < negligible[i] or is_field else noise)
+        noises.append(_NO_NOISE if sigma < negligible[i] else noise)
     return noises
-
-
-def _is_random_field(noise: Any, brightness: np.ndarray) -> bool:
-    """Smooth noise with no picture under it may as well be crowded spots or a density map."""
-    is_smooth = noise.spectrum[0, 2] > _SMOOTH * noise.spectrum[0, len(RINGS) - 1]
-    return is_smooth and np.nanstd(brightness) < _NO_PICTURE * noise.sigma

@@ -75,6 +75,12 @@ def ring_energies(batch: Features) -> Tensor:
     return (3 * spectral[..., : len(RINGS)] + batch.levels.amax(1).view(-1, 1, 1, 1)).exp()
 
 
+def peakedness(batch: Features) -> Tensor:
+    """(B, N): the log of the mean energy in luma's two finest rings over their typical energy."""
+    means, typical = (batch.blocks[..., end - 2 : end] for end in (len(RINGS), SPECTRAL))
+    return 3 * (means - typical).amax(-1)
+
+
 def known_median(x: Tensor) -> Tensor:
     """Of each row, without NaN. torch's own refuses a GPU when asked to be deterministic."""
     return x.sort()[0].gather(-1, (~x.isnan()).sum(-1, keepdim=True) // 2)[..., 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchpca.noise.bands import RINGS, NoiseShape, total_variance
 from patchpca.noise.description import CELL
-from patchpca.noise.estimator import Prediction, ring_energies
+from patchpca.noise.estimator import Prediction, peakedness, ring_energies
 from patchpca.resampling import repeated
 from patchpca.training.examples import Examples
 from patchpca.training.loop import squared_errors
@@ -19,6 +19,10 @@ _FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
 # Making a channel worse costs this much more than improving it gains. A Wiener filter gets off
 # more lightly than the denoiser when it is told of too much noise.
 _HARM, _WIENER_HARM = 0.75, 2.0
+# Noise is hidden below the first of these shares, and in plain view above the second. They are what
+# a Wiener filter could remove of it in the block that lies at this quantile of flatness.
+_HIDDEN, _PLAIN, _FLATTEST = 0.3, 0.5, 0.9
+_PATTERN = 1.5  # the least `peakedness` of a block that shows one
 
 # What a `TrainableCascade` is: a function of crops, their cells' variance, the shape, and `turn`.
 CropDenoiser = Callable[[Tensor, Tensor, NoiseShape, bool], Tensor]
@@ -53,17 +57,33 @@ def measurement_loss(prediction: Prediction, batch: Examples) -> Tensor:
     return level + 0.5 * F.binary_cross_entropy_with_logits(prediction.clipped, batch.clipped)
 
 
+def visibility(batch: Examples) -> Tensor:
+    """(B,): from 0 for noise that detail hides in every block, to 1 for noise in plain view.
+
+    Hidden noise may as well be the finest part of a texture, so removing it earns nothing.
+    """
+    noise, energy = _noise_and_energy(batch)
+    shares = _variance(noise * noise / energy) / (_variance(noise) + _FAINTEST)
+    # A pattern fills few frequencies, and hides nothing at the others.
+    shares = shares.where(peakedness(batch.features) < _PATTERN, 1)
+    best = shares.where(~batch.brightness.isnan(), torch.nan).nanquantile(_FLATTEST, 1)
+    return ((best - _HIDDEN) / (_PLAIN - _HIDDEN)).clamp(0, 1)
+
+
 def description_loss(prediction: Prediction, batch: Examples) -> Tensor:
-    """For the distance between the noise to remove and the true noise."""
+    """For the distance between the noise to remove and the true noise that can be seen."""
     floors, overall = _floors(batch), batch.channel_variance.mean(1)
+    seen = visibility(batch)[:, None]
+    truth = batch.spectrum * seen[..., None]
     floor = (floors.mean(1) + 0.01 * overall)[:, None]
     spectrum, gains = prediction.log_spectrum.exp(), (2 * prediction.log_gains).exp()
     scaled = spectrum * gains.mean(1)[:, None, None]
     rings, stripes = (
-        _log_error(scaled[..., bands], batch.spectrum[..., bands], floor[..., None] / less)
+        _log_error(scaled[..., bands], truth[..., bands], floor[..., None] / less)
         for bands, less in ((slice(len(RINGS)), 1), (slice(len(RINGS), None), 2))
     )
-    channels = _log_error(gains * total_variance(spectrum)[:, None], batch.channel_variance, floors)
+    variances = gains * total_variance(spectrum)[:, None]
+    channels = _log_error(variances, batch.channel_variance * seen, floors)
     usable = ~batch.brightness.isnan()
     found, floor = _curve_at_blocks(prediction, batch) * overall[:, None], floor.expand_as(usable)
     blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
@@ -75,22 +95,32 @@ def shrinkage_loss(prediction: Prediction, batch: Examples) -> Tensor:
 
     It teaches what a wrong guess costs, and takes a small part of the denoiser's time.
     """
-    usable, overall = ~batch.brightness.isnan(), batch.channel_variance.mean(1, keepdim=True)
-
-    def in_blocks(spectrum: Tensor, levels: Tensor) -> Tensor:
-        return spectrum[:, None, :, : len(RINGS)] * levels[..., None, None]
+    usable, (noise, energy) = ~batch.brightness.isnan(), _noise_and_energy(batch)
 
     def mean(powers: Tensor) -> Tensor:
-        variance = total_variance(F.pad(powers, (0, 2))).where(usable, 0).sum(1) / usable.sum(1)
+        variance = _variance(powers).where(usable, 0).sum(1) / usable.sum(1)
         return (variance / batch.scales.square().mean(1))[None]
 
-    noise = in_blocks(batch.spectrum, batch.block_variance / (overall + _FAINTEST))
     gain = (2 * prediction.log_gains).exp().mean(1, keepdim=True)
-    guess = in_blocks(prediction.log_spectrum.exp(), gain * _curve_at_blocks(prediction, batch))
-    energy = ring_energies(batch.features).maximum(noise) + _FAINTEST
+    guess = _in_blocks(prediction.log_spectrum.exp(), gain * _curve_at_blocks(prediction, batch))
     removed = (guess / energy).clamp_max(1)
     left = removed.square() * (energy - noise) + (1 - removed).square() * noise
-    return _log_ratio(mean(left), mean(noise), _WIENER_HARM)
+    return _log_ratio(mean(left), mean(noise), visibility(batch), _WIENER_HARM)
+
+
+def _noise_and_energy(batch: Examples) -> tuple[Tensor, Tensor]:
+    """(B, N, C, rings) twice: the true noise in each block, and all that is there."""
+    overall = batch.channel_variance.mean(1, keepdim=True)
+    noise = _in_blocks(batch.spectrum, batch.block_variance / (overall + _FAINTEST))
+    return noise, ring_energies(batch.features).maximum(noise) + _FAINTEST
+
+
+def _in_blocks(spectrum: Tensor, levels: Tensor) -> Tensor:
+    return spectrum[:, None, :, : len(RINGS)] * levels[..., None, None]
+
+
+def _variance(powers: Tensor) -> Tensor:
+    return total_variance(F.pad(powers, (0, 2)))
 
 
 def denoised(model: CropDenoiser, prediction: Prediction, batch: Examples, turn: bool) -> Tensor:
@@ -106,15 +136,16 @@ def error_loss(result: Tensor, batch: Examples) -> Tensor:
     after, before = (
         squared_errors(error) / batch.scales.T**2 for error in (result - batch.clean, batch.noise)
     )
-    return _log_ratio(after, before, _HARM)
+    return _log_ratio(after, before, visibility(batch), _HARM)
 
 
-def _log_ratio(after: Tensor, before: Tensor, harm_weight: float) -> Tensor:
+def _log_ratio(after: Tensor, before: Tensor, seen: Tensor, harm_weight: float) -> Tensor:
     # A clean picture may change invisibly. Faint noise has to be removed all the same.
     noise = before.mean(0)
     floor = _INVISIBLE * torch.where(noise > 1.2 * _NO_NOISE, 0.02, 1) + 0.02 * noise
     harm = ((after + floor) / (before + floor)).log().relu().mean()
-    return ((after.mean(0) + floor) / (noise + floor)).log().mean() + harm_weight * harm
+    change = ((after.mean(0) + floor) / (noise + floor)).log()
+    return change.where(change > 0, seen * change).mean() + harm_weight * harm
 
 
 def _curve_at_blocks(prediction: Prediction, batch: Examples) -> Tensor:

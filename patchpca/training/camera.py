@@ -11,6 +11,7 @@ from patchpca.training.filters import (
     luma,
     mixed,
     sharpened,
+    smooth_field,
     smoothed_where_flat,
     through_jpeg,
 )
@@ -76,9 +77,11 @@ class _Finishing(NamedTuple):
         grey = luma(picture)
         colour = picture - grey
         colour = torch.lerp(blurred(colour, self.colour_radius), colour, self.colour_kept)
-        smooth = smoothed_where_flat(grey, self.radius, self.threshold * noise, missing)
-        grey = blurred(torch.lerp(smooth, grey, self.kept), self.softening)
-        return sharpened(grey, self.sharpening_radius, self.sharpening) + colour
+        picture = grey + colour
+        smooth = smoothed_where_flat(picture, self.radius, self.threshold * noise, missing)
+        picture = torch.lerp(smooth, picture, self.kept)
+        grey = blurred(luma(picture), self.softening)
+        return sharpened(grey, self.sharpening_radius, self.sharpening) + picture - luma(picture)
 
 
 def photograph(
@@ -101,6 +104,8 @@ def photograph(
     shot = rng.log_uniform(3e-4, 0.008 if finishes else 0.03) if noisy else 3e-6
     read = shot * rng.log_uniform(0.3, 3)
     noise = (shot * raw + read**2).sqrt() * rng.randn(*raw.shape)
+    # Shading, local tone mapping and local smoothing make a real frame's noise uneven.
+    noise *= (rng.uniform(0, 0.3) * smooth_field(rng, len(raw), 3 + rng.below(20))[0]).exp()
     if rng.happens(0.2):
         noise += read * rng.uniform(0, 0.25) * rng.randn(len(raw), 1)
     floor = rng.pick({-1: 15, 0: 1})  # most sensors keep the noise that falls below black
@@ -121,16 +126,16 @@ def photograph(
         finish = _Finishing(
             colour_radius=rng.log_uniform(0.8, 4),
             colour_kept=rng.pick({0: 3, rng.uniform(0, 0.4): 1}),
-            radius=rng.uniform(0.6, 2.2),
-            threshold=rng.pick({0: 1, rng.log_uniform(0.25, 2): 3}),
-            kept=rng.uniform(0, 0.5),
+            radius=rng.uniform(0.6, 3),
+            threshold=rng.pick({0: 1, rng.log_uniform(0.3, 3.5): 4}),
+            kept=rng.uniform(0, 0.4),
             softening=rng.pick({0: 1, rng.uniform(0.45, 1): 3}),
             sharpening=rng.uniform(0, 1.2),
             sharpening_radius=rng.uniform(0.7, 2),
         )
         grain = luma(photo - clean)
-        # Cameras reduce colour noise at coarse scales too.
-        photo, level = torch.lerp(clean + grain, photo, rng.uniform(0.4, 1)), float(grain.std())
+        # Cameras reduce colour noise at coarse scales too, and some then saturate the colours.
+        photo, level = torch.lerp(clean + grain, photo, rng.uniform(0.6, 1.3)), float(grain.std())
         photo, clean = finish(photo, level, 0), finish(clean, level, 0.7 * level).clamp(0, 1)
     if rng.happens(0.8 if finishes else 0.1):
         quality = round(100 - rng.log_uniform(1, 20))

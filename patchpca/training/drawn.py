@@ -66,10 +66,10 @@ def grass(rng: RandomSource, side: int) -> Tensor:
 
 def rough_surface(rng: RandomSource, side: int) -> Tensor:
     """Sand, turf or plaster: shading whose contrast varies from place to place."""
-    relief = pink_field(rng, side, rng.uniform(-0.2, 1.2), rng.log_uniform(1, 3))
+    relief = pink_field(rng, side, 1.4 * rng.uniform(0, 1) ** 1.5 - 0.2, rng.log_uniform(1, 3))
     relief = blurred(relief, rng.uniform(0.2, 0.8))
     relief /= relief.std()
-    relief *= (rng.uniform(0.05, 0.4) * pink_field(rng, side, rng.uniform(0.8, 1.6))).exp()
+    relief *= (rng.uniform(0.12, 0.45) * pink_field(rng, side, rng.uniform(0.8, 1.6))).exp()
     base = rng.uniform(0.2, 0.6) * (0.3 * rng.randn(3, 1, 1)).exp()
     response = 1 + 0.15 * rng.randn(3, 1, 1)
     hue = 0.15 * rng.randn(3, 1, 1) * pink_field(rng, side, rng.uniform(0.5, 1.5))

@@ -41,12 +41,13 @@ class _Plan(NamedTuple):
 
 _PLANS = {
     "fast": _Plan(400, 3000, NATIVE_BATCH, 1, 0.007),
-    "balanced": _Plan(2000, 5000, 2 * NATIVE_BATCH, 1, 0.006),
-    "best": _Plan(6000, 3500, NATIVE_BATCH, 2, 0.004),
+    "balanced": _Plan(7000, 5000, 2 * NATIVE_BATCH, 1, 0.006),
+    "best": _Plan(8000, 3500, NATIVE_BATCH, 2, 0.004),
 }
 _PICTURES, _PICTURE_SIDE, _NATURAL_SHARE = 5000, 128, 0.93
-_EXAMPLES, _ESTIMATOR_STEPS, _TONE_STEPS = 36_000, 6000, 5000
-_ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 1500  # for its steps through a denoiser, and a shipped one
+_EXAMPLES = {1: 50_000, 3: 36_000}  # with no chroma to go by, grey is harder to read
+_ESTIMATOR_STEPS, _TONE_STEPS = 4000, 5000
+_ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 3000  # for its steps through a denoiser, and a shipped one
 _REFRESH_EVERY = 500  # steps between measurements of the bands that the bases see
 
 
@@ -61,7 +62,7 @@ class Recipe:
     ) -> None:
         self.kept = kept
         self.scenes, self.channels, self.effort = Scenes(photos), channels, effort
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator()
 
     def denoiser(self, quality: str) -> Any:
         if quality == "balanced":
@@ -72,7 +73,14 @@ class Recipe:
         return self._together[1]
 
     def tone_network(self) -> ToneNetwork:
-        return fit_tone(*self._together, self._examples, self.generator, self._scaled(_TONE_STEPS))
+        model, estimator = self._together
+        self._begin()
+        return fit_tone(model, estimator, self._examples, self.generator, self._scaled(_TONE_STEPS))
+
+    def _begin(self, stage: int = 0) -> None:
+        """Each stage seeds itself, so a model is the same whichever others are fitted with it."""
+        torch.manual_seed(stage)
+        self.generator.manual_seed(stage)
 
     def _scaled(self, count: int) -> int:
         return max(round(count * self.effort), 1)
@@ -86,16 +94,12 @@ class Recipe:
     @cached_property
     def _examples(self) -> Examples:
         simulator = Simulator(self.scenes, self.channels, RandomSource(self.channels))
-        return Examples.simulate(simulator, self._scaled(_EXAMPLES))
+        return Examples.simulate(simulator, self._scaled(_EXAMPLES[self.channels]))
 
     @cached_property
     def _together(self) -> tuple[blind.CropDenoiser, Estimator]:
         cpu = torch.device("cpu")
-        if "noise" in self.kept:
-            estimator = shipped_estimator(self.channels, cpu)
-        else:
-            estimator, steps = Estimator(self.channels), self._scaled(_ESTIMATOR_STEPS)
-            descend({estimator: 0.003}, lambda _: self._loss_alone(estimator), steps)
+        estimator = shipped_estimator(self.channels, cpu) if "noise" in self.kept else self._alone()
         if "balanced" not in self.kept:
             return self._fitted("balanced", estimator), estimator
         model = blind.on_crops(shipped_model(self.channels, "balanced", "auto", cpu))
@@ -103,6 +107,12 @@ class Recipe:
             loss = partial(self._blind_loss, model, estimator, _PLANS["balanced"].simulated)
             descend({estimator: _ESTIMATOR_RATE}, loss, self._scaled(_KEPT_STEPS))
         return model, estimator
+
+    def _alone(self) -> Estimator:
+        self._begin()
+        estimator, steps = Estimator(self.channels), self._scaled(_ESTIMATOR_STEPS)
+        descend({estimator: 0.003}, lambda _: self._loss_alone(estimator), steps)
+        return estimator
 
     def _blind_loss(
         self, model: blind.CropDenoiser, estimator: Estimator, count: int, turn: bool
@@ -122,21 +132,27 @@ class Recipe:
             + 1.5 * blind.shrinkage_loss(prediction, batch)
         )
 
-    def _fitted(self, quality: str, estimator: Estimator) -> TrainableCascade:
-        plan, grids = _PLANS[quality], grids_for(self.channels, quality)
-        model = TrainableCascade(grids, colour_axes(self.channels), self.generator)
-        steps = iter(range(self._scaled(plan.blind_steps)))
+    def _white_loss(self, model: TrainableCascade, turn: bool) -> Tensor:
+        return white_noise_loss(model, self._crops, NATIVE_BATCH, turn)
 
-        def white(turn: bool) -> Tensor:
-            return white_noise_loss(model, self._crops, NATIVE_BATCH, turn)
+    def _on_white_noise(self, quality: str) -> TrainableCascade:
+        self._begin()
+        grids, steps = grids_for(self.channels, quality), _PLANS[quality].white_steps
+        model = TrainableCascade(grids, colour_axes(self.channels), self.generator)
+        descend({model: LEARNING_RATE}, partial(self._white_loss, model), self._scaled(steps))
+        return model
+
+    def _fitted(self, quality: str, estimator: Estimator) -> TrainableCascade:
+        plan, model = _PLANS[quality], self._on_white_noise(quality)
+        steps = iter(range(self._scaled(plan.blind_steps)))
 
         def mixed(turn: bool) -> Tensor:
             if next(steps) % _REFRESH_EVERY == 0:
                 model.measure_bands()
             loss = self._blind_loss(model, estimator, plan.simulated, turn)
-            return loss + plan.white_weight * white(turn)
+            return loss + plan.white_weight * self._white_loss(model, turn)
 
-        descend({model: LEARNING_RATE}, white, self._scaled(plan.white_steps))
+        self._begin(1)
         rates = {model: plan.blind_rate, estimator: _ESTIMATOR_RATE}
         descend(rates, mixed, self._scaled(plan.blind_steps))
         return model

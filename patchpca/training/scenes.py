@@ -84,10 +84,12 @@ class Scenes:
             picture = resized(self.generated(rng, size, TEXTURES), side, side, mode).clamp_min(0.01)
             relief = (picture / picture.mean()) ** rng.uniform(0.5, 1.8)
             picture = relief / relief.mean() * rng.uniform(0.2, 0.6)
+        if rng.happens(0.3):  # dark gaps between light blades, and not glints
+            picture = 1 - picture.clamp(0, 1)
         if rng.happens(0.45):  # grit that is finer than a pixel
             contrast = blurred(luma(picture - blurred(picture, 1.5)).abs(), rng.log_uniform(1, 6))
             picture = picture + rng.log_uniform(0.15, 0.8) * contrast * rng.randn(1, side, side)
-        if rng.happens(0.2):  # painted lines, or shadows
+        if rng.happens(0.35):  # painted lines, or shadows
             marks = smooth_field(rng, side, 2).abs() < rng.log_uniform(0.05, 0.6)
             picture = torch.lerp(picture, rng.rand(1).round(), marks * rng.uniform(0.2, 0.6))
         if rng.happens(0.5):

@@ -82,10 +82,30 @@ class Simulator:
         noise = rng.log_uniform(0.7, 7) / 255 * rng.randn(*clean.shape)
         return self._recorded(clean + noise, clean)
 
-    def photon(self, side: int) -> Pair:
+    def turf(self, side: int) -> Pair:
+        """Pixel-sized blades, which differ from a camera's noise only in their coarser detail."""
+        rng = self.rng
+        blades = blurred(pink_field(rng, side, rng.uniform(0.02, 0.25)), rng.uniform(0.48, 0.65))
+        blades *= (rng.uniform(0.02, 0.15) * pink_field(rng, side, rng.uniform(0.8, 2))).exp()
+        light = (1 + rng.uniform(0.25, 0.5) * blades / blades.std()).clamp_min(0.08)
+        ground = rng.uniform(0.08, 0.3) * (rng.uniform(0, 0.3) * smooth_field(rng, side, 3)).exp()
+        lines = smooth_field(rng, side, 2).abs() < rng.uniform(-0.3, 0.3)
+        clean = ((light * ground).lerp(light**0.5 * 0.7, lines.float()) ** (1 / 2.2)).clamp_max(1)
+        noise = rng.log_uniform(0.3, 4) / 255 * rng.randn(*clean.shape)
+        return self._recorded(clean + noise, clean)
+
+    def patterned(self, side: int) -> Pair:
+        """Noise under fringes or a weave, which leave most of its frequencies in plain view."""
+        clean = luma(self.scenes.patterned(self.rng, side))
+        noise = self.rng.log_uniform(2, 30) / 255 * self.rng.randn(*clean.shape)
+        return self._recorded(clean + noise, clean)
+
+    def photon(self, side: int, haze: float = 0, mosaic_share: float = 0.25) -> Pair:
+        """`haze` is light that is added everywhere, as a multiple of the scene's mean."""
         rng = self.rng
         clean = self._scene(side, natural=0.8, science=0.55).clamp_min(0)
-        clean = clean ** rng.pick({1: 2, 2.2: 1}) + 1e-4
+        clean = clean ** rng.pick({1: 2, 2.2: 1})
+        clean = (clean + haze * clean.mean()).clamp_min(0) + 1e-4
         scale = rng.pick({rng.log_uniform(0.02, 2): 1, rng.log_uniform(1, 400): 2})
         scale = scale / float(clean.mean())
         counts = torch.poisson(clean * scale, rng.torch)
@@ -98,7 +118,7 @@ class Simulator:
             across = rng.uniform(0.35, 1.1)
             down = across * rng.pick({0: 1, 1: 3})
             counts, clean = blurred(counts, down, across), blurred(clean, down, across)
-        elif rng.happens(0.25):  # one colour of a mosaic sensor, with the gaps interpolated
+        elif rng.happens(mosaic_share):  # one colour of a mosaic sensor, with the gaps interpolated
             mask = bayer_masks(rng, side, side)[rng.below(3)]
             radius = rng.uniform(0.55, 1)
             counts, clean = (
@@ -109,6 +129,14 @@ class Simulator:
             top = float(noisy.flatten()[::7].quantile(0.9995)) * rng.log_uniform(0.8, 3) + 1e-4
             return Pair(eight_bits(noisy / top), (clean / top).clamp_max(1))
         return Pair(noisy, clean)
+
+    def wide_field(self, side: int) -> Pair:
+        """A camera on a microscope, where light that is out of focus leaves little contrast."""
+        return self.photon(side, self.rng.log_uniform(0.2, 3), 0.8)
+
+    def confocal(self, side: int) -> Pair:
+        """A scanning microscope, whose pinhole leaves the ground black."""
+        return self.photon(side, -self.rng.uniform(0, 0.8), 0)
 
     def correlated(self, side: int) -> Pair:
         rng, clean = self.rng, self._scene(side, natural=0.85, science=0.2)
@@ -159,10 +187,11 @@ class Simulator:
         else:  # a mean of several looks, as an intensity or an amplitude
             looks = rng.numpy.gamma(rng.pick({1: 1, rng.log_uniform(1, 30): 3}), size=shape)
             factor = torch.from_numpy(looks).float() ** rng.pick({1: 2, 0.5: 1})
-        if rng.happens(0.35):
+        is_linear = rng.happens(0.65)
+        if is_linear and rng.happens(0.35):  # in a logarithm, coarse speckle looks just like turf
             factor = blurred(factor, rng.uniform(0.4, 1))
         noisy = clean * factor / factor.mean()
-        if rng.happens(0.55):
+        if is_linear:
             return Pair(noisy / clean.max(), clean / clean.max())
         noisy, clean = ((x + 0.1 * clean.min()).log() / 5 for x in (noisy, clean))
         return Pair(noisy, clean + (noisy - clean).mean())
@@ -172,7 +201,7 @@ class Simulator:
         rng, zoom = self.rng, self.rng.pick({1: 1, 2: 1.5, self.rng.uniform(1.2, 3): 2})
         tissue = self._own(self.scenes.photo(rng, side, zoom))
         if rng.happens(0.4):
-            folds = blurred(rng.randn(1, side, side), zoom * rng.uniform(1.5, 5)) > 0
+            folds = blurred(rng.randn(1, side, side), zoom * rng.log_uniform(0.7, 5)) > 0
             tissue = 0.8 - rng.uniform(0.15, 0.5) * blurred(
                 folds.float(), zoom * rng.uniform(0.3, 1)
             )
@@ -245,14 +274,14 @@ class Simulator:
         """Frames at their full size are much softer than the photos that they are made from."""
         rng, wide = self.rng, side + 2 * _MARGIN
         finishes = rng.happens(0.55)
-        zoom = rng.log_uniform(1.02, 3 if finishes else 6)
+        zoom = rng.log_uniform(1.02, 4 if finishes else 6)
         if rng.happens(0.82):
             scene = self.scenes.photo(rng, wide, zoom, rng.uniform(0, 1.4))
         else:
             kinds = rng.pick({0: 3, 1: 1})
             small = self.scenes.generated(rng, round(wide / zoom), (GRAPHICS, TEXTURES)[kinds])
             scene = 0.08 + rng.uniform(0.5, 0.9) * blurred(resized(small, wide, wide), 0.7)
-        if rng.happens(0.09):
+        if rng.happens(0.12):
             scene = self.scenes.landscape(rng, scene)
         if rng.happens(0.3):
             scene = luma(scene) + (scene - luma(scene)).roll(rng.below(3), 0) * 1.5
@@ -314,27 +343,36 @@ def _looks_like_signal(pair: Pair, kind: str) -> bool:
     No estimate can tell them apart, so these have to stay.
     """
     noise = pair.noisy - pair.clean
-    picture, variance = (one.var((1, 2)).mean() for one in (pair.clean, noise))
+    picture, variance = (_variance(one, (1, 2)) for one in (pair.clean, noise))
     if len(noise) > 1:
-        is_grain = kind in ("film", "speckle") and noise.var(0).mean() < 0.25 * variance
-        return bool(is_grain and picture < 1.5 * variance)
-    roughest = max(noise.diff(dim=dim).var() for dim in (1, 2))
-    return bool(picture < 0.15 * variance and roughest < 0.6 * variance)
+        is_grain = kind in ("film", "speckle") and _variance(noise, (0,)) < variance / 6
+        return is_grain and picture < 1.5 * variance
+    roughest = max(_variance(noise.diff(dim=dim), (1, 2)) for dim in (1, 2))
+    return picture < 0.15 * variance and roughest < 0.6 * variance
+
+
+def _variance(x: Tensor, dims: tuple[int, ...]) -> float:
+    """The mean over the other axes. torch's `var` would take a tenth of the simulator's time."""
+    return float((x - x.mean(dims, keepdim=True)).square().mean())
 
 
 # How often each kind is drawn, in grey and in colour.
 KINDS = {
     "clean": (25, 23),
     "white": (23, 20),
-    "faint": (10, 4),
-    "photon": (33, 7),
+    "faint": (17, 4),
+    "turf": (8, 0),
+    "patterned": (8, 0),
+    "photon": (26, 7),
+    "wide_field": (13, 0),
+    "confocal": (9, 0),
     "correlated": (10, 6),
     "scan_lines": (6, 3),
     "speckle": (6, 3),
     "magnitude": (6, 0),
-    "film": (5, 7),
+    "film": (7, 7),
     "jpeg": (4, 4),
-    "camera": (12, 54),
-    "mosaic": (4, 0),
+    "camera": (9, 54),
+    "mosaic": (7, 0),
     "toned": (0, 2),
 }
