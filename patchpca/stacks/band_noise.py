@@ -34,7 +34,7 @@ _DOUBT = 1.5  # by how much that variance may be off, as a share, if it is read 
 _PATCHY = 1.5  # how much less evenly than the others' a band's remainder lies, if it is no noise
 _ROOM = 0.3  # the least share of a cell's components that have to be noise
 _WHITE = 0.1  # the most correlation between neighbours, in noise that counts as white
-_PRICE = 2  # of a cell's own level, as twice a log likelihood
+_PRICE = 4  # of a cell's own level, as twice a log likelihood
 
 
 class _Cells(NamedTuple):

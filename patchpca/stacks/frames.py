@@ -21,6 +21,8 @@ from patchpca.stacks.blending import blend
 from patchpca.stacks.motion import Motion, Sketch, averaged, for_all_blocks, on_device, sketches_of
 from patchpca.stacks.video import WINDOW
 
+# A draft is shrunk again in its windows, so it is made with this share of σ.
+_DRAFT_STRENGTH = 0.92
 FLASH_CELLS = 2  # a faint flash shows in the mean of this many cells a side
 _DRAFT_WEIGHT = 0.1  # beside the windows, each of which weighs its number of frames
 
@@ -80,15 +82,16 @@ class Batch:
     @cached_property
     def drafts(self) -> Tensor:
         # One channel costs less, and loses more by having fewer passes.
-        return self._alone(self.settings.quality if self.is_grey else self.effort.draft)
+        quality = self.settings.quality if self.is_grey else self.effort.draft
+        return self._alone(quality, _DRAFT_STRENGTH)
 
     @cached_property
     def changes(self) -> Tensor:
         """The weighted mean of the windows' changes to each draft."""
         return torch.empty_like(self.drafts)
 
-    def _alone(self, quality: str) -> Tensor:
-        return self.run_model(self.tile.floats.read, self.tile.sigma(), quality)
+    def _alone(self, quality: str, share: float = 1) -> Tensor:
+        return self.run_model(self.tile.floats.read, self.tile.sigma() * share, quality)
 
     def run_model(self, read: fused.ReadIn, sigma: Sigma, quality: str) -> Tensor:
         """On planes whose noise has the shape of these frames'."""

@@ -28,7 +28,7 @@ except ImportError as error:
 _SMALLEST_SIDE = 36  # that the search is given, since its pyramid needs some levels
 _CONTRAST = 44  # grey levels for one standard deviation
 _PATCH, _PATCH_STRIDE = 12, 8  # in blocks
-_DESCENTS, _REFINEMENTS = 8, 1  # iterations of the search
+_DESCENTS, _REFINEMENTS = 8, 2  # iterations of the search
 _STIFFNESS = 30  # of the flow
 # Motion has to fit better than no motion does, over about 20 pixels a side: by the first share of
 # its own misfit and of the usual one, which is mostly noise. Over 8 pixels it may fit worse, by the

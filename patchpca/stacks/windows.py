@@ -36,7 +36,7 @@ _DRAFT_NOISE, _AT_REST = 0.14, 3  # weights in `_noise_shares`, chosen on clips 
 # A draft stands out where its squared distance from the window's mean passes the usual distance in
 # the window by this share of the noise's variance.
 _STANDING_OUT = 0.3
-_FLASH = 8  # a faint flash shows once its square is this many times the usual one
+_FLASH = 7  # a faint flash shows once its square is this many times the usual one
 _SAMPLED_BLOCKS = 64  # from which cuts are found
 _BATCH = 2**18  # pixels, with which a step's work outweighs its Python
 

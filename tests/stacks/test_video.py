@@ -76,8 +76,8 @@ def test_a_clean_pan_is_copied():
 
 def test_texture_that_turns_is_not_taken_for_noise():
     turned = [rotate(crop(100, 100, 128, "gravel"), t / 2, reshape=False) for t in range(10)]
-    noisy = with_noise(np.stack(turned)[:, 16:-16, 16:-16], 2)
-    assert estimate_noise(noisy, time_axis=0).sigma < estimate_noise(noisy, channel_axis=None).sigma
+    noisy = with_noise(clean := np.stack(turned)[:, 16:-16, 16:-16], 2)
+    assert rms(denoise(noisy, time_axis=0) - clean) < 0.8 * rms(noisy - clean)
 
 
 @pytest.mark.parametrize("index", [0, 7])

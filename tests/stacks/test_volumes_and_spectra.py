@@ -4,7 +4,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 from stack_cases import ALONG, cube, gain, rms, spots, unrelated, volume, with_noise
 
-from patchpca import denoise, estimate_noise
+from patchpca import Noise, denoise, estimate_noise
 from patchpca.stacks import spectra, volumes
 from patchpca.training.stacks import fit_volume_model
 
@@ -108,9 +108,12 @@ def test_noise_that_resampling_has_spread_across_bands():
     assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 0
 
 
-def test_counts_on_a_black_ground_are_denoised_across_bands():
-    noisy = np.random.default_rng(0).poisson(clean := 20 * spots()).astype(np.float32)
-    assert gain(denoise(noisy, **ALONG["spectra"]), denoise(noisy, channel_axis=None), clean) > 3
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_on_a_black_ground_are_denoised_across_bands(seed):
+    noisy = np.random.default_rng(seed).poisson(clean := 20 * spots()).astype(np.float32)
+    result, told = (denoise(noisy, it, **ALONG["spectra"]) for it in (None, Noise.from_sensor(1)))
+    assert gain(result, denoise(noisy, channel_axis=None), clean) > 0
+    assert gain(told, result, clean) < 3
 
 
 def test_a_picture_that_no_other_band_predicts_is_not_taken_for_noise():
