@@ -38,7 +38,11 @@ class DenoisedVideo:
         if read.along not in (None, "T"):
             raise ValueError(f"a video is denoised along T, and has no axis {read.along}")
         self._options, self._reader = options, reading.Reader(source, read)
-        self._writer = writing.Writer(self._reader, container or self._reader.container, crf)
+        try:
+            self._writer = writing.Writer(self._reader, container or self._reader.container, crf)
+        except BaseException:
+            self._reader.close()  # Windows cannot move or replace a file that is open
+            raise
         self.rehearse, self.close = self._writer.rehearse, self._reader.close
         self.comparison: comparison.Comparison | None = None
         self._variances: list[float] = []
