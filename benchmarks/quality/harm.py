@@ -53,8 +53,9 @@ def _turf() -> np.ndarray:
     return (blades[..., None] * [190, 250, 120] + 5).astype(np.uint8)
 
 
-def _grey_grass() -> np.ndarray:
-    return data.grass()[260:460, 280:480].T
+def _noisy_grass() -> np.ndarray:
+    """The grass hides this noise, so nothing is to be removed."""
+    return _noisy(data.grass()[100:260, 40:200].T, 1.5)
 
 
 def _zero_filled() -> float:
@@ -77,8 +78,8 @@ def _icon(side: int) -> np.ndarray:
     return palette[_random().integers(4, size=(side, side))]
 
 
-def _faint_noise_on(picture: Callable[[], np.ndarray], sigma: float = 4) -> float:
-    return _error_left(_noisy(picture(), sigma), picture())
+def _faint_noise_on(picture: Callable[[], np.ndarray]) -> float:
+    return _error_left(_noisy(picture(), 4), picture())
 
 
 def _mosaic() -> float:
@@ -239,12 +240,12 @@ def _cases() -> Iterator[tuple[str, Case]]:
         yield f"clean {name}, dB", Case(partial(_clean, picture), 38, math.inf)
     for kind in ("crowded spots", "density map", "relief"):
         yield f"clean {kind}, dB", Case(partial(_clean, partial(_field, kind)), 45, math.inf)
+    yield "grey grass under faint noise, dB", Case(partial(_clean, _noisy_grass), 52, math.inf)
     for side in (7, 16, 48):
         yield f"{side}×{side} icon, dB", Case(partial(_clean, partial(_icon, side)), 45, math.inf)
     left = {
         "gravel under faint noise": (partial(_faint_noise_on, data.gravel), 0.99),
         "turf under faint noise": (partial(_faint_noise_on, _turf), 0.85),
-        "grey grass that hides its noise": (partial(_faint_noise_on, _grey_grass, 1.5), 1.05),
         "a zero-filled MRI slice": (_zero_filled, 0.55),
         "Bayer mosaic": (_mosaic, 0.85),
         "fringes 3 pixels apart": (partial(_fringes, 3), 0.85),

@@ -55,6 +55,7 @@ class _Summary(NamedTuple):
     limits: np.ndarray  # (2,), the lowest and the highest value
     is_grey: np.ndarray  # although it has three channels
     is_hot: np.ndarray  # whether most blocks have hot pixels
+    is_masked: np.ndarray  # whether many blocks of a grey plane may lie partly under a mask
     knees: np.ndarray  # of its `Logarithm`, or 0 if its noise does not multiply the signal
     level_maps: np.ndarray  # or None for even noise. `pooled` and `levels` have it divided out.
 
@@ -170,9 +171,12 @@ def _of_blocks(
         usable[:] = summary.usable
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
     is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
-    if repairs and (doubtful := is_wild | summary.is_hot | (summary.usable < count / 2)).any():
+    doubtful = is_wild | summary.is_hot | summary.is_masked | (summary.usable < count / 2)
+    if repairs and doubtful.any():
         repaired, ceilings = _chosen(blocks, doubtful), np.where(is_wild, ceilings, np.inf)
-        kept = untrusted.repair(repaired, ceilings[doubtful], summary.is_hot[doubtful])
+        kept = untrusted.repair(
+            repaired, ceilings[doubtful], summary.is_hot[doubtful], summary.is_masked[doubtful]
+        )
         doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
         if changed.any():  # filled pixels carry hardly any noise of their own
             found = _of_blocks(_chosen(repaired, changed), size, repairs - 1)
@@ -240,6 +244,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
     pooled, levels, maps = parts[0].numpy(), parts[1].numpy().astype(float), np.full(planes, None)
     if size:
         maps = position.level_maps(Statistics(*parts[3:]), size, pooled, levels)
+    masked = untrusted.may_be_masked(brightness, low, high, clues[1])
     return _Summary(
         pooled,
         levels,
@@ -249,6 +254,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
         limits,
         ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
         untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
+        (masked.sum(1) > usable / 2) & (channels == 1),
         multiplicative.knees_of(brightness, finest, flattest, limits[:, 0]),
         maps,
     )

@@ -1,5 +1,7 @@
 """Keeping holes and hot pixels out of the estimate. Blocks are (planes, N, C, BLOCK, BLOCK)."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
@@ -12,6 +14,9 @@ from patchpca.noise.filling import fill_rim
 _SPIKY, _TALL = 1.5, 5.0
 _FALLING = 0.8  # an edge loses more log energy than this over the last octave, and a spike less
 _OUTLYING = 8  # times the median distance of a block's pixels from their neighbours
+# Beside a mask, the pixels lie within this factor of each other, and of this many, fewer than one
+# has the lowest value.
+_GAP, _VARIED = 4, 8
 
 
 def clues(found: Statistics) -> tuple[Tensor, ...]:
@@ -40,6 +45,23 @@ def are_hot(means: np.ndarray, low: np.ndarray, high: np.ndarray, columns: list)
     return is_spiky & (is_too_smooth | saturates | (height > contrast) & (spikes > _TALL))
 
 
+def may_be_masked(
+    means: np.ndarray, low: np.ndarray, high: np.ndarray, equal: np.ndarray
+) -> np.ndarray:
+    """Whether each block has runs of zeros, and other pixels that lie nearer to its highest."""
+    return (low == 0) & (equal > 0) & (high * (1 - equal) < 2 * means)
+
+
+def _masked(blocks: Tensor) -> Tensor:
+    """Zeros that lie far below the other pixels of their block, unless those are exact counts."""
+    pixels = blocks.flatten(2)
+    is_zero = pixels == 0
+    lowest = pixels.masked_fill(is_zero, math.inf).amin(2, keepdim=True)
+    is_apart = _GAP * lowest > pixels.amax(2, keepdim=True)
+    varies = _VARIED * (pixels == lowest).sum(2, True) < (~is_zero).sum(2, True)
+    return (is_zero & is_apart & varies).view(blocks.shape)
+
+
 def _outliers(blocks: Tensor) -> Tensor:
     """The pixels that are far from the median of their four neighbours."""
     a, b, c, d = (blocks.roll(step, axis) for step in (1, -1) for axis in (3, 4))
@@ -49,16 +71,21 @@ def _outliers(blocks: Tensor) -> Tensor:
     return (distance > _OUTLYING * typical) & (typical > 0)
 
 
-def repair(blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray) -> np.ndarray:
+def repair(
+    blocks: Tensor, log_ceilings: np.ndarray, is_hot: np.ndarray, is_masked: np.ndarray
+) -> np.ndarray:
     """Guess each untrusted pixel from its trusted neighbours, or else blank its block.
 
-    A pixel is untrusted if it is missing, above its plane's ceiling, or an outlier in a plane that
-    `is_hot`. Returns the share of trusted pixels in the blocks that each plane has left.
+    A pixel is untrusted if it is missing, above its plane's ceiling, an outlier in a plane that
+    `is_hot`, or under the mask of one that `is_masked`. Returns the share of trusted pixels in the
+    blocks that each plane has left.
     """
     ceilings = blocks.new_tensor(log_ceilings).exp().clamp_max(largest_value(blocks))
     trusted = blocks.abs() < ceilings.view(-1, 1, 1, 1, 1)
     if is_hot.any():
         trusted &= ~(_outliers(blocks) & trusted.new_tensor(is_hot).view(-1, 1, 1, 1, 1))
+    if is_masked.any():
+        trusted &= ~(_masked(blocks) & trusted.new_tensor(is_masked).view(-1, 1, 1, 1, 1))
     if trusted.all():
         return np.ones(len(blocks))
     counts, size = trusted.flatten(2).count_nonzero(2), blocks[0, 0].numel()
