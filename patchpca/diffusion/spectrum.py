@@ -6,7 +6,6 @@ it mirrors an image at its borders where the Fourier transform would wrap it rou
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -23,8 +22,6 @@ LAYOUT_NOISE = 1.25
 # LAPACK takes one matrix at a time. Up to this side, it is quicker to rotate so many together.
 _SMALL_MATRIX, _TOGETHER = 4, 8192
 
-_waves = lru_cache(maxsize=2)(dct_matrix)
-
 
 def _angles(size: int) -> Tensor:
     return torch.arange(size, dtype=torch.float64, device="cpu") * (math.pi / size)
@@ -34,7 +31,8 @@ class DCT:
     """The orthonormal 2-D DCT-II of tensors with the size, dtype and device of `like`."""
 
     def __init__(self, like: Tensor) -> None:
-        self.rows, self.cols = (torch.from_numpy(_waves(size)).to(like) for size in like.shape[-2:])
+        matrices = (torch.from_numpy(dct_matrix(size)) for size in like.shape[-2:])
+        self.rows, self.cols = (matrix.to(like) for matrix in matrices)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rows @ (x @ self.cols.T)

@@ -16,9 +16,8 @@ from itertools import pairwise, repeat
 import numpy as np
 from torch import Tensor
 
-from patchpca.arrays.cutting import cut
 from patchpca.arrays.pictures import CPU_TILE
-from patchpca.arrays.planes import Planes
+from patchpca.arrays.planes import Planes, cut
 from patchpca.arrays.settings import Settings
 from patchpca.arrays.tile import LARGEST_SIGMA, Tile
 from patchpca.ops import fused

@@ -1,11 +1,11 @@
 """The orthonormal discrete cosine transform (DCT-II)."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
 
-@cache
+@lru_cache(maxsize=16)  # layouts ask for one as large as each side of their noise
 def dct_matrix(size: int) -> np.ndarray:
     """One frequency to a row, in float64. On three channels it gives luma and two chroma axes."""
     index = np.arange(size)
