@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
 
 
 _PLANS = {
-    "fast": _Plan(400, 3000, NATIVE_BATCH, 1, 0.007),
+    "fast": _Plan(2000, 3000, NATIVE_BATCH, 1, 0.007),
     "balanced": _Plan(7000, 5000, 2 * NATIVE_BATCH, 1, 0.006),
     "best": _Plan(8000, 3500, NATIVE_BATCH, 2, 0.004),
 }
