@@ -15,7 +15,7 @@ from torch import Tensor
 
 from patchpca.diffusion.networks import load_vae
 from patchpca.diffusion.vaes import latent_space
-from patchpca.models.adaptive import QUALITIES, SHIPPED_MODELS, AdaptivePatchPCA
+from patchpca.models.adaptive import QUALITIES, AdaptivePatchPCA
 from patchpca.models.fixed import SHIPPED_PRIORS, PatchPCA
 from patchpca.training.filters import luma
 from patchpca.training.recipe import Recipe
@@ -23,12 +23,9 @@ from patchpca.training.stacks import VOLUME_STEPS, fit_volume_model
 
 _VAES = {"sd-vae": "stabilityai/sd-vae-ft-mse", "sdxl-vae": "stabilityai/sdxl-vae"}
 _PARTS = ("noise", "balanced", "fast", "best")  # each needs only those before it
-NAMES = (
-    *SHIPPED_PRIORS,
-    *(f"{kind}-{part}" for kind in SHIPPED_MODELS for part in _PARTS),
-    "rgb-tone",
-    "volume",
-)
+# The files of a kind follow each other, so that its recipe is run once.
+_FITTED = (*(f"gray-{part}" for part in _PARTS), *(f"rgb-{part}" for part in (*_PARTS, "tone")))
+NAMES = (*SHIPPED_PRIORS, *_FITTED, "volume")
 
 
 def read_photos(folder: Path) -> list[Tensor]:
