@@ -81,7 +81,9 @@ def keep_small_things(removed: Tensor, variance: Tensor, found: Components) -> N
     for own, around in _parts(removed, near):
         torch.sub(_box_sums(own), own, out=around)
     energy, together = _dot(removed, removed), _dot(near, near).add_(_TINY)
-    apart = (_box_sums(energy) - energy) * max(square_variance(found.spectrum, 3), 1)
+    # The empty pixels of sparse counts agree too, but on far less than their noise.
+    expected = energy.maximum(variance)
+    apart = (_box_sums(expected) - expected) * max(square_variance(found.spectrum, 3), 1)
     # Where neighbours agree by more than chance, each counts by how much it has of that.
     sure = ((together / apart.clamp_min_(_TINY) - 1) / error - STANDARD_ERRORS).clamp_(0, 1)
     if sure.any():

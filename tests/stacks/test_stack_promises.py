@@ -123,9 +123,10 @@ def test_the_total_of_counts_is_kept(kind):
     assert result.std() < 0.8 * counts.std()
 
 
-def test_very_sparse_counts_gain_no_light(kind):
-    counts = np.random.default_rng(0).poisson(0.003, (16, 96, 96)).astype(np.float32)
-    assert 0.9 < denoise(counts, **ALONG[kind]).sum() / counts.sum() < 1.03
+@pytest.mark.parametrize("photons", [0.003, 0.01, 0.03])
+def test_very_sparse_counts_keep_their_light(kind, photons):
+    counts = np.random.default_rng(0).poisson(photons, (16, 96, 96)).astype(np.float32)
+    assert denoise(counts, **ALONG[kind]).sum() == pytest.approx(counts.sum(), rel=0.03)
 
 
 @pytest.mark.parametrize(
