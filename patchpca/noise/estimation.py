@@ -16,7 +16,7 @@ from patchpca.noise import fullest, multiplicative, position, steps, untrusted
 from patchpca.noise.bands import RINGS
 from patchpca.noise.blocks import Statistics
 from patchpca.noise.description import Curve, Logarithm, PlaneNoise
-from patchpca.noise.estimator import knots_of
+from patchpca.noise.estimator import ENOUGH_BLOCKS, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, blocks_of, sample_lines
 from patchpca.ops.steps import Shape
 from patchpca.support.array_types import Array, moved_together
@@ -42,6 +42,13 @@ _SURELY_CLIPPED = 1.0  # log odds
 _PLAIN_LOGARITHM = 30
 _FEW_BLOCKS = 24  # with fewer that are usable, a plane is searched for more
 _NO_NOISE = PlaneNoise(0.0)
+
+
+class _Layout(NamedTuple):
+    """How the blocks lie in each plane."""
+
+    spacing: float  # the pixels that each one stands for
+    size: Shape | None = None  # which places them, so that the level may vary with position
 
 
 class _Summary(NamedTuple):
@@ -83,12 +90,18 @@ def estimate_mosaics(
     return _in_parts(mosaics, size, alpha, as_blocks, spare)
 
 
-def estimate(mosaic: Array, size: Shape, alpha: Array | None = None) -> PlaneNoise:
-    return estimate_mosaics(mosaic, size, alpha).item()
+def estimate(mosaic: Array, size: Shape, layers: int = 1) -> PlaneNoise:
+    """From one mosaic, whose blocks may be spread over several `layers` of this `size`."""
+    return _in_parts(mosaic, size, None, as_blocks, None, layers).item()
 
 
 def _in_parts(
-    planes: Array, size: Shape, alpha: Array | None, sample: Callable, spare: Array | None
+    planes: Array,
+    size: Shape,
+    alpha: Array | None,
+    sample: Callable,
+    spare: Array | None,
+    layers: int = 1,
 ) -> np.ndarray:
     """Halves the batch until its samples fit the bound. `spare` is searched for small objects."""
     batch = tuple(planes.shape[:-3])
@@ -116,7 +129,8 @@ def _in_parts(
         placed = tuple(size) if sides == usual and min(size) >= position.SHORTEST_SIDE else None
         usable = np.empty(math.prod(batch))
         each = blocks.view(-1, *blocks.shape[-4:])
-        noises = of_blocks(each, placed, usable=usable).reshape(batch)
+        layout = _Layout(layers * math.prod(size) / each.shape[1], placed)
+        noises = of_blocks(each, layout, usable=usable).reshape(batch)
     if spare is None or usable.min() >= _FEW_BLOCKS or not fullest.has_gaps(size):
         return noises
     for at in map(tuple, np.argwhere(usable.reshape(batch) < _FEW_BLOCKS).tolist()):
@@ -130,7 +144,7 @@ def _in_parts(
     return noises
 
 
-def _of_any_range(blocks: Tensor, size: Shape | None, usable: np.ndarray) -> np.ndarray:
+def _of_any_range(blocks: Tensor, layout: _Layout, usable: np.ndarray) -> np.ndarray:
     """float64 may have any range, and float32's markers of holes."""
     typical = blocks[..., 0, 0].flatten(1).abs().cpu().nanmedian(1)[0]
     if not (blocks.is_cpu and blocks.amin() >= -LARGEST_VALUE and blocks.amax() <= LARGEST_VALUE):
@@ -141,7 +155,7 @@ def _of_any_range(blocks: Tensor, size: Shape | None, usable: np.ndarray) -> np.
         if 0 < value < math.inf and abs(math.log(value)) >= _PLAIN_LOGARITHM:
             units[plane] = 2.0 ** (math.frexp(value)[1] - 1)  # a power of two rounds no pixel
             blocks[plane] /= units[plane]
-    noises = _of_blocks(blocks, size, usable=usable)
+    noises = _of_blocks(blocks, layout, usable=usable)
     for plane, unit in units.items():
         noise = noises[plane]
         curve = noise.curve and Curve(noise.curve.brightness * unit, noise.curve.variance)
@@ -154,19 +168,19 @@ def _of_any_range(blocks: Tensor, size: Shape | None, usable: np.ndarray) -> np.
 
 
 def _of_blocks(
-    blocks: Tensor, size: Shape | None = None, repairs: int = 2, usable: np.ndarray | None = None
+    blocks: Tensor, layout: _Layout, repairs: int = 2, usable: np.ndarray | None = None
 ) -> np.ndarray:
     """Holes may hide hot pixels, so a plane can need a second of its `repairs`.
 
     `usable` is filled with the number of each plane's blocks that are.
-    Given the planes' `size`, which places the blocks, the level may vary with position.
     """
     planes, count, channels = blocks.shape[:3]
     if channels not in (1, 3):
-        each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK))
-        overall = _of_blocks(blocks.mean(2, keepdim=True), usable=usable)
+        even = layout._replace(size=None)
+        each = _of_blocks(blocks.transpose(1, 2).reshape(-1, count, 1, BLOCK, BLOCK), even)
+        overall = _of_blocks(blocks.mean(2, keepdim=True), even, usable=usable)
         return np.array(list(map(_of_separate_channels, each.reshape(planes, -1), overall)))
-    summary, noises = _summarised(blocks, size), np.full(planes, _NO_NOISE)
+    summary, noises = _summarised(blocks, layout.size), np.full(planes, _NO_NOISE)
     if usable is not None:
         usable[:] = summary.usable
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
@@ -179,18 +193,18 @@ def _of_blocks(
         )
         doubtful[doubtful] = changed = (kept < 1) | is_wild[doubtful]
         if changed.any():  # filled pixels carry hardly any noise of their own
-            found = _of_blocks(_chosen(repaired, changed), size, repairs - 1)
+            found = _of_blocks(_chosen(repaired, changed), layout, repairs - 1)
             pairs = zip(found, kept[changed], strict=True)
             noises[doubtful] = [replace(it, sigma=it.sigma / math.sqrt(k)) for it, k in pairs]
             pending &= ~doubtful
     if (grey := pending & summary.is_grey).any():
         firsts = _chosen(blocks[:, :, :1], grey).contiguous()
-        noises[grey] = list(map(_in_rgb, _of_blocks(firsts, size)))
+        noises[grey] = list(map(_in_rgb, _of_blocks(firsts, layout)))
     if (rest := pending & ~grey).any():
-        noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)))
+        noises[rest] = _predicted(_Summary(*(part[rest] for part in summary)), layout.spacing)
     if (multiplied := rest & (summary.knees > 0)).any():
         own, knees = _chosen(blocks, multiplied), summary.knees[multiplied]
-        noises[multiplied] = _with_logarithms(own, knees, noises[multiplied])
+        noises[multiplied] = _with_logarithms(own, knees, noises[multiplied], layout.spacing)
     return noises
 
 
@@ -201,9 +215,11 @@ def _in_rgb(grey: PlaneNoise) -> PlaneNoise:
     return replace(grey, spectrum=grey.spectrum * [[3], [0], [0]], logarithm=logarithm)
 
 
-def _with_logarithms(blocks: Tensor, knees: np.ndarray, noises: np.ndarray) -> list[PlaneNoise]:
+def _with_logarithms(
+    blocks: Tensor, knees: np.ndarray, noises: np.ndarray, spacing: float
+) -> list[PlaneNoise]:
     logarithms = multiplicative.logarithm(blocks, blocks.new_tensor(knees).view(-1, 1, 1, 1, 1))
-    inner = _predicted(_summarised(logarithms.float()))
+    inner = _predicted(_summarised(logarithms.float()), spacing)
     return [
         replace(noise, limits=None, logarithm=Logarithm(knee, replace(own, limits=None)))
         if noise.sigma and own.sigma
@@ -260,11 +276,28 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
     )
 
 
-def _predicted(summary: _Summary) -> list[PlaneNoise]:
+def _believed(
+    rings: np.ndarray, sigmas: np.ndarray, summary: _Summary, spacing: float
+) -> np.ndarray:
+    """As much of grey planes' power in the `rings` as there is reason to remove.
+
+    Grey noise that is not white has the spectrum of grass, or of a brain's folds. It gives itself
+    away only by lying on a whole picture, and shrinks to its white part if few blocks show one.
+    """
+    contrast = np.nanvar(summary.brightness / sigmas[:, None], 1)
+    seen = summary.usable * spacing / BLOCK**2 * contrast / (contrast + 1)
+    white, belief = np.minimum(rings, rings[:, -1:]), np.minimum(seen / ENOUGH_BLOCKS, 1)
+    return white * (rings / white) ** belief[:, None]
+
+
+def _predicted(summary: _Summary, spacing: float) -> list[PlaneNoise]:
     levels, is_rgb = summary.levels, summary.levels.shape[1] > 1
     prediction = steps.prediction(summary.pooled, levels, summary.usable)
     log_variance, log_spectrum, log_gains, log_curve, clipped = prediction
     sigmas, spectra = np.exp(log_variance / 2), np.exp(log_spectrum - log_variance[:, None, None])
+    if not is_rgb:
+        rings = spectra[:, 0, : len(RINGS)]
+        rings[:] = _believed(rings, sigmas, summary, spacing)
     spectra[spectra.max((1, 2)) < _IN_DOUBT] *= _IN_DOUBT**2
     finest = _FINEST_NOISE * summary.farthest / sigmas[:, None]
     gains = np.maximum(np.exp(log_gains), np.minimum(finest, 1))

@@ -83,11 +83,11 @@ def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:
     """One estimate for layers of this `size`, from blocks that are spread over them all."""
     layers, count = blocks.shape[:2]
     if layers >= _FEWEST_PLACED and min(size) >= _SHORTEST_PLACED:
-        return estimate(_as_one_picture(blocks, size), size)
+        return estimate(_as_one_picture(blocks, size), size, layers)
     turns = torch.arange(min(max(MOST_BLOCKS // count, 1), layers))[:, None]
     place = torch.arange(count)
     chosen = blocks[(place + turns * layers // len(turns)) % layers, place].flatten(0, 1)
-    return estimate(chosen.transpose(0, 1).flatten(1, 2), size)
+    return estimate(chosen.transpose(0, 1).flatten(1, 2), size, layers)
 
 
 def _as_one_picture(blocks: Tensor, size: tuple[int, ...]) -> Tensor:

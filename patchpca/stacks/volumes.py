@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -27,7 +27,7 @@ from patchpca.ops import fused
 from patchpca.ops.backends import Fusion, Levels
 from patchpca.rules.separable import ADAPTIVE_PATCH, mirrored
 from patchpca.stacks import change, samples
-from patchpca.stacks.linked import SAME_NOISE, LinkedLayers, estimate_from
+from patchpca.stacks.linked import LinkedLayers
 
 # Numbers in a tile and its most slices, without the halo. Its work holds about six copies of it.
 TILE, TILE_DEPTH = 2**23, 128
@@ -49,18 +49,8 @@ class Volume(LinkedLayers):
         lone = np.flatnonzero(~layers["related"] & ~np.append(layers["related"][1:], False))
         if group.given is None and len(lone):
             parts = (one.at((lone + group.leaders).tolist()) for one in group.samples[1:])
-            layers["noise"][lone] = _unless_folds(
-                group.picture_noises(*parts), layers["noise"][lone]
-            )
+            layers["noise"][lone] = group.picture_noises(*parts)
         return layers
-
-    def estimates(
-        self, group: Group, known: Tensor, blocks: Tensor, levels: np.ndarray
-    ) -> np.ndarray:
-        noises = super().estimates(group, known, blocks, levels)
-        if not any("correlated" in noise.traits() for noise in set(noises)):
-            return noises
-        return _unless_folds(noises, estimate_from(known, group.size))
 
     def runs(self, layers: np.ndarray) -> Iterator[tuple[slice, Method]]:
         layers = layers.ravel()
@@ -89,13 +79,6 @@ class Volume(LinkedLayers):
         result = denoise_volume(*inputs, shape, settings).to(x.device)
         del inputs
         finish(tile, result)
-
-
-@partial(np.vectorize, otypes=[object])
-def _unless_folds(own: PlaneNoise, shared: PlaneNoise) -> PlaneNoise:
-    """The folds of a thick slice look like coarse noise, which its neighbours would have too."""
-    is_louder = own.sigma > SAME_NOISE * shared.sigma > 0
-    return shared if is_louder and "correlated" in own.traits() else own
 
 
 @cache
