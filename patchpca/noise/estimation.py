@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchpca.noise import fullest, multiplicative, position, steps, untrusted
+from patchpca.noise import fullest, multiplicative, palette, position, steps, untrusted
 from patchpca.noise.bands import RINGS
 from patchpca.noise.blocks import Statistics
 from patchpca.noise.description import Curve, Logarithm, PlaneNoise
@@ -61,6 +61,7 @@ class _Summary(NamedTuple):
     farthest: np.ndarray  # (C,), the largest magnitude of a block's mean
     limits: np.ndarray  # (2,), the lowest and the highest value
     is_grey: np.ndarray  # although it has three channels
+    may_be_drawn: np.ndarray  # with a palette
     is_hot: np.ndarray  # whether most blocks have hot pixels
     is_masked: np.ndarray  # whether many blocks of a grey plane may lie partly under a mask
     knees: np.ndarray  # of its `Logarithm`, or 0 if its noise does not multiply the signal
@@ -184,6 +185,8 @@ def _of_blocks(
     if usable is not None:
         usable[:] = summary.usable
     pending, ceilings = summary.usable > 0, summary.levels.max(1) / 2 + _WILDEST
+    if (busy := summary.may_be_drawn).any():
+        pending[busy] &= np.logical_not(palette.are_drawn(_chosen(blocks, busy)))
     is_wild = np.log(np.abs(summary.limits).max(1)) > ceilings
     doubtful = is_wild | summary.is_hot | summary.is_masked | (summary.usable < count / 2)
     if repairs and doubtful.any():
@@ -269,6 +272,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
         np.fmax.reduce(np.abs(colours), 2).T,
         limits,
         ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
+        palette.may_be_drawn(low, high, limits) & (channels > 1),
         untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
         (masked.sum(1) > usable / 2) & (channels == 1),
         multiplicative.knees_of(brightness, finest, flattest, limits[:, 0]),

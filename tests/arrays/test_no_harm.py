@@ -30,5 +30,22 @@ def test_a_small_picture_of_fine_grey_texture_keeps_it(side, width):
     assert lost.max() < 1 / 3
 
 
+@pytest.mark.parametrize("side", [16, 40, 150])
+@pytest.mark.parametrize("colours", [4, 7, 20])
+def test_a_picture_of_a_few_exact_colours_is_copied(side, colours):
+    random = np.random.default_rng(side)
+    palettes = random.integers(256, size=(8, colours, 3), dtype=np.uint8)
+    icons = palettes[:, random.integers(colours, size=(side, side))]
+    assert np.array_equal(patchpca.denoise(icons, channel_axis=-1), icons)
+
+
+@pytest.mark.parametrize("stains", [np.eye(3), [[0, 1, 0]], [[0, 1, 1]], [[20, 50, 7]]], ids=str)
+def test_sparse_counts_in_colour_are_no_palette(stains):
+    light = 0.3 * (1 + np.sin(np.indices((len(stains), 96, 96)).sum(0) / 15))
+    counts = np.random.default_rng(0).poisson(light)
+    image, clean = (x.transpose(1, 2, 0) @ np.array(stains, float) for x in (counts, light))
+    assert np.std(patchpca.denoise(image) - clean) < 0.5 * np.std(image - clean)
+
+
 def test_a_clear_spot_keeps_its_flux():
     assert flux_kept(width=2, peak=8) == pytest.approx(1, abs=0.05)
