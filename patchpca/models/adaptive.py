@@ -18,7 +18,7 @@ from patchpca.ops import checks, exportable, fused
 from patchpca.ops.fused import ReadIn
 from patchpca.rules import DenseRule, SeparableRule
 from patchpca.support.precision import LARGEST_VALUE, no_autocast
-from patchpca.support.torch_private import exporting, untraced
+from patchpca.support.torch_private import exporting, outside_torch_func, untraced
 
 if TYPE_CHECKING:
     from patchpca.training.tunable import TunableModel
@@ -259,4 +259,6 @@ def _refuse_other_tensors(
 @cache
 def shipped_model(channels: int, quality: str, backend: str, device: torch.device) -> Denoiser:
     """The model that `denoise` runs by default. Callers share it, so they must not change it."""
-    return AdaptivePatchPCA.load("gray" if channels == 1 else "rgb", quality, backend).to(device)
+    name = "gray" if channels == 1 else "rgb"
+    with outside_torch_func():
+        return AdaptivePatchPCA.load(name, quality, backend).to(device)

@@ -81,6 +81,7 @@ def transformed() -> bool:
 
 
 under_torch_func = torch._C._are_functorch_transforms_active
+outside_torch_func = torch._C._DisableFuncTorch
 
 
 def has_modes() -> bool:

@@ -10,6 +10,7 @@ from array_cases import blotchy, noisy_photo, photo, psnr, white
 from skimage.restoration import calibrate_denoiser
 
 from patchpca import denoise, estimate_noise
+from patchpca.models.adaptive import shipped_model
 
 
 def test_the_thread_count_changes_no_bit():
@@ -37,7 +38,9 @@ def test_torchs_default_device_does_not_matter(options):
 def test_torch_func_needs_the_noise_to_be_given():
     x = torch.from_numpy(noisy_photo(1, 24))
     noise, leaf = estimate_noise(x), x.clone().requires_grad_()
-    (wanted,) = torch.autograd.grad(denoise(leaf).square().mean(), leaf)
+    # Under torch.func plain torch serves, and the SIMD kernel rounds differently.
+    (wanted,) = torch.autograd.grad(denoise(leaf, backend="torch").square().mean(), leaf)
+    shipped_model.cache_clear()  # a program's first call may be under the transform
     torch.testing.assert_close(
         torch.func.grad(lambda y: denoise(y, noise).square().mean())(x), wanted
     )
