@@ -20,8 +20,8 @@ from patchpca.support.dct import dct_matrix
 RINGS = (0.02, 0.05, 0.1, 0.17, 0.26, 0.38, 0.55)  # in cycles a pixel
 BANDS = len(RINGS) + 2
 LAGS = 63  # along each side, centred on 0. No two pixels of a patch of 4×4 means are further apart.
-# Each component takes this share of its variance from the mean of all. The models were fitted to no
-# spectrum with deep gaps, and take a component that has next to no noise as a sign of detail.
+# Each component takes this share of its variance from the mean of all, since the models take a
+# component that has next to no noise as a sign of detail.
 _SPREAD = 0.3
 _FREQUENCIES = (np.arange(-48, 48) + 0.5) / 96
 

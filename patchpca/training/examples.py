@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from patchpca.geometry import gather, source_indices
-from patchpca.noise.bands import colour_axes, ring_weights
+from patchpca.noise.bands import RINGS, colour_axes, ring_weights
+from patchpca.noise.blocks import LOCAL, SPECTRAL
 from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.noise.steps import block_features
@@ -70,6 +71,16 @@ class Examples(NamedTuple):
     @property
     def features(self) -> Features:
         return Features(self.blocks, self.brightness, self.levels)
+
+    def jittered_features(self, generator: torch.Generator) -> Features:
+        """With an offset for each example, so that no guess rests on a quirk of the simulator."""
+        channels, rings = self.levels.shape[1], len(RINGS)
+        spectral = ([0.01] * rings + [0.025] * (SPECTRAL - rings)) * channels
+        local, gaps, levels = [0.025] * LOCAL * channels, [0.1] * 4, [0.01] * channels
+        skew_and_kurtosis, shares_and_ranks = [0.08] * 2, [0.01] * 5
+        spreads = spectral + local + gaps + levels + skew_and_kurtosis + shares_and_ranks
+        offsets = torch.randn(len(self.blocks), 1, len(spreads), generator=generator)
+        return self.features._replace(blocks=self.blocks + torch.tensor(spreads) * offsets)
 
 
 def _example(simulator: Simulator) -> Examples | None:

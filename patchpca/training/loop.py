@@ -1,11 +1,14 @@
 """Fitting the adaptive model: gradient descent on the error of the denoised crops."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from patchpca.models.cascade import Grid, Pass
+from patchpca.noise.bands import BANDS, LAGS, NoiseShape
 from patchpca.ops import checks
 from patchpca.rules.separable import SEPARABLE_STRIDE
 from patchpca.training import DEFAULT_STEPS
@@ -47,16 +50,34 @@ def squared_errors(error: Tensor) -> Tensor:
     return (error.square() * (weights / weights.sum())).sum((1, 2))
 
 
-def white_noise_loss(model: TrainableCascade, crops: Crops, count: int, turn: bool) -> Tensor:
+def _streaked(white: Tensor, generator: torch.Generator) -> tuple[Tensor, NoiseShape]:
+    """`white` (B, C, H, W) smeared in any direction, and its shape as a sample would give it."""
+    angle, length, width, rough = torch.rand(4, len(white), 1, 1, 1, generator=generator)
+    down, across = torch.meshgrid(*map(torch.fft.fftfreq, white.shape[2:]), indexing="ij")
+    turned = torch.complex(down, across) * (math.tau * 1j * angle).exp() * math.tau
+    power = (-((5 * length * turned.real) ** 2) - (2 * width**2 * turned.imag) ** 2).exp()
+    power = torch.lerp(power / power.mean((2, 3), True), torch.ones(()), rough**3 / 2)
+    lags = torch.fft.ifft2(power).real.roll((LAGS // 2,) * 2, (2, 3))[..., :LAGS, :LAGS]
+    spectrum = F.pad(lags.flatten(2), (BANDS, 0)).expand(*white.shape[:2], -1)
+    noise = torch.fft.ifft2(torch.fft.fft2(white) * power.sqrt()).real
+    return noise, NoiseShape(spectrum, torch.ones(white.shape[:2]))
+
+
+def known_noise_loss(
+    model: TrainableCascade, crops: Crops, count: int, turn: bool, streaks: bool = False
+) -> Tensor:
+    """For noise that the model is told of, which is white unless it has `streaks`."""
     clean, generator = crops.draw(count), crops.generator
     level, kind = torch.rand(2, count, generator=generator)
     low, high = _NOISE_RANGE
     sigma = low * (high / low) ** ((torch.arange(count) + level) / count)
     sigma = torch.where(kind < _FAINT_SHARE, low * 0.002 ** (level**2), sigma)
     sigma = torch.where(kind > 1 - _DROWNED_SHARE, high * 8**level, sigma)
-    noisy = clean + sigma * torch.randn(count, *clean.shape[:3], generator=generator).movedim(0, 3)
+    white = torch.randn(count, *clean.shape[:3], generator=generator)
+    noise, shape = _streaked(white, generator) if streaks else (white, None)
+    noisy = clean + sigma * noise.movedim(0, 3)
     clean, sigma, noisy = (tensor.to(model.mix) for tensor in (clean, sigma, noisy))
-    errors = squared_errors(model(noisy, sigma**2, turn=turn) - clean).mean(0)
+    errors = squared_errors(model(noisy, sigma**2, shape, turn) - clean).mean(0)
     # The logarithm weighs all levels of noise alike. The usual error at each level is added to it,
     # or flat crops would count for more than they do in a picture.
     return (errors + 0.02 * sigma**2 / (sigma + low) ** 0.8).log().mean()
@@ -100,7 +121,7 @@ def train(
     model = TrainableCascade(grids, crops.colour_axes(), generator).to(device)
 
     def loss(turn: bool) -> Tensor:
-        return white_noise_loss(model, crops, batch_size, turn)
+        return known_noise_loss(model, crops, batch_size, turn)
 
     descend({model: LEARNING_RATE}, loss, steps, progress)
     return model.cpu().passes()

@@ -22,7 +22,7 @@ from patchpca.training import blind
 from patchpca.training.crops import Crops
 from patchpca.training.examples import Examples
 from patchpca.training.filters import luma
-from patchpca.training.loop import LEARNING_RATE, descend, grids_for, white_noise_loss
+from patchpca.training.loop import LEARNING_RATE, descend, grids_for, known_noise_loss
 from patchpca.training.passes import NATIVE_BATCH
 from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import Scenes
@@ -45,10 +45,11 @@ _PLANS = {
     "best": _Plan(8000, 3500, NATIVE_BATCH, 2, 0.004),
 }
 _PICTURES, _PICTURE_SIDE, _NATURAL_SHARE = 5000, 128, 0.93
-_EXAMPLES = {1: 50_000, 3: 36_000}  # with no chroma to go by, grey is harder to read
+_EXAMPLES = {1: 56_000, 3: 38_000}  # with no chroma to go by, grey is harder to read
 _ESTIMATOR_STEPS, _TONE_STEPS = 4000, 5000
 _ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 3000  # for its steps through a denoiser, and a shipped one
 _REFRESH_EVERY = 500  # steps between measurements of the bands that the bases see
+_STREAKS_EVERY = 4  # steps. Grey scans have noise with a direction, which users point at.
 
 
 class Recipe:
@@ -118,28 +119,28 @@ class Recipe:
         self, model: blind.CropDenoiser, estimator: Estimator, count: int, turn: bool
     ) -> Tensor:
         batch = self._examples.draw(count, self.generator)
-        prediction = estimator(batch.features)
+        prediction = estimator(batch.jittered_features(self.generator))
         loss = blind.error_loss(blind.denoised(model, prediction, batch, turn), batch)
         learns = prediction.log_variance.requires_grad
         return loss + 0.25 * self._loss_alone(estimator) if learns else loss
 
     def _loss_alone(self, estimator: Estimator) -> Tensor:
         batch = self._examples.draw(64, self.generator, crops=False)
-        prediction = estimator(batch.features)
+        prediction = estimator(batch.jittered_features(self.generator))
         return (
             blind.measurement_loss(prediction, batch)
             + 0.35 * blind.description_loss(prediction, batch)
             + 1.5 * blind.shrinkage_loss(prediction, batch)
         )
 
-    def _white_loss(self, model: TrainableCascade, turn: bool) -> Tensor:
-        return white_noise_loss(model, self._crops, NATIVE_BATCH, turn)
+    def _known_loss(self, model: TrainableCascade, turn: bool, streaks: bool = False) -> Tensor:
+        return known_noise_loss(model, self._crops, NATIVE_BATCH, turn, streaks)
 
     def _on_white_noise(self, quality: str) -> TrainableCascade:
         self._begin()
         grids, steps = grids_for(self.channels, quality), _PLANS[quality].white_steps
         model = TrainableCascade(grids, colour_axes(self.channels), self.generator)
-        descend({model: LEARNING_RATE}, partial(self._white_loss, model), self._scaled(steps))
+        descend({model: LEARNING_RATE}, partial(self._known_loss, model), self._scaled(steps))
         return model
 
     def _fitted(self, quality: str, estimator: Estimator) -> TrainableCascade:
@@ -147,10 +148,11 @@ class Recipe:
         steps = iter(range(self._scaled(plan.blind_steps)))
 
         def mixed(turn: bool) -> Tensor:
-            if next(steps) % _REFRESH_EVERY == 0:
+            if (step := next(steps)) % _REFRESH_EVERY == 0:
                 model.measure_bands()
             loss = self._blind_loss(model, estimator, plan.simulated, turn)
-            return loss + plan.white_weight * self._white_loss(model, turn)
+            streaks = self.channels == 1 and step % _STREAKS_EVERY == 1
+            return loss + plan.white_weight * self._known_loss(model, turn, streaks)
 
         self._begin(1)
         rates = {model: plan.blind_rate, estimator: _ESTIMATOR_RATE}

@@ -27,6 +27,7 @@ from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import GRAPHICS, SCIENCE, TEXTURES, Scenes
 
 _MARGIN = 4  # the camera's filters wrap around the edges
+_INSIDE = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
 
 
 class Pair(NamedTuple):
@@ -85,14 +86,30 @@ class Simulator:
     def turf(self, side: int) -> Pair:
         """Pixel-sized blades, which differ from a camera's noise only in their coarser detail."""
         rng = self.rng
-        blades = blurred(pink_field(rng, side, rng.uniform(0.02, 0.25)), rng.uniform(0.48, 0.65))
-        blades *= (rng.uniform(0.02, 0.15) * pink_field(rng, side, rng.uniform(0.8, 2))).exp()
-        light = (1 + rng.uniform(0.25, 0.5) * blades / blades.std()).clamp_min(0.08)
-        ground = rng.uniform(0.08, 0.3) * (rng.uniform(0, 0.3) * smooth_field(rng, side, 3)).exp()
+        patchiness, shading = rng.rand(2) ** 2  # often next to none, so that evenness is no clue
+        blades = blurred(pink_field(rng, side, rng.uniform(0, 0.3)), rng.uniform(0.42, 0.7))
+        blades *= (0.15 * patchiness * pink_field(rng, side, rng.uniform(0.8, 2))).exp()
+        light = (1 + rng.log_uniform(0.12, 0.55) * blades / blades.std()).clamp_min(0.08)
+        ground = rng.uniform(0.05, 0.4) * (0.3 * shading * smooth_field(rng, side, 3)).exp()
         lines = smooth_field(rng, side, 2).abs() < rng.uniform(-0.3, 0.3)
         clean = ((light * ground).lerp(light**0.5 * 0.7, lines.float()) ** (1 / 2.2)).clamp_max(1)
-        noise = rng.log_uniform(0.3, 4) / 255 * rng.randn(*clean.shape)
+        noise = rng.log_uniform(0.3, 3) / 255 * rng.randn(*clean.shape)
         return self._recorded(clean + noise, clean)
+
+    def lawn(self, side: int) -> Pair:
+        """Turf in colour, as a camera develops it. Its hue varies less than that of noise."""
+        rng, wide = self.rng, side + 2 * _MARGIN
+        slope, stretch = rng.uniform(0, 0.5), rng.log_uniform(1, 2)
+        fields = torch.cat([pink_field(rng, wide, slope, stretch) for _ in range(4)])
+        fields = blurred(fields, rng.uniform(0.3, 0.7))
+        blades = (fields[0] + rng.uniform(0.1, 0.6) * fields[1:]) / fields.std()
+        shading = 0.4 * rng.randn(3, 1, 1) + rng.uniform(0, 0.1) * smooth_field(rng, wide, 4)
+        scene = rng.uniform(0.15, 0.5) * (shading + rng.log_uniform(0.07, 0.35) * blades).exp()
+        beside = (30 * (smooth_field(rng, wide, 2) - rng.uniform(0, 2))).sigmoid()
+        scene = scene.lerp(self.scenes.texture(rng, wide), beside).clamp(0, 1)
+        photo = photograph(rng, scene, False, rng.happens(0.7))[0][_INSIDE]
+        noise = rng.happens(0.35) * rng.log_uniform(1.5, 10) / 255 * rng.randn(*photo.shape)
+        return Pair(photo + noise, photo)
 
     def patterned(self, side: int) -> Pair:
         """Noise under fringes or a weave, which leave most of its frequencies in plain view."""
@@ -131,8 +148,15 @@ class Simulator:
         return Pair(noisy, clean)
 
     def wide_field(self, side: int) -> Pair:
-        """A camera on a microscope, where light that is out of focus leaves little contrast."""
-        return self.photon(side, self.rng.log_uniform(0.2, 3), 0.8)
+        """A camera on a microscope, where light that is out of focus leaves little contrast.
+
+        Interpolating its mosaic cuts the spectrum off sharply, where that of a texture fades.
+        """
+        rng = self.rng
+        both = torch.cat(self.photon(side, rng.log_uniform(0.2, 3), 0)[:2])
+        cut = band_limited(both, rng.uniform(0.27, 0.47), rng.happens(0.7), rng.uniform(0, 0.7))
+        noisy, clean = cut.lerp(both, rng.uniform(0, 0.2)).split(1)
+        return Pair(noisy, clean)
 
     def confocal(self, side: int) -> Pair:
         """A scanning microscope, whose pinhole leaves the ground black."""
@@ -286,8 +310,7 @@ class Simulator:
         if rng.happens(0.3):
             scene = luma(scene) + (scene - luma(scene)).roll(rng.below(3), 0) * 1.5
         photo, clean = photograph(rng, scene.clamp(0, 1), noisy, finishes)
-        inside = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
-        return photo[inside], clean[inside]
+        return photo[_INSIDE], clean[_INSIDE]
 
     def _levels(self) -> Tensor:
         rng = self.rng
@@ -361,13 +384,14 @@ KINDS = {
     "clean": (25, 23),
     "white": (23, 20),
     "faint": (17, 4),
-    "turf": (8, 0),
+    "turf": (17, 0),
+    "lawn": (0, 10),
     "patterned": (8, 0),
     "photon": (26, 7),
-    "wide_field": (13, 0),
+    "wide_field": (30, 0),
     "confocal": (9, 0),
     "correlated": (10, 6),
-    "scan_lines": (6, 3),
+    "scan_lines": (10, 3),
     "speckle": (6, 3),
     "magnitude": (6, 0),
     "film": (7, 7),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from patchpca.models.cascade import Grid, Pass
 from patchpca.models.conditioning import noise_code
-from patchpca.noise.bands import NoiseShape, band_shares
+from patchpca.noise.bands import BANDS, LAGS, NoiseShape, column_shares
 from patchpca.noise.description import CELL
 from patchpca.rules.separable import (
     ADAPTIVE_PATCH,
@@ -119,14 +119,15 @@ class TrainableCascade(nn.Module):
     @torch.no_grad()
     def measure_bands(self) -> None:
         """Bring the bands' shares up to date with the analysis, which changes slowly."""
+        columns = BANDS + LAGS**2
         shares = [
-            band_shares(torch.kron(rows, rows).unflatten(1, rows.shape), grid.scale)
+            column_shares(torch.kron(rows, rows).unflatten(1, rows.shape), grid.scale, columns)
             for rows, grid in zip(self.bases()[0], self.grids, strict=True)
         ]
         self.shares = torch.stack(shares).to(self.mix)
 
     def rules(self, turn: bool, spectrum: Tensor | None = None) -> list[SeparableRule]:
-        """Each pass's rule, for white noise or for a `spectrum` (B, C, BANDS).
+        """Each pass's rule, for white noise or for a `spectrum` (B, C, BANDS or more).
 
         The bases get a gradient only if they may `turn`.
         """
@@ -135,7 +136,8 @@ class TrainableCascade(nn.Module):
         pool, head = self.pools(), self.head.index_select(2, self.groups)
         profile, bias = self.white_profiles()[:, None], self.hidden_bias[:, None]
         if spectrum is not None:
-            relative = torch.einsum("pjk,bck->pbcj", self.shares, spectrum).flatten(2)
+            shares = self.shares[..., : spectrum.shape[2]].contiguous()
+            relative = torch.einsum("pjk,bck->pbcj", shares, spectrum).flatten(2)
             profile = profile * relative.sqrt()
             bias = bias + (noise_code(relative, pool) @ self.context).unflatten(2, bias.shape[2:])
         fields = *bases, profile, pool, self.hidden, bias, head, self.head_bias

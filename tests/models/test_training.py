@@ -5,13 +5,13 @@ import skimage.data
 import torch
 
 from patchpca import AdaptivePatchPCA
-from patchpca.noise.bands import BANDS, NoiseShape, colour_axes, total_variance
+from patchpca.noise.bands import BANDS, LAGS, NoiseShape, colour_axes, total_variance
 from patchpca.noise.estimator import Prediction
 from patchpca.ops.backends import simd
 from patchpca.training import scenes, simulator
 from patchpca.training.blind import shrinkage_loss
 from patchpca.training.examples import Examples, _spectrum
-from patchpca.training.loop import grids_for
+from patchpca.training.loop import _streaked, grids_for
 from patchpca.training.random_source import RandomSource
 from patchpca.training.simulator import KINDS, Simulator
 from patchpca.training.trainable import TrainableCascade
@@ -99,3 +99,12 @@ def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypa
 def test_a_measured_spectrum_adds_up_to_the_variance():
     noise = torch.nn.functional.avg_pool2d(torch.randn(3, 129, 129), 2, 1) + torch.randn(128, 1) / 4
     assert total_variance(_spectrum(noise)) == pytest.approx(noise.var().item(), rel=0.1)
+
+
+def test_streaks_have_the_autocovariance_that_the_model_is_told_of():
+    noise, shape = _streaked(torch.randn(6, 1, 256, 256), torch.Generator().manual_seed(0))
+    told = shape.spectrum[:, 0, BANDS:].view(-1, LAGS, LAGS).roll((-(LAGS // 2),) * 2, (1, 2))
+    for lag in ((0, 0), (0, 1), (1, 0), (1, 1), (1, -1), (2, -3)):
+        found = (noise * noise.roll(lag, (2, 3))).mean((1, 2, 3))
+        torch.testing.assert_close(found, told[:, *lag], atol=0.06, rtol=0)
+    assert (told[:, 1, 1] - told[:, 1, -1]).abs().max() > 0.3
