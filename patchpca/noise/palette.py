@@ -10,8 +10,8 @@ from patchpca.noise.sampling import BLOCK
 
 
 def may_be_drawn(low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """For each plane, whether many blocks span all its values. Calmer drawings need no help."""
-    return 4 * (high - low == np.diff(limits)).sum(1) > (low == low).sum(1)
+    """For each plane, whether most blocks span all its values. Calmer drawings need no help."""
+    return 2 * (high - low == np.diff(limits)).sum(1) > (low == low).sum(1)
 
 
 def are_drawn(blocks: Tensor) -> list[bool]:

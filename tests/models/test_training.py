@@ -75,7 +75,7 @@ def few_scenes():
 def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
     def pairs():
         source = Simulator(few_scenes, channels, RandomSource(1))
-        return [source.draw(48, kind) for _ in range(6)]
+        return [source.draw(48, kind) for _ in range(12)]
 
     drawn = pairs()
     for pair, again in zip(drawn, pairs(), strict=True):
