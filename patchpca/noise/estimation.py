@@ -250,7 +250,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
     planes, _, channels = blocks.shape[:3]
     found, (rows, means, levels) = steps.block_features(blocks.flatten(0, 1), planes)
     layers = steps.shipped_estimator(channels, blocks.device).of_blocks
-    pooled = steps.network(rows, layers, ~means.isnan())
+    pooled = steps.network(rows, layers, means == means)
     energies = found.spectral[..., : len(RINGS)].amax(3)
     parts = [pooled, levels, torch.cat([energies, found.values, *untrusted.clues(found)], 2)]
     parts = moved_together([*parts, *found] if size else parts, CPU)

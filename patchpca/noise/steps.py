@@ -13,8 +13,9 @@ from torch import Tensor
 from patchpca.noise import estimator, shipped
 from patchpca.noise.blocks import LOCAL, SHAPES, SPECTRAL, Statistics, matrices_for, statistics
 from patchpca.noise.estimator import HEADS, Estimator, Features, feature_count, features
+from patchpca.noise.sampling import MOST_BLOCKS
 from patchpca.ops.dispatch import Step
-from patchpca.ops.steps import Check, Move, Shape
+from patchpca.ops.steps import Check, Move, Shape, random
 from patchpca.ops.steps.estimate import BLOCKS, FEATURE_KERNELS, NETWORK_KERNELS
 
 
@@ -41,16 +42,20 @@ def _with_room(blocks: Tensor, planes: int) -> tuple[Any, ...]:
     return blocks.contiguous(), matrices_for(c, blocks.device)[:-1], found, rows
 
 
-def _network_inputs(move: Move, shape: Shape, dtype: torch.dtype, planes: int, pools: bool) -> Any:
-    rows, brightness, _ = _block_features(*BLOCKS.inputs(move, shape, dtype, planes))[1]
-    usable, fitted = ~brightness.isnan(), shipped_estimator(shape[1], rows.device)
-    pooled = estimator.network(rows, fitted.of_blocks, usable)
-    inputs = estimator.plane_inputs(pooled, usable.sum(1))
-    return (rows, fitted.of_blocks, usable) if pools else (inputs, fitted.of_planes)
+def _network_inputs(
+    move: Move, shape: Shape, dtype: torch.dtype, channels: int, pools: bool
+) -> Any:
+    """`shape` starts with the planes and their rows. The last plane may have no usable one."""
+    usable = move(random(shape[:2], 0) < torch.linspace(1, 0, shape[0])[:, None])
+    fitted = shipped_estimator(channels, usable.device)
+    layers: Any = fitted.of_blocks if pools else fitted.of_planes
+    rows = move((2 * random((*shape[:2], layers[0].in_features), 1) - 1).to(dtype))
+    return (rows, layers, usable) if pools else (rows.flatten(0, 1), layers)
 
 
 block_features = Step("noise estimate", _block_features, FEATURE_KERNELS, BLOCKS, _with_room)
-_EXAMPLES = [(*example, pools) for example in BLOCKS.examples for pools in (True, False)]
+_SIZES = (3, 5, 1, 1, 3), (1, 1, 1, 1, 1), (2, 75, 1, 1, 1), (1, MOST_BLOCKS, 1, 1, 3)
+_EXAMPLES = [(*sizes, pools) for sizes in _SIZES for pools in (True, False)]
 _CHECK = Check(BLOCKS.row, _network_inputs, _EXAMPLES, BLOCKS.rounding)
 # The kernel's sums are the same on any thread count, and in any batch.
 network = Step(

@@ -18,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from patchpca.noise.steps import block_features
+from patchpca.noise.estimator import Estimator
+from patchpca.noise.steps import block_features, network
 from patchpca.ops import fused
 from patchpca.ops.backends import UNFUSED, triton_launch, triton_runner
 from patchpca.retouch import restore_tone
@@ -111,7 +112,7 @@ def usual_launches(capability):
             prior.stride, prior.backend = stride, "triton"
             prior(torch.zeros(1, channels, 250, 250), 0.1)
         for channels in (1, 3):
-            block_features.on("triton")(torch.zeros(512, channels, 16, 16), 1)
+            run_estimate(torch.zeros(512, channels, 16, 16), 1)
         restore_tone.on("triton")(*torch.zeros(2, 1, 3, 250, 250), torch.zeros(1, 2))
         classify.on("triton")(torch.zeros(1, 3, 250, 250), 1.0)
         constrain_step.on("triton")(*torch.zeros(3, 1, 3, 250, 250), 0.0, 255.0)
@@ -131,6 +132,11 @@ def version(launch):
         *launch.constants.values(),
         *(argument.dtype for argument in launch.arguments if isinstance(argument, torch.Tensor)),
     )
+
+
+def run_estimate(blocks, planes):
+    rows, brightness, _ = block_features.on("triton")(blocks, planes)[1]
+    network.on("triton")(rows, Estimator(blocks.shape[1]).of_blocks, brightness.isnan())
 
 
 def run_sides(pixels):
@@ -197,7 +203,7 @@ def count_compilations(capability):
             run_sides(x)
             classify.on("triton")(x, 1.0)
             constrain_step.on("triton")(x, x, x, 0.0, float(len(x)))
-            block_features.on("triton")(torch.zeros(len(x), 1, 16, 16), len(x))
+            run_estimate(torch.zeros(len(x), 1, 16, 16), len(x))
             restore_tone.on("triton")(*2 * [x[:1].expand(-1, 3, -1, -1)], torch.zeros(1, 2))
         for launch in launches:
             versions[launch.kernel.__name__].add(specialise(launch, capability)[0].hash())

@@ -71,7 +71,7 @@ def test_features_of_many_blocks_of_which_one_channel_is_constant(monkeypatch, c
 
 @pytest.mark.parametrize(
     "step",
-    [steps.block_features, restore_tone, constrain_step],
+    [steps.block_features, steps.network, restore_tone, constrain_step],
     ids=lambda step: step.name,
 )
 def test_the_first_use_check_passes_these_kernels_and_no_others(monkeypatch, step):

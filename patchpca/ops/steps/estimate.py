@@ -40,6 +40,28 @@ def _network_simd(heads: int, rows: Tensor, layers: Any, usable: Tensor | None =
     return out
 
 
+def _network_triton(heads: int, rows: Tensor, layers: Any, usable: Tensor | None = None) -> Tensor:
+    from patchpca.kernels.block_features import MOST_BLOCKS
+    from patchpca.kernels.network import TILE, network_kernel, pooled_kernel
+
+    count, fields = rows.shape[:-1].numel(), layer_fields(layers)
+    programs, width, outputs = (
+        -(-count // TILE.value),
+        layers[0].out_features,
+        layers[2].out_features,
+    )
+    out, hidden = (rows.new_empty(programs * TILE.value, size) for size in (outputs, 2 * width))
+    given = out, hidden, rows.contiguous(), count, *fields[:6], *fields[8:11]
+    start_on(rows, [Launch(network_kernel, programs, given, {})])
+    if usable is None:
+        return out[:count]
+    pooled = rows.new_empty(len(rows), heads * (outputs - heads))
+    sizes = {"HEADS": heads, "VALUES": outputs - heads, "ROWS": MOST_BLOCKS.value}
+    given = pooled, out, usable.contiguous(), usable.shape[1]
+    start_on(rows, [Launch(pooled_kernel, len(rows) * heads, given, sizes, warps=8)])
+    return pooled
+
+
 def layer_fields(modules: Sequence[nn.Module] | nn.Sequential) -> list[Tensor | int]:
     linear = (module for module in modules if isinstance(module, nn.Linear))
     return [field for one in linear for field in (one.weight, one.bias, *one.weight.shape)]
@@ -49,7 +71,7 @@ FEATURE_KERNELS = {
     "simd": Kernel(_features_simd, dtypes=(torch.float32, torch.float64)),
     "triton": Kernel(_features_triton),
 }
-NETWORK_KERNELS = {"simd": Kernel(_network_simd)}
+NETWORK_KERNELS = {"simd": Kernel(_network_simd), "triton": Kernel(_network_triton)}
 
 
 def _blocks(move: Move, shape: Shape, dtype: torch.dtype, planes: int) -> list[Any]:
