@@ -85,7 +85,8 @@ def test_offsets_past_32_bits(model):
 def test_compiles_to_one_graph(model):
     x, sigma = torch.rand(2, 1, 48, 48, device="cuda"), torch.tensor([0.1, 0.2], device="cuda")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(x, sigma), model(x, sigma))
+    # A gradient makes the plain call take the same separate steps. Fused ones round otherwise.
+    torch.testing.assert_close(compiled(x, sigma), model(x.clone().requires_grad_(), sigma))
 
 
 def test_ignores_the_tf32_setting(backend):

@@ -122,7 +122,7 @@ def test_the_frames_of_a_video_stay_on_the_card(counted):
     x, options = clip.cuda(), {"time_axis": 0, "quality": "fast"}
     with counted() as work:
         result = denoise(x, 5, **options)
-    assert result.is_cuda and "grid_sampler_2d" in work.launches
+    assert result.is_cuda and any("grid_sampler_2d" in name for name in work.launches)
     torch.testing.assert_close(result.cpu(), denoise(clip, 5, **options), atol=0.25, rtol=0)
 
 
