@@ -10,6 +10,7 @@ from torch import Tensor
 
 from patchpca.arrays.planes import Planes
 from patchpca.noise.sampling import BLOCK, as_blocks
+from patchpca.stacks.change import LAG
 from patchpca.stacks.samples import blocks_of
 
 _SIDE, _SQUARES_ALONG = 96, 3
@@ -68,6 +69,8 @@ def aligned(squares: Tensor) -> Tensor:
     moved = torch.fft.irfft2(spectra[1:] * ramps[:, :, None]) + means[1:]
     rows, cols = torch.where((places + shifts - side / 2).abs() > (side - _RIM) / 2, math.nan, 0)
     moved += (rows[..., None] + cols[..., None, :])[:, :, None] + 0 * squares[1:]
+    # The far look of `looks_at` moves LAG times as much, and half a side would wrap round.
+    moved[2:, LAG * shifts[:, :2, :, 0].abs().amin(1).amax(0) >= side / 2] = math.nan
     return torch.cat([squares[:1], moved])
 
 

@@ -136,8 +136,9 @@ def _of_axis(
     trust = 0 if is_far_more else evenness**caution.unevenness
     if trust * least @ _ALL > SURELY * spectrum @ _ALL:
         renewed, evenness = _everywhere(far, shared)
-        growth = evenness**_FAR_UNEVENNESS * (renewed @ _ALL) / (least @ _ALL)
-        return np.maximum(spectrum, max(trust, min(growth, caution.repeated)) * least)
+        # The limit comes first, since a far layer that could not be aligned shows any amount.
+        growth = min(renewed @ _ALL / (least @ _ALL), caution.repeated) * evenness**_FAR_UNEVENNESS
+        return np.maximum(spectrum, max(trust, growth) * least)
     at_stake = np.minimum(own, spectrum) @ _ALL
     telling = at_stake > spectrum @ _ALL / 8  # far quieter blocks say nothing about it
     ratios = np.where(copies, np.inf, near @ _ALL)[telling] / at_stake[telling]

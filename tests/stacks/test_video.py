@@ -69,6 +69,14 @@ def test_the_noise_of_bright_spots_that_persist_is_still_removed(ground):
     assert gain(*both_ways(noisy), clean) > 2
 
 
+@pytest.mark.parametrize("step", [12, 15, 18])
+@pytest.mark.parametrize("name", ["grass", "gravel"])
+def test_a_far_frame_that_a_fast_pan_has_left_behind_adds_no_noise(name, step):
+    clean = np.stack([crop(330, step * t, 144, name) for t in range(16)])
+    noisy = with_noise(clean, 2)
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > 0
+
+
 def test_a_clean_pan_is_copied():
     for clean in (fabric(2, 8).round().clip(0, 255).astype(np.uint8), pan(8, 1, 96)):
         np.testing.assert_array_equal(denoise(clean, time_axis=0), clean)
