@@ -272,7 +272,7 @@ def _summarised(blocks: Tensor, size: Shape | None = None) -> _Summary:
         np.fmax.reduce(np.abs(colours), 2).T,
         limits,
         ~(axes[1:] - axes[0] >= _NO_CHROMA).any((0, 2)) & (channels > 1),
-        palette.may_be_drawn(low, high, limits) & (channels > 1),
+        palette.may_be_drawn(low, high, limits),
         untrusted.are_hot(brightness, low, high, clues).sum(1) > usable / 2,
         (masked.sum(1) > usable / 2) & (channels == 1),
         multiplicative.knees_of(brightness, finest, flattest, limits[:, 0]),

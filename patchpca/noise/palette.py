@@ -15,9 +15,22 @@ def may_be_drawn(low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.nd
 
 
 def are_drawn(blocks: Tensor) -> list[bool]:
-    """For each plane, from a few hundred pixels of its `blocks` (planes, N, 3, BLOCK, BLOCK)."""
+    """For each plane, from a few hundred pixels of its `blocks` (planes, N, C, BLOCK, BLOCK)."""
     pixels = blocks.flatten(3)[..., :: min(blocks.shape[1], BLOCK**2) | 1]
-    return list(map(_is_palette, pixels.mT.flatten(1, 2).cpu().numpy()))
+    samples = pixels.mT.flatten(1, 2).cpu().numpy()
+    if samples.shape[2] == 1:
+        return _are_uneven(np.sort(samples[..., 0])).tolist()
+    return list(map(_is_palette, samples))
+
+
+@np.errstate(all="ignore")
+def _are_uneven(ranked: np.ndarray) -> np.ndarray:
+    """Whether the common greys lie in steps that differ more than those of rounded counts can."""
+    run = ranked.shape[1] // 40
+    common = ranked[:, run:] == ranked[:, :-run]
+    steps = np.diff(ranked)[:, run:-run]
+    counted = (steps > 0) & common[:, : -run - 1] & common[:, run + 1 :]
+    return np.where(counted, steps, 0).max(1) > 2.5 * np.where(counted, steps, np.inf).min(1)
 
 
 def _is_palette(pixels: np.ndarray) -> bool:

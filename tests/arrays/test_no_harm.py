@@ -39,6 +39,21 @@ def test_a_picture_of_a_few_exact_colours_is_copied(side, colours):
     assert np.array_equal(patchpca.denoise(icons, channel_axis=-1), icons)
 
 
+@pytest.mark.parametrize("side", [16, 40])
+@pytest.mark.parametrize("greys", [8, 20])
+def test_a_picture_of_a_few_uneven_greys_is_copied(side, greys):
+    random = np.random.default_rng(side)
+    palettes = random.integers(256, size=(16, greys), dtype=np.uint8)
+    icons = palettes[:, random.integers(greys, size=(side, side))]
+    assert np.array_equal(patchpca.denoise(icons, channel_axis=None), icons)
+
+
+@pytest.mark.parametrize(("photons", "gain"), [(0.5, 1.0), (6, 1.0), (2, 1.5), (40, 3.3)])
+def test_counts_in_a_small_grey_picture_are_no_palette(photons, gain):
+    counts = (gain * np.random.default_rng(0).poisson(photons, (30, 16, 16))).round()
+    assert patchpca.denoise(counts, channel_axis=None).std() < 0.5 * counts.std()
+
+
 @pytest.mark.parametrize("stains", [np.eye(3), [[0, 1, 0]], [[0, 1, 1]], [[20, 50, 7]]], ids=str)
 def test_sparse_counts_in_colour_are_no_palette(stains):
     light = 0.3 * (1 + np.sin(np.indices((len(stains), 96, 96)).sum(0) / 15))
