@@ -327,7 +327,9 @@ def main() -> None:
     photos = (data.astronaut(), data.coffee(), data.chelsea(), data.rocket())
     scenes = Scenes([torch.from_numpy(photo).permute(2, 0, 1) / 255 for photo in photos], seed=1)
     for kind in (
-        name for name, shares in KINDS.items() if all(shares) and name not in ("clean", "faint")
+        name
+        for name, shares in KINDS.items()
+        if all(shares) and name not in ("clean", "icon", "faint")
     ):
         both = [sigma_errors(kind, channels, scenes) for channels in (1, 3)]
         medians = " / ".join(f"{np.median(errors):.0%}" for errors in both)

@@ -78,16 +78,17 @@ def description_loss(prediction: Prediction, batch: Examples) -> Tensor:
     floor = (floors.mean(1) + 0.01 * overall)[:, None]
     spectrum, gains = prediction.log_spectrum.exp(), (2 * prediction.log_gains).exp()
     scaled = spectrum * gains.mean(1)[:, None, None]
-    rings, stripes = (
-        _log_error(scaled[..., bands], truth[..., bands], floor[..., None] / less)
-        for bands, less in ((slice(len(RINGS)), 1), (slice(len(RINGS), None), 2))
-    )
+    bands, least = len(RINGS), floor[..., None]
+    rings = _log_error(scaled[..., :bands], truth[..., :bands], least)
+    # Few examples have stripes. Under a floor, a guess of none would get no gradient from them.
+    least = torch.where(truth[..., bands:] < least, least / 2, _FAINTEST)
+    stripes = _log_error(scaled[..., bands:], truth[..., bands:], least)
     variances = gains * total_variance(spectrum)[:, None]
     channels = _log_error(variances, batch.channel_variance * seen, floors)
     usable = ~batch.brightness.isnan()
     found, floor = _curve_at_blocks(prediction, batch) * overall[:, None], floor.expand_as(usable)
     blocks = _log_error(found[usable], batch.block_variance[usable], floor[usable])
-    return rings + 0.5 * (stripes + channels + blocks)
+    return rings + 1.5 * stripes + 0.5 * (channels + blocks)
 
 
 def shrinkage_loss(prediction: Prediction, batch: Examples) -> Tensor:

@@ -126,10 +126,11 @@ def drawing(rng: RandomSource, side: int) -> Tensor:
 
 def pixel_art(rng: RandomSource, side: int) -> Tensor:
     """A few exact colours, as in icons, label maps, bar codes and dithered pictures."""
-    count, zoom = 2 + rng.below(6), rng.pick({1: 3, 2: 1, 3: 1, 4: 1, 8: 1})
-    field = pink_field(rng, side, rng.pick({0: 1, rng.uniform(0, 2): 2}))[0]
+    count, zoom = 2 + rng.below(8), rng.pick({1: 10, 2: 1, 3: 1, 4: 1, 8: 1})
+    field = pink_field(rng, side, rng.pick({0: 1, rng.uniform(0, 2): 1}))[0]
     labels = (torch.special.ndtr(field) * count).long().clamp_max(count - 1)
-    picture = torch.tensor([_colour(rng) for _ in range(count)]).T[:, labels] / 255
+    colours = torch.tensor([_colour(rng) for _ in range(count)]).T / 255
+    picture = (colours if rng.happens(0.5) else rng.rand(3, count))[:, labels]
     return resized(picture, side * zoom, side * zoom, "nearest")[:, :side, :side]
 
 
@@ -160,7 +161,7 @@ def random_field(rng: RandomSource, side: int) -> Tensor:
     else:
         field = rng.randn(count, side, side)
     if kind == "atoms" or (kind != "spots" and rng.happens(0.4)):
-        field = band_limited(field, 0.36 / width, rng.happens(0.8), rng.uniform(0, 1))
+        field = band_limited(field, 0.36 / width, rng.pick({2: 4, math.inf: 1}), rng.uniform(0, 1))
     else:
         field = blurred(field, width, width * rng.pick({1: 3, rng.uniform(0.7, 1.5): 1}))
     if kind != "spots" and rng.happens(0.3):  # a favoured spacing

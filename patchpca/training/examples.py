@@ -73,13 +73,16 @@ class Examples(NamedTuple):
         return Features(self.blocks, self.brightness, self.levels)
 
     def jittered_features(self, generator: torch.Generator) -> Features:
-        """With an offset for each example, so that no guess rests on a quirk of the simulator."""
+        """With an offset for each example, so that no guess rests on a quirk of the simulator.
+
+        Colour has three times the features, and larger offsets would blur its finer clues.
+        """
         channels, rings = self.levels.shape[1], len(RINGS)
         spectral = ([0.01] * rings + [0.025] * (SPECTRAL - rings)) * channels
         local, gaps, levels = [0.025] * LOCAL * channels, [0.1] * 4, [0.01] * channels
         skew_and_kurtosis, shares_and_ranks = [0.08] * 2, [0.01] * 5
         spreads = spectral + local + gaps + levels + skew_and_kurtosis + shares_and_ranks
-        offsets = torch.randn(len(self.blocks), 1, len(spreads), generator=generator)
+        offsets = torch.randn(len(self.blocks), 1, len(spreads), generator=generator) / channels
         return self.features._replace(blocks=self.blocks + torch.tensor(spreads) * offsets)
 
 
@@ -125,7 +128,7 @@ def _of_any_size(rng: RandomSource, pair: Pair) -> Pair:
         both = both[..., :height, :width]
     elif rng.happens(_THIN_SHARE):  # strips of the picture, laid end to end
         height = int(rng.log_uniform(1, BLOCK))
-        strips = both.split(BLOCK, 2)[: 2 + rng.below(both.shape[2] // BLOCK - 1)]
+        strips = both.split(BLOCK, 2)[: 1 + rng.below(both.shape[2] // BLOCK)]
         both = torch.cat([s.flip(3) if i % 2 else s for i, s in enumerate(strips)], 3)[
             :, :, :height
         ]

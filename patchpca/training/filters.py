@@ -75,13 +75,14 @@ def pink_field(rng: RandomSource, side: int, slope: float, stretch: float = 1) -
     return (field - field.mean()) / field.std()
 
 
-def band_limited(picture: Tensor, highest: float, is_round: bool, taper: float = 0) -> Tensor:
+def band_limited(picture: Tensor, highest: float, norm: float, taper: float = 0) -> Tensor:
     """Without the frequencies above `highest`, as if a smaller spectrum was filled out with zeros.
 
-    Those just below it are weakened by the share `taper`.
+    A `norm` of 1 keeps a diamond of frequencies, 2 a disc, and ∞ a square. Those just inside its
+    edge are weakened by the share `taper`.
     """
-    down, across = (torch.fft.fftfreq(size).abs() / highest for size in picture.shape[1:])
-    radius = (torch.hypot if is_round else torch.maximum)(down[:, None], across)
+    frequencies = torch.meshgrid(*map(torch.fft.fftfreq, picture.shape[1:]), indexing="ij")
+    radius = torch.linalg.vector_norm(torch.stack(frequencies, 2), norm, 2) / highest
     window = (radius <= 1) * (1 - taper * (math.pi / 2 * radius).sin() ** 2)
     return torch.fft.ifft2(torch.fft.fft2(picture) * window).real
 

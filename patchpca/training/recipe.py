@@ -45,8 +45,8 @@ _PLANS = {
     "best": _Plan(8000, 3500, NATIVE_BATCH, 2, 0.004),
 }
 _PICTURES, _PICTURE_SIDE, _NATURAL_SHARE = 5000, 128, 0.93
-_EXAMPLES = {1: 56_000, 3: 38_000}  # with no chroma to go by, grey is harder to read
-_ESTIMATOR_STEPS, _TONE_STEPS = 4000, 5000
+_EXAMPLES = 56_000  # with fewer, an estimator learns them by heart
+_ESTIMATOR_STEPS, _TONE_STEPS = 5000, 5000
 _ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 3000  # for its steps through a denoiser, and a shipped one
 _REFRESH_EVERY = 500  # steps between measurements of the bands that the bases see
 _STREAKS_EVERY = 4  # steps. Grey scans have noise with a direction, which users point at.
@@ -95,7 +95,7 @@ class Recipe:
     @cached_property
     def _examples(self) -> Examples:
         simulator = Simulator(self.scenes, self.channels, RandomSource(self.channels))
-        return Examples.simulate(simulator, self._scaled(_EXAMPLES[self.channels]))
+        return Examples.simulate(simulator, self._scaled(_EXAMPLES))
 
     @cached_property
     def _together(self) -> tuple[blind.CropDenoiser, Estimator]:

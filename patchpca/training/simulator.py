@@ -72,14 +72,20 @@ class Simulator:
         picture = eight_bits(picture) if rng.happens(0.8) else picture
         return Pair(picture, picture)
 
+    def icon(self, side: int) -> Pair:
+        """Busy pixel art, which at a small size has few blocks to tell it from sparse counts."""
+        picture = self._own(drawn.pixel_art(self.rng, round(self.rng.log_uniform(16, side / 2))))
+        return Pair(picture, picture)
+
     def white(self, side: int) -> Pair:
         clean = self._scene(side)
         return self._recorded(clean + self._levels() * self.rng.randn(*clean.shape), clean)
 
     def faint(self, side: int) -> Pair:
-        """Noise that is lost in a texture, where guessing too high does the most harm."""
-        rng = self.rng
-        clean = self._own(self.scenes.texture(rng, side))
+        """Noise that is lost in detail, where guessing too high does the most harm."""
+        rng, scenes = self.rng, self.scenes
+        is_photo = self.channels > 1 and rng.happens(0.55)
+        clean = self._own((scenes.natural if is_photo else scenes.texture)(rng, side))
         noise = rng.log_uniform(0.7, 7) / 255 * rng.randn(*clean.shape)
         return self._recorded(clean + noise, clean)
 
@@ -107,8 +113,8 @@ class Simulator:
         scene = rng.uniform(0.15, 0.5) * (shading + rng.log_uniform(0.07, 0.35) * blades).exp()
         beside = (30 * (smooth_field(rng, wide, 2) - rng.uniform(0, 2))).sigmoid()
         scene = scene.lerp(self.scenes.texture(rng, wide), beside).clamp(0, 1)
-        photo = photograph(rng, scene, False, rng.happens(0.7))[0][_INSIDE]
-        noise = rng.happens(0.35) * rng.log_uniform(1.5, 10) / 255 * rng.randn(*photo.shape)
+        photo = photograph(rng, scene, False, True)[0][_INSIDE]
+        noise = rng.happens(0.5) * rng.log_uniform(1.5, 10) / 255 * rng.randn(*photo.shape)
         return Pair(photo + noise, photo)
 
     def patterned(self, side: int) -> Pair:
@@ -150,17 +156,30 @@ class Simulator:
     def wide_field(self, side: int) -> Pair:
         """A camera on a microscope, where light that is out of focus leaves little contrast.
 
-        Interpolating its mosaic cuts the spectrum off sharply, where that of a texture fades.
+        Interpolating its mosaic cuts the spectrum off sharply, where that of a texture fades. Green
+        lies on a diagonal grid. Red and blue borrow its detail, and add coarse noise of their own.
         """
         rng = self.rng
         both = torch.cat(self.photon(side, rng.log_uniform(0.2, 3), 0)[:2])
-        cut = band_limited(both, rng.uniform(0.27, 0.47), rng.happens(0.7), rng.uniform(0, 0.7))
+        norm, widest = rng.pick({(1, 0.58): 3, (2, 0.47): 2, (math.inf, 0.42): 1})
+        cut = band_limited(both, widest * rng.uniform(0.6, 1), norm, rng.uniform(0, 0.7))
         noisy, clean = cut.lerp(both, rng.uniform(0, 0.2)).split(1)
-        return Pair(noisy, clean)
+        coarse = blurred(noisy - clean, rng.log_uniform(1, 3))
+        return Pair(noisy + rng.happens(0.4) * rng.uniform(0, 1.2) * coarse, clean)
 
     def confocal(self, side: int) -> Pair:
-        """A scanning microscope, whose pinhole leaves the ground black."""
-        return self.photon(side, -self.rng.uniform(0, 0.8), 0)
+        """A pinhole leaves the ground black, and a photomultiplier's pulses have any height."""
+        rng = self.rng
+        if rng.happens(0.35):
+            return self.photon(side, -rng.uniform(0, 0.8), 0)
+        light = self._scene(side, natural=0.8, science=0.6).clamp_min(0) ** rng.uniform(1, 2.2)
+        light = (light - rng.uniform(0, 0.8) * light.mean()).clamp_min(0) + 1e-4
+        light *= rng.log_uniform(0.15, 10) / light.mean()
+        counts, spread = torch.poisson(light, rng.torch).numpy(), rng.uniform(0.2, 1)
+        pulses = torch.from_numpy(rng.numpy.gamma(counts / spread, spread)).float()
+        pulses += rng.log_uniform(0.01, 0.3) * rng.randn(*light.shape)
+        top = float(pulses.flatten()[::7].quantile(0.9995)) * rng.log_uniform(0.8, 3)
+        return self._recorded(pulses / top + 0.015, light / top + 0.015)
 
     def correlated(self, side: int) -> Pair:
         rng, clean = self.rng, self._scene(side, natural=0.85, science=0.2)
@@ -172,7 +191,7 @@ class Simulator:
             clean, noise = (resized(x[:, :small, :small], side, side, mode) for x in (clean, noise))
             if rng.happens(0.3):  # by a sharper filter
                 noise = band_limited(
-                    rng.randn(*clean.shape), 0.5 / zoom, False, rng.uniform(0, 0.6)
+                    rng.randn(*clean.shape), 0.5 / zoom, math.inf, rng.uniform(0, 0.6)
                 )
         elif kind == "blurred":
             radius = rng.log_uniform(0.35, 1.5)
@@ -231,8 +250,8 @@ class Simulator:
             )
         body = blurred((smooth_field(rng, side, 2) > rng.uniform(-1.5, 0.3)).float(), zoom / 2)
         parts = torch.cat([(tissue + 0.1) * body, rng.randn(2, side, side)])
-        is_round, taper = rng.happens(0.3), rng.pick({0: 1, rng.uniform(0, 0.9): 1})
-        signal, real, imaginary = band_limited(parts, 0.5 / zoom, is_round, taper)[:, None]
+        norm, taper = rng.pick({2: 3, math.inf: 7}), rng.pick({0: 1, rng.uniform(0, 0.9): 1})
+        signal, real, imaginary = band_limited(parts, 0.5 / zoom, norm, taper)[:, None]
         level = rng.log_uniform(0.012, 0.15)
         scale = level / real.std()
         # Close to the mean of the Rician distribution, which denoising keeps.
@@ -258,6 +277,14 @@ class Simulator:
             smaller = round(side * self.rng.uniform(0.5, 0.9))
             noisy, clean = (resized(x, smaller, smaller).clamp(0, 1) for x in (noisy, clean))
         return Pair(eight_bits(self._own(noisy)), self._own(clean), True)
+
+    def wall(self, side: int) -> Pair:
+        """A camera's noise with next to no picture under it. Its colour tells it from a lawn."""
+        rng = self.rng
+        scene = self.scenes.photo(rng, side + 2 * _MARGIN, 3)
+        scene = scene.mean((1, 2), keepdim=True).lerp(scene, rng.log_uniform(0.005, 0.2))
+        noisy, clean = photograph(rng, scene, True, False)
+        return Pair(noisy[_INSIDE], clean[_INSIDE], True)
 
     def mosaic(self, side: int) -> Pair:
         """A sensor's raw frame, whose colour pattern is not noise."""
@@ -382,21 +409,23 @@ def _variance(x: Tensor, dims: tuple[int, ...]) -> float:
 # How often each kind is drawn, in grey and in colour.
 KINDS = {
     "clean": (25, 23),
+    "icon": (5, 4),
     "white": (23, 20),
-    "faint": (17, 4),
-    "turf": (17, 0),
-    "lawn": (0, 10),
+    "faint": (19, 18),
+    "turf": (23, 0),
+    "lawn": (0, 9),
     "patterned": (8, 0),
-    "photon": (26, 7),
-    "wide_field": (30, 0),
-    "confocal": (9, 0),
+    "photon": (26, 9),
+    "wide_field": (27, 0),
+    "confocal": (14, 6),
     "correlated": (10, 6),
     "scan_lines": (10, 3),
     "speckle": (6, 3),
     "magnitude": (6, 0),
     "film": (7, 7),
-    "jpeg": (4, 4),
-    "camera": (9, 54),
-    "mosaic": (7, 0),
+    "jpeg": (4, 6),
+    "camera": (9, 80),
+    "wall": (0, 5),
+    "mosaic": (10, 0),
     "toned": (0, 2),
 }

@@ -9,7 +9,7 @@ from patchpca.noise.bands import BANDS, LAGS, NoiseShape, colour_axes, total_var
 from patchpca.noise.estimator import Prediction
 from patchpca.ops.backends import simd
 from patchpca.training import scenes, simulator
-from patchpca.training.blind import shrinkage_loss
+from patchpca.training.blind import description_loss, shrinkage_loss
 from patchpca.training.examples import Examples, _spectrum
 from patchpca.training.loop import _streaked, grids_for
 from patchpca.training.random_source import RandomSource
@@ -81,7 +81,7 @@ def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
     for pair, again in zip(drawn, pairs(), strict=True):
         assert len(pair.noisy) == channels and pair.noisy.shape == pair.clean.shape
         assert (pair.noisy - pair.clean).isfinite().all() and torch.equal(pair.noisy, again.noisy)
-    assert all(torch.equal(pair.noisy, pair.clean) for pair in drawn) == (kind == "clean")
+    assert all(torch.equal(*pair[:2]) for pair in drawn) == (kind in ("clean", "icon"))
 
 
 def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypatch):
@@ -94,6 +94,15 @@ def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypa
         return shrinkage_loss(Prediction(None, spectrum, zeros[:, :1], zeros, None), batch)
 
     assert loss(1) < min(loss(0.4), loss(4)) and loss(0) == pytest.approx(0, abs=1e-3)
+
+
+def test_a_guess_of_no_stripes_still_learns_from_stripes(few_scenes, monkeypatch):
+    monkeypatch.setattr(simulator, "KINDS", {"scan_lines": (1, 1)})
+    stock = Examples.simulate(Simulator(few_scenes, 1, RandomSource(0)), 8)
+    batch = stock.draw(16, torch.Generator().manual_seed(0), crops=False)
+    guess, zeros = torch.full_like(batch.spectrum, -25, requires_grad=True), 0 * batch.knots
+    description_loss(Prediction(None, guess, zeros[:, :1], zeros, None), batch).backward()
+    assert guess.grad[..., -2:].sum() < -0.05
 
 
 def test_a_measured_spectrum_adds_up_to_the_variance():
