@@ -199,7 +199,8 @@ def _dithered(
     spread, whole = (level + 0.5) * (1 / DITHER_LEVELS) - 0.5, tl.floor(result)
     if FADES:
         spread *= tl.maximum(1 - tl.abs(whole) * (1 / DITHER_FADE), 0.0)
-    kept = tl.abs(result - original) <= tl.minimum(tl.abs(original) * KEPT_SHARE, KEPT_CHANGE)
+    MOST: tl.constexpr = KEPT_CHANGE if FADES else KEPT_SHARE
+    kept = tl.abs(result - original) <= tl.minimum(tl.abs(original) * KEPT_SHARE, MOST)
     return tl.where(kept, original, whole + tl.where(result - whole > spread + 0.5, 1.0, 0.0))
 
 

@@ -359,7 +359,8 @@ NOINLINE void round_row(const WriteOutArgs& a, float* values, const float* origi
     if (sizeof(T) == 1) spread *= at_least(1.0f - whole * (1 / kDitherFade), 0);
     const Vec rounded = value - whole > spread + 0.5f ? whole + 1.0f : whole;
     const Vec original = load(originals + x);
-    const Vec slack = at_most(magnitude(original) * kKeptShare, kKeptChange);
+    const float most = sizeof(T) == 1 ? kKeptChange : kKeptShare;
+    const Vec slack = at_most(magnitude(original) * kKeptShare, most);
     store(values + x, magnitude(value - original) <= slack ? original : rounded);
   }
 }

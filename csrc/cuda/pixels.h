@@ -206,7 +206,8 @@ __device__ __forceinline__ float dithered(float result, float original, uint32_t
   const float level = float(phase / kPhasesPerLevel), whole = floorf(result);
   float spread = (level + 0.5f) / kDitherLevels - 0.5f;
   if (sizeof(Pixel) == 1) spread *= fmaxf(1 - fabsf(whole) / kDitherFade, 0.0f);
-  const bool kept = fabsf(result - original) <= fminf(fabsf(original) * kKeptShare, kKeptChange);
+  const float most = sizeof(Pixel) == 1 ? kKeptChange : kKeptShare;
+  const bool kept = fabsf(result - original) <= fminf(fabsf(original) * kKeptShare, most);
   return kept ? original : whole + float(result - whole > spread + 0.5f);
 }
 

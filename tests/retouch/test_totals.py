@@ -74,6 +74,15 @@ def test_photons_on_a_black_ground_keep_their_total(colour, peak):
     assert (result - mean).std() < (0.8 if peak > 1 else 1.001) * (image - mean).std()
 
 
+@pytest.mark.parametrize(("photons", "read"), [(0.05, 0), (0.1, 0), (0.1, 1)])
+@pytest.mark.parametrize(("offset", "dtype"), [(100, "u2"), (32768, "u2"), (-500, "i4")])
+def test_faint_counts_on_an_offset_keep_their_total(photons, read, offset, dtype):
+    random = np.random.default_rng(0)
+    counts = random.poisson(photons, (256, 256)) + random.normal(0, read, (256, 256)).round()
+    result = denoise((counts + offset).astype(dtype))
+    assert result.mean() - offset == pytest.approx(counts.mean(), rel=0.03)
+
+
 @pytest.mark.parametrize("photons", [0.02, 0.05, 0.1])
 def test_sparse_counts_are_denoised_and_keep_their_total(photons):
     image, mean = counts(photons)

@@ -166,7 +166,7 @@ def _rounded(result: Tensor, original: Tensor, rounding: Rounding) -> Tensor:
 
     A flat area of 0.3 thus keeps its total. Dither doubles the squared rounding error, so in 8
     bits it fades with the value: the bias that is left is at most 1/256 of it. A pixel that has
-    hardly changed keeps its value.
+    hardly changed keeps its value. Wider types allow less, since faint counts may lie on an offset.
     """
     level = _dither_levels(result, rounding).to(result.dtype)
     spread = (level + 0.5) / DITHER_LEVELS - 0.5
@@ -174,6 +174,7 @@ def _rounded(result: Tensor, original: Tensor, rounding: Rounding) -> Tensor:
     if original.itemsize == 1:
         spread = spread * (1 - whole.abs() / DITHER_FADE).clamp_min_(0)
     rounded = whole + (result - whole > spread + 0.5)
+    most = KEPT_CHANGE if original.itemsize == 1 else KEPT_SHARE
     original = original.to(result.dtype)
-    kept = (result - original).abs_() <= (original.abs() * KEPT_SHARE).clamp_max_(KEPT_CHANGE)
+    kept = (result - original).abs_() <= (original.abs() * KEPT_SHARE).clamp_max_(most)
     return torch.where(kept, original, rounded)
