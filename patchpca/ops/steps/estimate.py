@@ -52,7 +52,7 @@ def _network_triton(heads: int, rows: Tensor, layers: Any, usable: Tensor | None
     )
     out, hidden = (rows.new_empty(programs * TILE.value, size) for size in (outputs, 2 * width))
     given = out, hidden, rows.contiguous(), count, *fields[:6], *fields[8:11]
-    start_on(rows, [Launch(network_kernel, programs, given, {})])
+    start_on(rows, [Launch(network_kernel, programs, given, {}, warps=8)])
     if usable is None:
         return out[:count]
     pooled = rows.new_empty(len(rows), heads * (outputs - heads))
