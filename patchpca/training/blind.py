@@ -18,10 +18,10 @@ _NO_NOISE, _INVISIBLE = (0.3 / 255) ** 2, (2.5 / 255) ** 2
 _FAINTEST = 1e-12  # keeps the gradient of 1/variance finite
 # Making a channel worse costs this much more than improving it gains. A Wiener filter gets off
 # more lightly than the denoiser when it is told of too much noise.
-_HARM, _WIENER_HARM = 0.75, 2.0
+_HARM, _WIENER_HARM = 1.5, 2.0
 # Noise is hidden below the first of these shares, and in plain view above the second. They are what
 # a Wiener filter could remove of it in the block that lies at this quantile of flatness.
-_HIDDEN, _PLAIN, _FLATTEST = 0.3, 0.5, 0.9
+_HIDDEN, _PLAIN, _FLATTEST = 0.15, 0.45, 0.9
 _PATTERN = 1.5  # the least `peakedness` of a block that shows one
 
 # What a `TrainableCascade` is: a function of crops, their cells' variance, the shape, and `turn`.

@@ -1,5 +1,6 @@
 """A stock of simulated examples, reduced to what fitting needs so that many fit in memory."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -15,6 +16,7 @@ from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.noise.steps import block_features
 from patchpca.training.filters import mixed
 from patchpca.training.random_source import RandomSource
+from patchpca.training.scenes import Scenes
 from patchpca.training.simulator import Pair, Simulator
 
 CROP, _CROPS, _BLOCKS = 64, 2, 144
@@ -38,12 +40,15 @@ class Examples(NamedTuple):
     clipped: Tensor
 
     @classmethod
-    def simulate(cls, simulator: Simulator, count: int) -> Self:
+    def simulate(cls, scenes: Scenes, channels: int, counts: Mapping[str, int]) -> Self:
+        """This many of each kind. Each seeds itself, so a change to one kind leaves the others."""
+        seeds = [(kind, number) for kind, count in counts.items() for number in range(count)]
         stock: list[Tensor] = []
-        for index in range(count):
-            while (example := _example(simulator)) is None:
+        for index, (kind, number) in enumerate(seeds):
+            simulator = Simulator(scenes, channels, RandomSource(channels, number, *kind.encode()))
+            while (example := _example(simulator, kind)) is None:
                 pass  # the picture was constant
-            stock = stock or [field.new_empty((count, *field.shape)) for field in example]
+            stock = stock or [field.new_empty((len(seeds), *field.shape)) for field in example]
             for whole, field in zip(stock, example, strict=True):
                 whole[index] = field
         return cls(*stock)
@@ -86,9 +91,9 @@ class Examples(NamedTuple):
         return self.features._replace(blocks=self.blocks + torch.tensor(spreads) * offsets)
 
 
-def _example(simulator: Simulator) -> Examples | None:
+def _example(simulator: Simulator, kind: str) -> Examples | None:
     rng = simulator.rng
-    pair = _of_any_size(rng, simulator.draw(rng.pick(_SIDES)))
+    pair = _of_any_size(rng, simulator.draw(rng.pick(_SIDES), kind), kind)
     scales = torch.ones(simulator.channels)
     if not pair.clipped and rng.happens(_RESCALED_SHARE):  # bands in units of their own
         scales = (rng.log_uniform(0.3, 3) * rng.randn(len(scales))).exp()
@@ -121,12 +126,14 @@ def _example(simulator: Simulator) -> Examples | None:
     )
 
 
-def _of_any_size(rng: RandomSource, pair: Pair) -> Pair:
+def _of_any_size(rng: RandomSource, pair: Pair, kind: str) -> Pair:
     both = torch.stack(pair[:2])
-    if rng.happens(_SMALL_SHARE):
+    if rng.happens(0.65 if kind == "plain" else _SMALL_SHARE):
         height, width = (round(rng.log_uniform(BLOCK, 80)) for _ in range(2))
         both = both[..., :height, :width]
-    elif rng.happens(_THIN_SHARE):  # strips of the picture, laid end to end
+    elif rng.happens(
+        0.7 if kind == "plain" else _THIN_SHARE
+    ):  # strips of the picture, laid end to end
         height = int(rng.log_uniform(1, BLOCK))
         strips = both.split(BLOCK, 2)[: 1 + rng.below(both.shape[2] // BLOCK)]
         both = torch.cat([s.flip(3) if i % 2 else s for i, s in enumerate(strips)], 3)[

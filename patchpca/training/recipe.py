@@ -26,7 +26,7 @@ from patchpca.training.loop import LEARNING_RATE, descend, grids_for, known_nois
 from patchpca.training.passes import NATIVE_BATCH
 from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import Scenes
-from patchpca.training.simulator import Simulator
+from patchpca.training.simulator import KINDS
 from patchpca.training.tone import fit_tone
 from patchpca.training.trainable import TrainableCascade
 
@@ -40,12 +40,12 @@ class _Plan(NamedTuple):
 
 
 _PLANS = {
-    "fast": _Plan(2000, 3000, NATIVE_BATCH, 1, 0.007),
+    "fast": _Plan(5000, 3000, NATIVE_BATCH, 1, 0.007),
     "balanced": _Plan(7000, 5000, 2 * NATIVE_BATCH, 1, 0.006),
-    "best": _Plan(8000, 3500, NATIVE_BATCH, 2, 0.004),
+    "best": _Plan(11000, 3500, NATIVE_BATCH, 2, 0.004),
 }
 _PICTURES, _PICTURE_SIDE, _NATURAL_SHARE = 5000, 128, 0.93
-_EXAMPLES = 56_000  # with fewer, an estimator learns them by heart
+_EXAMPLES = 270  # for each share of a kind. With fewer, an estimator learns them by heart.
 _ESTIMATOR_STEPS, _TONE_STEPS = 5000, 5000
 _ESTIMATOR_RATE, _KEPT_STEPS = 0.001, 3000  # for its steps through a denoiser, and a shipped one
 _REFRESH_EVERY = 500  # steps between measurements of the bands that the bases see
@@ -94,8 +94,9 @@ class Recipe:
 
     @cached_property
     def _examples(self) -> Examples:
-        simulator = Simulator(self.scenes, self.channels, RandomSource(self.channels))
-        return Examples.simulate(simulator, self._scaled(_EXAMPLES))
+        shares = {kind: both[self.channels > 1] for kind, both in KINDS.items()}
+        counts = {kind: self._scaled(_EXAMPLES * share) for kind, share in shares.items() if share}
+        return Examples.simulate(self.scenes, self.channels, counts)
 
     @cached_property
     def _together(self) -> tuple[blind.CropDenoiser, Estimator]:

@@ -42,9 +42,8 @@ class Simulator:
     def __init__(self, scenes: Scenes, channels: int, rng: RandomSource) -> None:
         self.scenes, self.channels, self.rng = scenes, channels, rng
 
-    def draw(self, side: int, kind: str | None = None) -> Pair:
+    def draw(self, side: int, kind: str) -> Pair:
         rng = self.rng
-        kind = kind or rng.pick({name: both[self.channels > 1] for name, both in KINDS.items()})
         make: Callable[[int], Pair] = getattr(self, kind)
         pair = make(side)
         if _looks_like_signal(pair, kind):
@@ -53,6 +52,8 @@ class Simulator:
             pair = self._overdriven(pair)
         if rng.happens(0.02 if kind == "camera" else 0.09):
             pair = self._with_outliers(pair)
+        if self.channels > 1 and rng.happens(0.45 if kind in ("toned", "confocal") else 0.01):
+            pair = self._with_empty_channels(pair)
         return self._with_constant_region(pair) if rng.happens(0.06) else pair
 
     def clean(self, side: int) -> Pair:
@@ -81,6 +82,31 @@ class Simulator:
         clean = self._scene(side)
         return self._recorded(clean + self._levels() * self.rng.randn(*clean.shape), clean)
 
+    def plain(self, side: int) -> Pair:
+        """White noise or counts, most of them cut so small that icons and turf resemble them."""
+        rng = self.rng
+        clean = luma(self.scenes.photo(rng, side, rng.log_uniform(0.4, 1.5), 1.5)) + 1e-3
+        clean = clean.mean().lerp(clean, rng.pick({0: 1, rng.uniform(0, 1): 1.5, 1: 3}))
+        if rng.happens(0.7):
+            return Pair(clean + rng.log_uniform(0.025, 0.15) * rng.randn(*clean.shape), clean)
+        scale = rng.log_uniform(0.3, 60) / clean.mean()
+        return Pair(self._detected(clean * scale, 0) / scale, clean)
+
+    def uneven(self, side: int) -> Pair:
+        """Noise whose level drifts across the picture, as the grain of sand does out of focus."""
+        rng, (noisy, clean, _) = self.rng, self.white(side)
+        level = (rng.uniform(0.1, 0.4) * smooth_field(rng, side, 1 + rng.below(2))).exp()
+        return Pair(clean.lerp(noisy, level), clean)
+
+    def spots(self, side: int) -> Pair:
+        """Counts from beads, stars or puncta, on a ground that is exactly black."""
+        rng = self.rng
+        points = rng.rand(1, side, side) < rng.log_uniform(4e-4, 6e-3)
+        flux = points * (rng.uniform(0, 0.6) * rng.randn(1, side, side)).exp()
+        light, peak = blurred(flux, rng.log_uniform(1, 4)), rng.log_uniform(2, 400)
+        light /= light.max() + 1e-9
+        return Pair(3 * self._detected(light * peak, 0) / peak, 3 * light)
+
     def faint(self, side: int) -> Pair:
         """Noise that is lost in detail, where guessing too high does the most harm."""
         rng, scenes = self.rng, self.scenes
@@ -88,6 +114,20 @@ class Simulator:
         clean = self._own((scenes.natural if is_photo else scenes.texture)(rng, side))
         noise = rng.log_uniform(0.7, 7) / 255 * rng.randn(*clean.shape)
         return self._recorded(clean + noise, clean)
+
+    def jagged(self, side: int) -> Pair:
+        """A texture that was reduced by dropping pixels. Its finest detail is as white as noise."""
+        rng, size = self.rng, min(round(side * self.rng.uniform(1.2, 2.2)), 288)
+        is_photo = rng.happens(0.5)
+        large = (
+            self.scenes.photo(rng, size, detail=4) if is_photo else self.scenes.texture(rng, size)
+        )
+        clean = resized(luma(large), side, side, "nearest")
+        detail = blurred((clean - blurred(clean, 1.5)).abs(), rng.log_uniform(3, 20))
+        clean += rng.uniform(0, 0.45) * detail * rng.randn(*clean.shape)
+        return self._recorded(
+            clean + rng.log_uniform(0.7, 4) / 255 * rng.randn(*clean.shape), clean
+        )
 
     def turf(self, side: int) -> Pair:
         """Pixel-sized blades, which differ from a camera's noise only in their coarser detail."""
@@ -101,6 +141,22 @@ class Simulator:
         clean = ((light * ground).lerp(light**0.5 * 0.7, lines.float()) ** (1 / 2.2)).clamp_max(1)
         noise = rng.log_uniform(0.3, 3) / 255 * rng.randn(*clean.shape)
         return self._recorded(clean + noise, clean)
+
+    def sand(self, side: int) -> Pair:
+        """Pixel-sized grains, which differ from noise in that some of them are far darker."""
+        rng = self.rng
+        dark = (rng.rand(1, side, side) < rng.log_uniform(0.004, 0.15)) * rng.rand(1, side, side)
+        dark = blurred(dark.square(), rng.uniform(0.3, 0.9))
+        grains = pink_field(rng, side, rng.uniform(0, 0.3))
+        grains = blurred(grains - rng.uniform(0.3, 1) * dark / dark.std(), rng.uniform(0.4, 0.6))
+        focus = (rng.uniform(0.1, 0.35) * smooth_field(rng, side, 1 + rng.below(3))).exp()
+        ripples = rng.uniform(0, 0.08) * pink_field(rng, side, rng.uniform(1.2, 2))
+        light = (ripples + rng.log_uniform(0.04, 0.2) * focus * grains / grains.std()).exp()
+        things = (30 * (smooth_field(rng, side, 5) - rng.uniform(1, 3))).sigmoid()
+        clean = (rng.uniform(0.3, 0.7) * light).lerp(luma(self.scenes.texture(rng, side)), things)
+        return self._recorded(
+            clean + rng.log_uniform(0.2, 2) / 255 * rng.randn(*clean.shape), clean
+        )
 
     def lawn(self, side: int) -> Pair:
         """Turf in colour, as a camera develops it. Its hue varies less than that of noise."""
@@ -131,10 +187,7 @@ class Simulator:
         clean = (clean + haze * clean.mean()).clamp_min(0) + 1e-4
         scale = rng.pick({rng.log_uniform(0.02, 2): 1, rng.log_uniform(1, 400): 2})
         scale = scale / float(clean.mean())
-        counts = torch.poisson(clean * scale, rng.torch)
-        if rng.happens(0.35):  # a photomultiplier gives each photon a pulse of another height
-            counts += rng.uniform(0.2, 0.7) * counts.sqrt() * rng.randn(*clean.shape)
-            counts = counts.clamp_min(0)
+        counts = self._detected(clean * scale, rng.happens(0.35) * rng.uniform(0.2, 0.7) ** 2)
         if rng.happens(0.4):
             counts += rng.log_uniform(0.1, 4) * rng.randn(*clean.shape)
         if rng.happens(0.3):  # a slow amplifier smears each line, and resampling both ways
@@ -165,7 +218,7 @@ class Simulator:
         cut = band_limited(both, widest * rng.uniform(0.6, 1), norm, rng.uniform(0, 0.7))
         noisy, clean = cut.lerp(both, rng.uniform(0, 0.2)).split(1)
         coarse = blurred(noisy - clean, rng.log_uniform(1, 3))
-        return Pair(noisy + rng.happens(0.4) * rng.uniform(0, 1.2) * coarse, clean)
+        return Pair(noisy + rng.happens(2 / 3) * rng.uniform(0, 1.2) * coarse, clean)
 
     def confocal(self, side: int) -> Pair:
         """A pinhole leaves the ground black, and a photomultiplier's pulses have any height."""
@@ -175,8 +228,7 @@ class Simulator:
         light = self._scene(side, natural=0.8, science=0.6).clamp_min(0) ** rng.uniform(1, 2.2)
         light = (light - rng.uniform(0, 0.8) * light.mean()).clamp_min(0) + 1e-4
         light *= rng.log_uniform(0.15, 10) / light.mean()
-        counts, spread = torch.poisson(light, rng.torch).numpy(), rng.uniform(0.2, 1)
-        pulses = torch.from_numpy(rng.numpy.gamma(counts / spread, spread)).float()
+        pulses = self._detected(light, rng.uniform(0.2, 1))
         pulses += rng.log_uniform(0.01, 0.3) * rng.randn(*light.shape)
         top = float(pulses.flatten()[::7].quantile(0.9995)) * rng.log_uniform(0.8, 3)
         return self._recorded(pulses / top + 0.015, light / top + 0.015)
@@ -298,10 +350,10 @@ class Simulator:
 
     def toned(self, side: int) -> Pair:
         """A grey picture in colour, such as a sepia print or one stain shown in green."""
-        kind = self.rng.pick({"white": 1, "photon": 1, "clean": 1})
+        kind = self.rng.pick({"white": 1, "photon": 2, "clean": 1})
         noisy, clean, _ = Simulator(self.scenes, 1, self.rng).draw(side, kind)
         tint = self.rng.rand(3, 1, 1) ** self.rng.log_uniform(0.1, 2)
-        return Pair(eight_bits(noisy * tint), (clean * tint).clamp(0, 1))
+        return self._recorded(noisy * tint, clean * tint)
 
     def _own(self, picture: Tensor) -> Tensor:
         return luma(picture) if self.channels == 1 else picture
@@ -338,6 +390,12 @@ class Simulator:
             scene = luma(scene) + (scene - luma(scene)).roll(rng.below(3), 0) * 1.5
         photo, clean = photograph(rng, scene.clamp(0, 1), noisy, finishes)
         return photo[_INSIDE], clean[_INSIDE]
+
+    def _detected(self, light: Tensor, spread: float) -> Tensor:
+        """Photons as pulses, whose heights have a mean of 1 and a variance of `spread`."""
+        counts = self.rng.numpy.poisson(light.numpy())
+        pulses = self.rng.numpy.gamma(counts / spread, spread) if spread else counts
+        return torch.from_numpy(pulses).float()
 
     def _levels(self) -> Tensor:
         rng = self.rng
@@ -378,6 +436,11 @@ class Simulator:
         noisy, clean = (torch.where(bad, outliers[kind], x) for x in pair[:2])
         return Pair(noisy, clean, pair.clipped and kind in ("dead", "both"))
 
+    def _with_empty_channels(self, pair: Pair) -> Pair:
+        """As when one or two stains are shown in pure colours."""
+        used = torch.tensor([1, self.rng.happens(0.3), 0]).roll(self.rng.below(3))[:, None, None]
+        return Pair(pair.noisy * used, pair.clean * used, pair.clipped)
+
     def _with_constant_region(self, pair: Pair) -> Pair:
         rng = self.rng
         region = smooth_field(rng, pair.noisy.shape[1], 1 + rng.below(4))
@@ -411,21 +474,26 @@ KINDS = {
     "clean": (25, 23),
     "icon": (5, 4),
     "white": (23, 20),
+    "plain": (18, 0),
+    "uneven": (6, 0),
+    "spots": (8, 0),
     "faint": (19, 18),
+    "jagged": (20, 0),
     "turf": (23, 0),
+    "sand": (8, 0),
     "lawn": (0, 9),
-    "patterned": (8, 0),
+    "patterned": (10, 0),
     "photon": (26, 9),
     "wide_field": (27, 0),
     "confocal": (14, 6),
     "correlated": (10, 6),
     "scan_lines": (10, 3),
     "speckle": (6, 3),
-    "magnitude": (6, 0),
+    "magnitude": (9, 0),
     "film": (7, 7),
     "jpeg": (4, 6),
     "camera": (9, 80),
     "wall": (0, 5),
     "mosaic": (10, 0),
-    "toned": (0, 2),
+    "toned": (0, 6),
 }

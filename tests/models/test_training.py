@@ -8,7 +8,7 @@ from patchpca import AdaptivePatchPCA
 from patchpca.noise.bands import BANDS, LAGS, NoiseShape, colour_axes, total_variance
 from patchpca.noise.estimator import Prediction
 from patchpca.ops.backends import simd
-from patchpca.training import scenes, simulator
+from patchpca.training import scenes
 from patchpca.training.blind import description_loss, shrinkage_loss
 from patchpca.training.examples import Examples, _spectrum
 from patchpca.training.loop import _streaked, grids_for
@@ -84,9 +84,14 @@ def test_every_kind_of_noise_is_seeded_and_finite(few_scenes, kind, channels):
     assert all(torch.equal(*pair[:2]) for pair in drawn) == (kind in ("clean", "icon"))
 
 
-def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypatch):
-    monkeypatch.setattr(simulator, "KINDS", {"white": (1, 1)})
-    stock = Examples.simulate(Simulator(few_scenes, 1, RandomSource(0)), 8)
+def test_the_examples_of_a_kind_do_not_depend_on_the_other_kinds(few_scenes):
+    alone = Examples.simulate(few_scenes, 1, {"white": 2})
+    beside = Examples.simulate(few_scenes, 1, {"photon": 3, "white": 2})
+    assert torch.equal(alone.noise, beside.noise[3:]) and not torch.equal(*alone.noise)
+
+
+def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes):
+    stock = Examples.simulate(few_scenes, 1, {"white": 8})
     batch = stock.draw(16, torch.Generator().manual_seed(0), crops=False)
 
     def loss(factor):
@@ -96,9 +101,8 @@ def test_the_wiener_filters_loss_is_least_at_the_true_noise(few_scenes, monkeypa
     assert loss(1) < min(loss(0.4), loss(4)) and loss(0) == pytest.approx(0, abs=1e-3)
 
 
-def test_a_guess_of_no_stripes_still_learns_from_stripes(few_scenes, monkeypatch):
-    monkeypatch.setattr(simulator, "KINDS", {"scan_lines": (1, 1)})
-    stock = Examples.simulate(Simulator(few_scenes, 1, RandomSource(0)), 8)
+def test_a_guess_of_no_stripes_still_learns_from_stripes(few_scenes):
+    stock = Examples.simulate(few_scenes, 1, {"scan_lines": 8})
     batch = stock.draw(16, torch.Generator().manual_seed(0), crops=False)
     guess, zeros = torch.full_like(batch.spectrum, -25, requires_grad=True), 0 * batch.knots
     description_loss(Prediction(None, guess, zeros[:, :1], zeros, None), batch).backward()
