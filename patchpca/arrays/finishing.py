@@ -109,7 +109,7 @@ def _constrain(tile: Tile, result: Tensor) -> None:
     untrusted = None if tile.untrusted is None else tile.untrusted.guessed
     if untrusted is not None and masked.any():
         untrusted = untrusted | untrusted.new_tensor(masked.tolist())[:, None, None, None]
-    box, sigma = survey.around(flat, retouch.REACH), tile.conversion.largest(tile.floats.sigma)
+    box, sigma = survey.around(flat, retouch.REACH), tile.conversion.raised(tile.floats.sigma)
     ranges: Any = [None]
     if not (dtype := tile.original.pixels.dtype).is_floating_point:
         ends = np.array([[torch.iinfo(dtype).min], [torch.iinfo(dtype).max]], float)

@@ -113,9 +113,9 @@ class Conversion:
             sigma = sigma.to(self.units.dtype)
         return Floats(read, survey, sigma)
 
-    def largest(self, sigma: Sigma) -> Sigma:
-        """The σ of `Floats`, at the brightness and in the place that have the most noise."""
-        return sigma * self._for_each([noise.largest_level for noise in self.noises])
+    def raised(self, sigma: Sigma) -> Sigma:
+        """The σ of `Floats`, raised halfway to its largest value, which is only extrapolated."""
+        return sigma * self._for_each([noise.largest_level**0.5 for noise in self.noises])
 
     def _for_each(self, values: list[float]) -> Sigma:
         if len(set(values)) == 1:

@@ -152,7 +152,7 @@ def set_aside(
         guessed, copied = guessed | found, copied & ~found
     if masked.any():
         regions = retouch.constant_regions(
-            x.detach().masked_fill(guessed, torch.nan), conversion.largest(sigma)
+            x.detach().masked_fill(guessed, torch.nan), conversion.raised(sigma)
         )
         regions[np.flatnonzero(~masked).tolist()] = False
         guessed, copied = guessed | regions, copied | regions

@@ -114,8 +114,9 @@ def _measured(
     as_picture = as_picture[runs][:, None] / units
     excess = variances.nanmedian(1, keepdim=True)[0] / as_picture**2  # 0 without an estimate
     allowed = excess.median().clamp_min(1)
-    chance = 1 + _DOUBT / math.sqrt(sample.blocks[0].numel() / BLOCK**2)
-    trimmed = (allowed / excess).where(excess > chance * allowed, 1)
+    whole = as_blocks(sample.blocks[0]).isfinite().flatten(1).all(1).sum()
+    chance = 1 + _DOUBT / math.sqrt(max(int(whole), 1))
+    trimmed = (chance * allowed / excess).where(excess > chance * allowed, 1)
     factors, has_room = _noise_factors(cells, variances * trimmed, spectrum)
     is_told = 2 * has_room.sum() > cells.counts.isfinite().sum()
     # Without room it is only a bound, and too little noise does less harm than too much.
@@ -132,7 +133,9 @@ def _measured(
         maps = _maps((levels * factors).nanmean(0).view(grid.counts), grid)
         return [PlaneNoise(sigma, spectrum) for sigma in sigmas], maps
     # The law takes the few bright pixels of a cell for signal, if they have most of its noise.
-    trimmed *= (factor * (1 + (lines.slope > 0).double().mean())).minimum(factor.clamp_min(1))
+    scatter = cells.grams.diagonal(0, 2, 3) / cells.counts * (lines.slope / variances) ** 2
+    uneven = (lines.slope > 0).double().mean() + scatter.nanmedian()
+    trimmed *= (factor * (1 + uneven)).minimum(factor.clamp_min(1))
     typical = variances.nanmean(1, keepdim=True)
     parts = (typical * trimmed).sqrt(), lines.foot, lines.lowest / typical, lines.slope / typical
     return [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from patchpca.arrays.method import LAYER_FIELDS, Group, Method
-from patchpca.noise.bands import white_spectrum
+from patchpca.noise.bands import total_variance, white_spectrum
 from patchpca.noise.description import PlaneNoise
 from patchpca.noise.estimation import estimate
 from patchpca.noise.sampling import BLOCK, MOST_BLOCKS, sample_lines
@@ -44,7 +44,10 @@ class LinkedLayers(Method):
         if not group.has_map and samples.fill_outliers(few, np.pad(noises, (lead, 0), "edge")):
             compared = links.Layers(few)
         is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= BLOCK
-        if is_measurable and not self.confirms(group, compared, np.pad(noises, (lead, 0), "edge")):
+        in_full = _without_caution(noises) if is_measurable else noises
+        if not is_measurable or self.confirms(group, compared, np.pad(in_full, (lead, 0), "edge")):
+            noises = in_full
+        else:
             looks = self.looks(group, few, change.looks_at(len(blocks)))
             noises = change.bounded(noises, compared.alike(), *looks, self.caution)
         layers["noise"], layers["masked"] = np.pad(noises, (lead, 0), "edge"), known is not blocks
@@ -77,6 +80,16 @@ class LinkedLayers(Method):
         """The aligned blocks (4, anchors, n, c, 16, 16) of these `layers`, and which are copies."""
         looks = blocks[layers.ravel().tolist()].unflatten(0, layers.shape)
         return looks, change.are_copies(looks)
+
+
+def _without_caution(noises: np.ndarray) -> np.ndarray:
+    """All of each σ. A picture's estimate holds some back, since nothing can confirm it."""
+    in_full = {}
+    for one in set(noises):
+        if one.spectrum is not None:
+            share = total_variance(torch.from_numpy(one.spectrum)).item()
+            in_full[one] = replace(one, spectrum=one.spectrum / min(share, 1))
+    return np.array([in_full.get(noise, noise) for noise in noises])
 
 
 def estimate_from(blocks: Tensor, size: tuple[int, ...]) -> PlaneNoise:

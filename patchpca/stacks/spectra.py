@@ -45,7 +45,9 @@ class Spectra(Method):
     def analyse(self, group: Group) -> np.ndarray:
         bands, depth = self._bands_and_depth(group.shape)
         pixels, blocks = (cells.floats_of(one, bands) for one in group.samples)
-        mask_value, sample = cells.mask_value(pixels), cells.Sample.of(pixels, blocks)
+        if (mask_value := cells.mask_value(pixels)) is not None:  # or its blocks pass for clean
+            blocks.masked_fill_((blocks == mask_value).all(0), math.nan)
+        sample = cells.Sample.of(pixels, blocks)
         if group.given is None:
             noises = picture_noises(sample, depth, group.size)[:, None]
         else:

@@ -168,10 +168,11 @@ def test_grey_stored_as_rgb_shares_its_gradient_and_sigma_gets_one():
     x = torch.from_numpy(noisy_photo(1, 24)).repeat(3, 1, 1)
     found = gradient(lambda leaf: denoise(leaf, 15), x)
     torch.testing.assert_close(found, found.roll(1, 0))
-    sigma = torch.tensor(15.0, requires_grad=True)
+    # The rule has kinks, so the difference is taken over a step that is short enough to miss them.
+    x, sigma = x.double(), torch.tensor(15.0, dtype=torch.float64, requires_grad=True)
     (slope,) = torch.autograd.grad((denoise(x, sigma) - x).square().mean(), sigma)
-    low, high = ((denoise(x, level) - x).square().mean() for level in (14.9, 15.1))
-    assert slope.item() == pytest.approx((high - low).item() / 0.2, rel=0.02)
+    low, high = ((denoise(x, level) - x).square().mean() for level in (14.999, 15.001))
+    assert slope.item() == pytest.approx((high - low).item() / 0.002, rel=0.02)
 
 
 def test_zero_strength_passes_the_gradient_unchanged():
