@@ -15,9 +15,10 @@ from patchpca.noise.estimator import ENOUGH_BLOCKS, Features, knots_of
 from patchpca.noise.sampling import BLOCK, as_blocks, mosaic_of
 from patchpca.noise.steps import block_features
 from patchpca.training.filters import mixed
+from patchpca.training.pairs import Pair
 from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import Scenes
-from patchpca.training.simulator import Pair, Simulator
+from patchpca.training.simulator import Simulator
 
 CROP, _CROPS, _BLOCKS = 64, 2, 144
 _SIDES = {240: 1, 176: 3, 128: 3}

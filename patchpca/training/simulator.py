@@ -6,12 +6,11 @@ leave alone: clean and finely textured pictures, random fields, patterns, print,
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from patchpca.training import drawn, film
+from patchpca.training import drawn, film, pairs
 from patchpca.training.camera import bayer_masks, photograph
 from patchpca.training.filters import (
     band_limited,
@@ -23,17 +22,12 @@ from patchpca.training.filters import (
     smooth_field,
     through_jpeg,
 )
+from patchpca.training.pairs import Pair
 from patchpca.training.random_source import RandomSource
 from patchpca.training.scenes import GRAPHICS, SCIENCE, TEXTURES, Scenes
 
 _MARGIN = 4  # the camera's filters wrap around the edges
 _INSIDE = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
-
-
-class Pair(NamedTuple):
-    noisy: Tensor  # (C, H, W), from about 0 to 1
-    clean: Tensor
-    clipped: bool = False  # whether noise was cut off at 0 and 1
 
 
 class Simulator:
@@ -49,12 +43,12 @@ class Simulator:
         if _looks_like_signal(pair, kind):
             pair = Pair(pair.noisy, pair.noisy)
         if pair.clipped and rng.happens(0.07):
-            pair = self._overdriven(pair)
+            pair = pairs.overdriven(rng, pair)
         if rng.happens(0.02 if kind == "camera" else 0.09):
-            pair = self._with_outliers(pair)
+            pair = pairs.with_outliers(rng, pair)
         if self.channels > 1 and rng.happens(0.45 if kind in ("toned", "confocal") else 0.01):
-            pair = self._with_empty_channels(pair)
-        return self._with_constant_region(pair) if rng.happens(0.06) else pair
+            pair = pairs.with_empty_channels(rng, pair)
+        return pairs.with_constant_region(rng, pair) if rng.happens(0.06) else pair
 
     def clean(self, side: int) -> Pair:
         rng = self.rng
@@ -407,47 +401,6 @@ class Simulator:
         if self.rng.happens(0.55):
             return Pair(noisy, clean)
         return Pair(eight_bits(noisy), clean.clamp(0, 1), True)
-
-    def _overdriven(self, pair: Pair) -> Pair:
-        """Graded so that some channels are clipped over large areas."""
-        rng, middle = self.rng, pair.clean.mean((1, 2), keepdim=True)
-        ends = rng.rand(self.channels, 1, 1).round() + 0.1 * rng.randn(self.channels, 1, 1)
-        moved = ends.where(rng.rand(self.channels, 1, 1) < 0.5, middle)
-        contrast = rng.uniform(1, 1.6)
-        noisy, clean = ((x - middle) * contrast + moved for x in pair[:2])
-        if rng.happens(0.4):
-            noisy = through_jpeg(noisy, 100 - rng.below(8), rng.below(3))
-        return Pair(eight_bits(noisy), clean.clamp(0, 1), True)
-
-    def _with_outliers(self, pair: Pair) -> Pair:
-        """Hot, dead and missing pixels are in both pictures, since they are not to be smoothed."""
-        rng, (_, height, width) = self.rng, pair.noisy.shape
-        shape = rng.pick({(height, width): 6, (1, width): 0.5, (height, 1): 0.5})
-        density = rng.log_uniform(3e-4, 0.04) * (1 if shape == (height, width) else 4)
-        bad = rng.rand(rng.pick({1: 1, self.channels: 1}), *shape) < density
-        size, spread = rng.log_uniform(1, 300), rng.rand(*pair.noisy.shape)
-        kind = rng.pick({"hot": 3, "marked": 2, "dead": 1, "both": 1})
-        outliers: dict[str, Any] = {
-            "hot": pair.noisy + size * spread ** rng.uniform(1, 3),
-            "marked": size * rng.pick({-1: 2, 1: 1}),
-            "dead": 0.0,
-            "both": spread.round(),
-        }
-        noisy, clean = (torch.where(bad, outliers[kind], x) for x in pair[:2])
-        return Pair(noisy, clean, pair.clipped and kind in ("dead", "both"))
-
-    def _with_empty_channels(self, pair: Pair) -> Pair:
-        """As when one or two stains are shown in pure colours."""
-        used = torch.tensor([1, self.rng.happens(0.3), 0]).roll(self.rng.below(3))[:, None, None]
-        return Pair(pair.noisy * used, pair.clean * used, pair.clipped)
-
-    def _with_constant_region(self, pair: Pair) -> Pair:
-        rng = self.rng
-        region = smooth_field(rng, pair.noisy.shape[1], 1 + rng.below(4))
-        region = region > rng.uniform(-1.2, 1)
-        value = rng.pick({0.0: 2, 1.0: 1, 0.5: 0.5})
-        noisy, clean = (x.masked_fill(region, value) for x in pair[:2])
-        return Pair(noisy, clean, pair.clipped)
 
 
 def _looks_like_signal(pair: Pair, kind: str) -> bool:
