@@ -43,13 +43,13 @@ class LinkedLayers(Method):
             noises = np.array([in_luma[noise] for noise in noises])
         if not group.has_map and samples.fill_outliers(few, np.pad(noises, (lead, 0), "edge")):
             compared = links.Layers(few)
-        is_measurable = group.given is None and len(blocks) > 1 and min(group.size) >= BLOCK
-        in_full = _without_caution(noises) if is_measurable else noises
-        if not is_measurable or self.confirms(group, compared, np.pad(in_full, (lead, 0), "edge")):
-            noises = in_full
-        else:
-            looks = self.looks(group, few, change.looks_at(len(blocks)))
-            noises = change.bounded(noises, compared.alike(), *looks, self.caution)
+        if group.given is None and len(blocks) > 1 and min(group.size) >= BLOCK:
+            in_full = _without_caution(noises)
+            if self.confirms(group, compared, np.pad(in_full, (lead, 0), "edge")):
+                noises = in_full
+            else:
+                looks = self.looks(group, few, change.looks_at(len(blocks)))
+                noises = change.bounded(noises, compared.alike(), *looks, self.caution)
         layers["noise"], layers["masked"] = np.pad(noises, (lead, 0), "edge"), known is not blocks
         layers["grey"][lead:] = [noise.is_grey for noise in noises]
         found = compared.links(layers["noise"], group.has_map)

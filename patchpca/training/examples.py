@@ -129,12 +129,11 @@ def _example(simulator: Simulator, kind: str) -> Examples | None:
 
 def _of_any_size(rng: RandomSource, pair: Pair, kind: str) -> Pair:
     both = torch.stack(pair[:2])
-    if rng.happens(0.65 if kind == "plain" else _SMALL_SHARE):
+    small_share, thin_share = (0.65, 0.7) if kind == "plain" else (_SMALL_SHARE, _THIN_SHARE)
+    if rng.happens(small_share):
         height, width = (round(rng.log_uniform(BLOCK, 80)) for _ in range(2))
         both = both[..., :height, :width]
-    elif rng.happens(
-        0.7 if kind == "plain" else _THIN_SHARE
-    ):  # strips of the picture, laid end to end
+    elif rng.happens(thin_share):  # strips of the picture, laid end to end
         height = int(rng.log_uniform(1, BLOCK))
         strips = both.split(BLOCK, 2)[: 1 + rng.below(both.shape[2] // BLOCK)]
         both = torch.cat([s.flip(3) if i % 2 else s for i, s in enumerate(strips)], 3)[

@@ -26,7 +26,7 @@ GRAPHICS: dict[Drawer, float] = {drawn.text: 1.5, drawn.drawing: 1, drawn.pixel_
 SCIENCE: dict[Drawer, float] = {drawn.stars: 1, drawn.cells: 2.5}
 _UNNATURAL = {"pattern": 2, "texture": 3, "graphics": 3, "science": 2.5, "bands": 1, "field": 1.2}
 _PLACE = 16  # pixels between the places that a part of a photo may be centred on
-_DRAWN_SIDE, _DRAWN_STOCK = 288, 80  # drawing is slow, so each kind's pictures are used again
+DRAWN_SIDE, _DRAWN_STOCK = 288, 80  # drawing is slow, so each kind's pictures are used again
 
 
 class Scenes:
@@ -59,9 +59,9 @@ class Scenes:
         key = drawer, number = rng.pick(kinds), rng.below(_DRAWN_STOCK)
         if key not in self.stock:
             self.stock[key] = drawer(
-                RandomSource(self.seed, number, *drawer.__name__.encode()), _DRAWN_SIDE
+                RandomSource(self.seed, number, *drawer.__name__.encode()), DRAWN_SIDE
             )
-        top, left = (rng.below(_DRAWN_SIDE - side + 1) for _ in range(2))
+        top, left = (rng.below(DRAWN_SIDE - side + 1) for _ in range(2))
         picture = self.stock[key][:, top : top + side, left : left + side]
         return _posed(rng, picture.roll(rng.below(3), 0))
 
@@ -79,7 +79,7 @@ class Scenes:
         if kind == "rough":
             picture = drawn.rough_surface(rng, side + side % 2)[:, :side, :side]
         else:
-            size = min(round(side / rng.log_uniform(0.5, 1.3)), _DRAWN_SIDE)
+            size = min(round(side / rng.log_uniform(0.5, 1.3)), DRAWN_SIDE)
             mode = "nearest" if size > side and rng.happens(0.4) else "bicubic"
             picture = resized(self.generated(rng, size, TEXTURES), side, side, mode).clamp_min(0.01)
             relief = (picture / picture.mean()) ** rng.uniform(0.5, 1.8)

@@ -24,7 +24,7 @@ from patchpca.training.filters import (
 )
 from patchpca.training.pairs import Pair
 from patchpca.training.random_source import RandomSource
-from patchpca.training.scenes import GRAPHICS, SCIENCE, TEXTURES, Scenes
+from patchpca.training.scenes import DRAWN_SIDE, GRAPHICS, SCIENCE, TEXTURES, Scenes
 
 _MARGIN = 4  # the camera's filters wrap around the edges
 _INSIDE = (..., slice(_MARGIN, -_MARGIN), slice(_MARGIN, -_MARGIN))
@@ -111,17 +111,14 @@ class Simulator:
 
     def jagged(self, side: int) -> Pair:
         """A texture that was reduced by dropping pixels. Its finest detail is as white as noise."""
-        rng, size = self.rng, min(round(side * self.rng.uniform(1.2, 2.2)), 288)
-        is_photo = rng.happens(0.5)
-        large = (
-            self.scenes.photo(rng, size, detail=4) if is_photo else self.scenes.texture(rng, size)
-        )
+        rng, scenes = self.rng, self.scenes
+        size = min(round(side * rng.uniform(1.2, 2.2)), DRAWN_SIDE)
+        large = scenes.photo(rng, size, detail=4) if rng.happens(0.5) else scenes.texture(rng, size)
         clean = resized(luma(large), side, side, "nearest")
         detail = blurred((clean - blurred(clean, 1.5)).abs(), rng.log_uniform(3, 20))
         clean += rng.uniform(0, 0.45) * detail * rng.randn(*clean.shape)
-        return self._recorded(
-            clean + rng.log_uniform(0.7, 4) / 255 * rng.randn(*clean.shape), clean
-        )
+        noise = rng.log_uniform(0.7, 4) / 255 * rng.randn(*clean.shape)
+        return self._recorded(clean + noise, clean)
 
     def turf(self, side: int) -> Pair:
         """Pixel-sized blades, which differ from a camera's noise only in their coarser detail."""
@@ -148,9 +145,8 @@ class Simulator:
         light = (ripples + rng.log_uniform(0.04, 0.2) * focus * grains / grains.std()).exp()
         things = (30 * (smooth_field(rng, side, 5) - rng.uniform(1, 3))).sigmoid()
         clean = (rng.uniform(0.3, 0.7) * light).lerp(luma(self.scenes.texture(rng, side)), things)
-        return self._recorded(
-            clean + rng.log_uniform(0.2, 2) / 255 * rng.randn(*clean.shape), clean
-        )
+        noise = rng.log_uniform(0.2, 2) / 255 * rng.randn(*clean.shape)
+        return self._recorded(clean + noise, clean)
 
     def lawn(self, side: int) -> Pair:
         """Turf in colour, as a camera develops it. Its hue varies less than that of noise."""
