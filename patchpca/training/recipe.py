@@ -138,10 +138,16 @@ class Recipe:
         return known_noise_loss(model, self._crops, NATIVE_BATCH, turn, streaks)
 
     def _on_white_noise(self, quality: str) -> TrainableCascade:
-        self._begin()
         grids, steps = grids_for(self.channels, quality), _PLANS[quality].white_steps
+        # From a random start, the long grey cascade switches a third of its passes off for good.
+        grows = (self.channels, quality) == (1, "best")
+        start = self._on_white_noise("balanced") if grows else None
+        self._begin()
         model = TrainableCascade(grids, colour_axes(self.channels), self.generator)
-        descend({model: LEARNING_RATE}, partial(self._known_loss, model), self._scaled(steps))
+        if start is not None:
+            model.start_from(start)
+        rate = LEARNING_RATE / 2 if grows else LEARNING_RATE
+        descend({model: rate}, partial(self._known_loss, model), self._scaled(steps))
         return model
 
     def _fitted(self, quality: str, estimator: Estimator) -> TrainableCascade:

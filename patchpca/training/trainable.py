@@ -92,6 +92,14 @@ class TrainableCascade(nn.Module):
         self.register_buffer("shares", torch.empty(0))
         self.measure_bands()
 
+    @torch.no_grad()
+    def start_from(self, shorter: "TrainableCascade") -> None:
+        """Take its passes, and repeat the last but one to make up the number."""
+        last = len(shorter.grids) - 1
+        sources = [*(min(index, last - 1) for index in range(len(self.grids) - 1)), last]
+        for own, other in zip(self.parameters(), shorter.parameters(), strict=True):
+            own.copy_(other[sources])
+
     def bases(self) -> tuple[Tensor, Tensor]:
         """The analysis and the synthesis. They start as exact inverses under the window."""
         p, like = ADAPTIVE_PATCH, self.turn

@@ -61,6 +61,16 @@ def test_the_model_that_is_saved_is_the_one_that_was_fitted(channels):
     torch.testing.assert_close(saved, fitted(x, variance, shape).permute(3, 0, 1, 2))
 
 
+def test_a_longer_cascade_starts_with_the_passes_of_a_shorter_one():
+    shorter, longer = (shaken(1, grids_for(1, quality)) for quality in ("balanced", "best"))
+    longer.start_from(shorter)
+    sources = shorter.passes()
+    for own, source in zip(
+        longer.passes(), [*sources[:4], *[sources[4]] * 9, sources[5]], strict=True
+    ):
+        torch.testing.assert_close(tuple(own.rule), tuple(source.rule))
+
+
 @pytest.fixture(scope="module")
 def few_scenes():
     with pytest.MonkeyPatch.context() as patch:
