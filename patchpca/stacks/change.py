@@ -14,14 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.noise.bands import BANDS, RINGS, colour_axes, total_variance
+from patchpca.noise.bands import BANDS, colour_axes
 from patchpca.noise.description import CELL, Curve, PlaneNoise
-from patchpca.stacks.samples import band_energies, known_mean, standardised
+from patchpca.stacks.belief import beliefs, moments, plain_and_busy
+from patchpca.stacks.samples import ALL, BROAD, band_energies, known_mean, quantile, standardised
 
 LAG = 4  # layers after which noise that a codec or a resampling repeats has been renewed
 _ANCHORS = 9  # layers of a group at which the change is measured
 _CLASS, _CLASSES = 48, 3  # the fewest blocks in a range of brightness, and the most such ranges
-_PLAIN, _FEWEST = 0.25, 8  # the share and the least number of those that count as plain, or busy
+_FEWEST = 8  # plain blocks
 SURELY = 1.5  # an estimate stands unless the measured variance differs by more than this factor
 _COPIED = 0.45  # the share of a block's pixels that a neighbour repeats exactly
 # Plain blocks owe the same share of their detail to motion as busy ones do. Where that share is
@@ -33,11 +34,6 @@ _EVEN = 1.7  # noise alone gives the blocks' changes this ratio of highest to lo
 _FAR_UNEVENNESS = 0.6
 _MOST_EXCESS = 3  # of the variance that is removed over that which is measured
 _NOTHING = 1e-4  # a share of the typical detail, which rounding alone leaves
-
-# Weights that turn a spectrum into its variance, and into its mean power in the broadest rings.
-_ALL = total_variance(torch.eye(BANDS, device="cpu")[:, None]).numpy()
-_ALL[len(RINGS) :] = 0  # a block's rings hold its stripes
-_BROAD = np.pad(_ALL[:3] / _ALL[:3].sum(), (0, BANDS - 3))
 
 
 class Caution(NamedTuple):
@@ -77,8 +73,9 @@ def bounded(
     # A second difference is blind to steady change. Both differences keep new noise's variance.
     parts = own, (own + beside) / 3, (2 * own - beside) / math.sqrt(6), (own - far) / math.sqrt(2)
     energies = band_energies(torch.stack(parts)).transpose(2, 0, 1, 3)
+    of_luma = energies[0, :3], moments(parts[1][:, 0], parts[2][:, 0])
     cells = F.avg_pool2d(looks[0].nanmean(2), CELL).flatten(0, 1).flatten(1).numpy()
-    brightness, detail = known_mean(cells), energies[0, 0] @ _ALL
+    brightness, detail = known_mean(cells), energies[0, 0] @ ALL
     usable = np.isfinite(energies[0, 2, :, 0]) & (detail > 0) & np.isfinite(brightness)
     sources, is_copy = looks_at(len(alike))[:3].repeat(looks.shape[2], 1), copies.numpy().ravel()
 
@@ -89,29 +86,30 @@ def bounded(
         spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
         some = some[brightness[some].argsort()]
         classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
-        for at in classes:
+        for at, belief in zip(classes, beliefs(spectrum[0], *of_luma, classes), strict=True):
             even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
-            each += [_of_axis(*it, is_copy[at], caution) for it in zip(spectrum, even, strict=True)]
+            axes = zip(spectrum, even, strict=True)
+            each += [_of_axis(*it, is_copy[at], belief, caution) for it in axes]
         if ((found := np.reshape(each, (-1, *spectrum.shape))) == spectrum).all():
             return noise
         # A range in which everything moves has no say, and follows the others if they are raised.
         usual = np.median(found, 0)
-        found = np.maximum(found, usual * (usual @ _ALL > spectrum @ _ALL)[:, None])
-        found[found @ _ALL < _NOTHING * _quantile(detail[some])] = 0
-        if not (levels := (found @ _ALL).sum(1)).any():
+        found = np.maximum(found, usual * (usual @ ALL > spectrum @ ALL)[:, None])
+        found[found @ ALL < _NOTHING * quantile(detail[some])] = 0
+        if not (levels := (found @ ALL).sum(1)).any():
             return PlaneNoise(0.0)
-        middles = [_quantile(brightness[at]) for at in classes]
+        middles = [quantile(brightness[at]) for at in classes]
         knots, found = np.union1d(curve.brightness, middles), found.mean(0)
         factors = np.interp(knots, middles, np.maximum(levels / levels.mean(), _NOTHING))
         curve = Curve(knots, factors * np.interp(knots, *curve[:2]))
-        excess = np.where(found @ _ALL > spectrum @ _ALL, _excess(found), 1)
-        variance = (found @ _ALL / excess).mean()
+        excess = np.where(found @ ALL > spectrum @ ALL, _excess(found), 1)
+        variance = (found @ ALL / excess).mean()
         return PlaneNoise(unit * math.sqrt(variance), found / variance, gains, curve, noise.limits)
 
     found, sigmas = {}, np.r_[[math.nan] * (len(alike) - len(noises)), [it.sigma for it in noises]]
     likes, typical = (
         dict(zip(noises, alike[-len(noises) :], strict=True)),
-        _quantile(sigmas[-len(noises) :]),
+        quantile(sigmas[-len(noises) :]),
     )
     for noise in sorted(likes, key=lambda noise: abs(noise.sigma - typical)):
         if noise in found:
@@ -127,22 +125,22 @@ def bounded(
 
 
 def _of_axis(
-    spectrum: np.ndarray, energies: np.ndarray, copies: np.ndarray, caution: Caution
+    spectrum: np.ndarray, energies: np.ndarray, copies: np.ndarray, belief: float, caution: Caution
 ) -> np.ndarray:
     """The `spectrum` of one colour axis, raised or lowered if the blocks surely contradict it."""
     own, shared, near, far = energies
     least, evenness = _everywhere(near, shared)
-    is_far_more = least @ _BROAD > caution.most * (spectrum @ _BROAD) * _excess(spectrum) ** 2
+    is_far_more = least @ BROAD > caution.most * (spectrum @ BROAD) * _excess(spectrum) ** 2
     trust = 0 if is_far_more else evenness**caution.unevenness
-    if trust * least @ _ALL > SURELY * spectrum @ _ALL:
+    if belief * trust * least @ ALL > SURELY * spectrum @ ALL:
         renewed, evenness = _everywhere(far, shared)
         # The limit comes first, since a far layer that could not be aligned shows any amount.
-        growth = min(renewed @ _ALL / (least @ _ALL), caution.repeated) * evenness**_FAR_UNEVENNESS
-        return np.maximum(spectrum, max(trust, growth) * least)
-    at_stake = np.minimum(own, spectrum) @ _ALL
-    telling = at_stake > spectrum @ _ALL / 8  # far quieter blocks say nothing about it
-    ratios = np.where(copies, np.inf, near @ _ALL)[telling] / at_stake[telling]
-    if not len(ratios) or SURELY * (typical := _quantile(ratios)) > 1:
+        growth = min(renewed @ ALL / (least @ ALL), caution.repeated) * evenness**_FAR_UNEVENNESS
+        return np.maximum(spectrum, belief * max(trust, growth) * least)
+    at_stake = np.minimum(own, spectrum) @ ALL
+    telling = at_stake > spectrum @ ALL / 8  # far quieter blocks say nothing about it
+    ratios = np.where(copies, np.inf, near @ ALL)[telling] / at_stake[telling]
+    if not len(ratios) or SURELY * (typical := quantile(ratios)) > 1:
         return spectrum
     most = near[telling][ratios <= SURELY * typical].mean(0)
     renewed, evenness = _everywhere(far, shared)
@@ -154,29 +152,22 @@ def _everywhere(change: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, flo
 
     It is read in the broadest rings, which misalignment and aliasing disturb least.
     """
-    sizes, detail = change @ _BROAD, shared @ _BROAD
-    order = np.flatnonzero((sizes >= 0) & (detail > 0))
-    order, count = order[detail[order].argsort()], math.ceil(_PLAIN * len(order))
-    plain, busy = order[:count], order[-count:]
-    if count < _FEWEST or not _quantile(sizes[plain]):
+    sizes, detail = change @ BROAD, shared @ BROAD
+    plain, busy = plain_and_busy(sizes, detail)
+    if len(plain) < _FEWEST or not quantile(sizes[plain]):
         return np.zeros(BANDS), 0
-    lost = _quantile(sizes[busy] / detail[busy], 0.1)
+    lost = quantile(sizes[busy] / detail[busy], 0.1)
     moved = lost * min(max(lost / _FOLLOWED, 1), _MOST_MOVED) * detail[plain]
-    level = max(min(_quantile(sizes[plain] - moved), _quantile(sizes[busy])), 0)
-    totals = change[plain] @ _ALL
-    shape = (change[plain][totals > 0] / totals[totals > 0, None]).sum(0) * (_ALL > 0)
-    level *= min(shape @ _BROAD / (shape @ _ALL), 1) ** 2  # aliasing is finer than white noise
-    shape[2:] = np.minimum.accumulate(shape[2:].clip(None, shape @ _BROAD))
-    evenness = min(_EVEN * _quantile(totals, 0.1) / _quantile(totals, 0.9), 1)
-    return shape * (level / (shape @ _BROAD) * _excess(shape)), evenness
+    level = max(min(quantile(sizes[plain] - moved), quantile(sizes[busy])), 0)
+    totals = change[plain] @ ALL
+    shape = (change[plain][totals > 0] / totals[totals > 0, None]).sum(0) * (ALL > 0)
+    level *= min(shape @ BROAD / (shape @ ALL), 1) ** 2  # aliasing is finer than white noise
+    shape[2:] = np.minimum.accumulate(shape[2:].clip(None, shape @ BROAD))
+    evenness = min(_EVEN * quantile(totals, 0.1) / quantile(totals, 0.9), 1)
+    return shape * (level / (shape @ BROAD) * _excess(shape)), evenness
 
 
 def _excess(spectrum: np.ndarray) -> np.ndarray:
     """Coarse noise is best removed as if it were stronger, the more so the coarser it is."""
-    coarseness = spectrum @ _BROAD / (spectrum @ _ALL)
+    coarseness = spectrum @ BROAD / (spectrum @ ALL)
     return np.fmax(np.sqrt(coarseness), 1).clip(None, _MOST_EXCESS)
-
-
-def _quantile(values: np.ndarray, share: float = 0.5) -> float:
-    """Many times quicker than NumPy's, on so few values."""
-    return np.sort(values)[int(share * len(values))]

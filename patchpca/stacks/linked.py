@@ -49,7 +49,10 @@ class LinkedLayers(Method):
                 noises = in_full
             else:
                 looks = self.looks(group, few, change.looks_at(len(blocks)))
-                noises = change.bounded(noises, compared.alike(), *looks, self.caution)
+                # The blocks of a smaller layer overlap, so all of them would seem to change alike.
+                is_small = min(group.size) < 2 * BLOCK
+                caution = self.caution._replace(most=0) if is_small else self.caution
+                noises = change.bounded(noises, compared.alike(), *looks, caution)
         layers["noise"], layers["masked"] = np.pad(noises, (lead, 0), "edge"), known is not blocks
         layers["grey"][lead:] = [noise.is_grey for noise in noises]
         found = compared.links(layers["noise"], group.has_map)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchpca.arrays import outliers, untrusted
 from patchpca.arrays.planes import Planes
-from patchpca.noise.bands import BANDS
+from patchpca.noise.bands import BANDS, RINGS, total_variance
 from patchpca.noise.blocks import largest_value, matrices_for
 from patchpca.noise.description import CELL
 from patchpca.noise.filling import fill_rim
@@ -23,6 +23,11 @@ _STRUCK = 3  # a block's range, over that of the same block in a layer beside it
 _DOUBTFUL = 3  # times σ, so that only outliers which could sway a whole layer are found
 _FEWEST_KNOWN = 0.25  # the share of a block's pixels
 _WILDEST = 1e15  # whose square leaves room for sums in float32
+
+# Weights that turn a spectrum into its variance, and into its mean power in the broadest rings.
+ALL = total_variance(torch.eye(BANDS, device="cpu")[:, None]).numpy()
+ALL[len(RINGS) :] = 0  # a block's rings hold its stripes
+BROAD = np.pad(ALL[:3] / ALL[:3].sum(), (0, BANDS - 3))
 
 
 def block_count(shape: tuple[int, ...], most: int = _LAYER_BLOCKS) -> int:
@@ -107,6 +112,11 @@ def standardised(blocks: Tensor) -> tuple[Tensor, float]:
 def known_mean(values: np.ndarray) -> np.ndarray:
     """Along the second axis. NumPy's `nanmean` would warn where none is known."""
     return np.nansum(values, 1) / (values == values).sum(1)
+
+
+def quantile(values: np.ndarray, share: float = 0.5) -> float:
+    """Many times quicker than NumPy's, on so few values."""
+    return np.sort(values)[int(share * len(values))]
 
 
 def band_energies(blocks: Tensor) -> np.ndarray:

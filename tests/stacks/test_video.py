@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from scipy.ndimage import fourier_shift, gaussian_filter, rotate
+from scipy.ndimage import fourier_shift, gaussian_filter, map_coordinates, rotate
 from stack_cases import crop, gain, pan, rms, spots, with_noise
 
 from patchpca import AdaptivePatchPCA, denoise, estimate_noise
@@ -86,6 +86,41 @@ def test_texture_that_turns_is_not_taken_for_noise():
     turned = [rotate(crop(100, 100, 128, "gravel"), t / 2, reshape=False) for t in range(10)]
     noisy = with_noise(clean := np.stack(turned)[:, 16:-16, 16:-16], 2)
     assert rms(denoise(noisy, time_axis=0) - clean) < 0.8 * rms(noisy - clean)
+
+
+def turned(y, x, angle):
+    return y * np.cos(angle) + x * np.sin(angle), x * np.cos(angle) - y * np.sin(angle)
+
+
+MOTIONS = {
+    "zoom": lambda y, x, t: (y * 1.05 ** (t - 8), x * 1.05 ** (t - 8)),
+    "turn": lambda y, x, t: turned(y, x, t / 12),
+    "parallax": lambda y, x, t: (y, x + t * (y + 90) / 12),
+    "whip pan": lambda y, x, t: (y, x + 73 * t),
+    "no overlap": lambda y, x, t: (y + 37 * t, x + 211 * t),
+}
+
+
+@pytest.mark.parametrize("motion", MOTIONS)
+@pytest.mark.parametrize("name", ["grass", "gravel", "camera"])
+def test_motion_that_a_shift_cannot_follow_is_not_taken_for_noise(name, motion):
+    places = [np.add(MOTIONS[motion](*np.mgrid[-88:88, -88:88], t), 256) for t in range(10)]
+    clean = np.stack([map_coordinates(crop(0, 0, 512, name), at, mode="wrap") for at in places])
+    noisy = with_noise(clean, 2)
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > -0.1
+
+
+def test_frames_that_are_too_small_to_align_keep_their_texture():
+    noisy = with_noise(clean := np.stack([crop(200, 4 * t, 24, "gravel") for t in range(16)]), 2)
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > -0.1
+
+
+def test_flickering_light_does_not_hide_coarse_grain():
+    rng = np.random.default_rng(0)
+    clean = pan(12, 1, 192) + rng.normal(0, 12, (12, 1, 1))
+    grain = gaussian_filter(rng.normal(size=clean.shape), (0, 2, 2))
+    noisy = clean + 8 * grain / grain.std()
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > 3
 
 
 @pytest.mark.parametrize("index", [0, 7])
