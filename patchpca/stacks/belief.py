@@ -14,7 +14,7 @@ from patchpca.noise.bands import RINGS
 from patchpca.stacks.samples import BROAD, quantile
 
 _PLAIN = 0.25  # the share of the blocks that count as plain, or as busy
-_MATCHED = 0.1  # the most that the means of aligned blocks typically change, over their spread
+_MATCHED = 0.15  # about the most that the means of aligned blocks change, over their spread
 _LASTING = 0.8  # about the share of the finest detail that may change
 _LIKE_GRAIN = 5.5  # Gaussian noise has a kurtosis of 2.9 times an unevenness of 1.6
 _BY_BRIGHTNESS = 3  # the most by which the noise in a range of brightness exceeds that overall
@@ -36,28 +36,37 @@ def plain_and_busy(sizes: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, n
 
 
 def beliefs(
-    estimate: np.ndarray, energies: np.ndarray, found: np.ndarray, classes: list[np.ndarray]
+    estimate: np.ndarray,
+    energies: np.ndarray,
+    found: np.ndarray,
+    classes: list[np.ndarray],
+    most_growth: float,
 ) -> np.ndarray:
     """From 0 to 1 for each of the `classes` of blocks, by their luma's `energies` and `moments`.
 
-    `energies` are those of the blocks themselves, of what the layers share, and of the change.
+    `energies` are those of the blocks, of what the layers share, and of the near and far change.
+    A far change counts up to `most_growth` times the near one.
     """
-    (own, shared, change), (means, shifts, kurtosis) = energies, found
+    (own, shared, change, far), (means, shifts, kurtosis) = energies, found
     sizes, detail, some = change @ BROAD, shared @ BROAD, np.sort(np.concatenate(classes))
     plain, busy = (some[at] for at in plain_and_busy(sizes[some], detail[some]))
     each = [at[plain_and_busy(sizes[at], detail[at])[0]] for at in classes]
-    # Flickering light shifts all the blocks of a layer alike, so each is compared with the next.
-    steps = abs(np.diff(shifts[some])) / math.sqrt(2)
-    if not all(map(len, (steps, *each))) or not quantile(steps) < _MATCHED * means[some].std():
-        return np.zeros(len(classes))  # the layers do not show one picture
+    if len(some) < 2 or not all(map(len, each)):
+        return np.zeros(len(classes))
     size, finest = quantile(sizes[plain]), np.s_[plain, len(RINGS) - 1]
+
     # Motion that is not followed changes the finest detail first, and a codec leaves that alone.
     # More of it must last if the estimate would rise far, or if change grows with the detail.
     rise = size / (estimate @ BROAD + size / 100)
     moved = quantile(sizes[busy]) / quantile(detail[busy]) * quantile(detail[plain]) / size
     lasts = (_LASTING / quantile(change[finest] / own[finest]) / rise**0.15 / moved**0.05) ** 12
-    # Grain may hide that detail, but changes every block and every pixel about equally.
-    unevenness = size / quantile(sizes[some], 0.1)
-    is_grain = (_LIKE_GRAIN / unevenness / quantile(kurtosis[plain])) ** 8
+
+    # Grain may hide that detail. But it changes all blocks and pixels alike, is new in each layer,
+    # and lies on one picture. Each block is compared with the next, since light may flicker.
+    unevenness = size / quantile(sizes[some], 0.1) * quantile(kurtosis[plain])
+    growth = np.fmax(np.minimum(quantile(far[plain] @ BROAD) / size, most_growth), 1)
+    is_matched = quantile(abs(np.diff(shifts[some]))) < _MATCHED * means[some].std()
+    like_grain = is_matched * (_LIKE_GRAIN / unevenness / growth**0.5) ** 8
+
     shares = _BY_BRIGHTNESS * size / np.array([quantile(sizes[at]) for at in each])
-    return np.nan_to_num(np.fmax(lasts, is_grain).clip(None, 1) * np.fmin(shares, 1))
+    return np.nan_to_num(np.fmax(lasts, like_grain).clip(None, 1) * np.fmin(shares, 1))

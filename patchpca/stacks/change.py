@@ -73,7 +73,7 @@ def bounded(
     # A second difference is blind to steady change. Both differences keep new noise's variance.
     parts = own, (own + beside) / 3, (2 * own - beside) / math.sqrt(6), (own - far) / math.sqrt(2)
     energies = band_energies(torch.stack(parts)).transpose(2, 0, 1, 3)
-    of_luma = energies[0, :3], moments(parts[1][:, 0], parts[2][:, 0])
+    of_luma = energies[0], moments(parts[1][:, 0], parts[2][:, 0])
     cells = F.avg_pool2d(looks[0].nanmean(2), CELL).flatten(0, 1).flatten(1).numpy()
     brightness, detail = known_mean(cells), energies[0, 0] @ ALL
     usable = np.isfinite(energies[0, 2, :, 0]) & (detail > 0) & np.isfinite(brightness)
@@ -86,7 +86,8 @@ def bounded(
         spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
         some = some[brightness[some].argsort()]
         classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
-        for at, belief in zip(classes, beliefs(spectrum[0], *of_luma, classes), strict=True):
+        believed = beliefs(spectrum[0], *of_luma, classes, caution.repeated)
+        for at, belief in zip(classes, believed, strict=True):
             even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
             axes = zip(spectrum, even, strict=True)
             each += [_of_axis(*it, is_copy[at], belief, caution) for it in axes]
@@ -118,7 +119,7 @@ def bounded(
         some = np.flatnonzero(usable & speaks[sources].all(0))
         found[noise] = bound = bounded_by(noise, some) if len(some) else noise
         # A codec hides more noise in some frames than in others, and the change shows that of all.
-        if bound.sigma**2 > SURELY * noise.sigma**2:
+        if bound.sigma > math.sqrt(SURELY) * noise.sigma:
             shares = (speaks & (sigmas < bound.sigma))[-len(noises) :]
             found = dict.fromkeys(noises[shares], bound) | found
     return np.array([found[noise] for noise in noises])

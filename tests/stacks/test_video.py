@@ -115,6 +115,13 @@ def test_frames_that_are_too_small_to_align_keep_their_texture():
     assert gain(denoise(noisy, time_axis=0), noisy, clean) > -0.1
 
 
+@pytest.mark.parametrize("name", ["moon", "brick", "gravel"])
+def test_coarse_grain_is_removed_from_a_still_scene_of_even_brightness(name):
+    grain = gaussian_filter(np.random.default_rng(0).normal(size=(12, 192, 192)), (0, 1.5, 1.5))
+    noisy = (clean := pan(12, 0, 192, name)) + 8 * grain / grain.std()
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > 3
+
+
 def test_flickering_light_does_not_hide_coarse_grain():
     rng = np.random.default_rng(0)
     clean = pan(12, 1, 192) + rng.normal(0, 12, (12, 1, 1))
