@@ -1,7 +1,7 @@
 """How far what changes between aligned layers may be taken for noise that the estimate missed.
 
 A shift does not follow a zoom, a turn, parallax or rain, and what they change is not noise. The
-constants were chosen on 900 generated clips with such motion, under white noise, grain and H.264.
+constants were chosen on 1,160 generated clips with such motion, under white noise, grain and codecs.
 """
 
 import math
@@ -16,7 +16,8 @@ from patchpca.stacks.samples import BROAD, quantile
 _PLAIN = 0.25  # the share of the blocks that count as plain, or as busy
 _MATCHED = 0.15  # about the most that the means of aligned blocks change, over their spread
 _LASTING = 0.8  # about the share of the finest detail that may change
-_LIKE_GRAIN = 5.5  # Gaussian noise has a kurtosis of 2.9 times an unevenness of 1.6
+_LIKE_GRAIN = 27  # twice the unevenness of Gaussian noise
+_STEEPNESS = 12  # the power with which belief falls beyond those two limits
 _BY_BRIGHTNESS = 3  # the most by which the noise in a range of brightness exceeds that overall
 
 
@@ -53,20 +54,23 @@ def beliefs(
     each = [at[plain_and_busy(sizes[at], detail[at])[0]] for at in classes]
     if len(some) < 2 or not all(map(len, each)):
         return np.zeros(len(classes))
-    size, finest = quantile(sizes[plain]), np.s_[plain, len(RINGS) - 1]
+    size = quantile(sizes[plain])
+    busier, finest = quantile(sizes[busy]) / size, np.s_[plain, len(RINGS) - 1]
 
     # Motion that is not followed changes the finest detail first, and a codec leaves that alone.
     # More of it must last if the estimate would rise far, or if change grows with the detail.
     rise = size / (estimate @ BROAD + size / 100)
-    moved = quantile(sizes[busy]) / quantile(detail[busy]) * quantile(detail[plain]) / size
-    lasts = (_LASTING / quantile(change[finest] / own[finest]) / rise**0.15 / moved**0.05) ** 12
+    moved = busier * quantile(detail[plain]) / quantile(detail[busy])
+    lasts = _LASTING / quantile(change[finest] / own[finest]) / rise**0.15 / moved**0.05
 
     # Grain may hide that detail. But it changes all blocks and pixels alike, is new in each layer,
     # and lies on one picture. Each block is compared with the next, since light may flicker.
-    unevenness = size / quantile(sizes[some], 0.1) * quantile(kurtosis[plain])
+    unevenness = size / quantile(sizes[some], 0.1) * busier**0.5 * quantile(kurtosis[plain]) ** 2
     growth = np.fmax(np.minimum(quantile(far[plain] @ BROAD) / size, most_growth), 1)
     is_matched = quantile(abs(np.diff(shifts[some]))) < _MATCHED * means[some].std()
-    like_grain = is_matched * (_LIKE_GRAIN / unevenness / growth**0.5) ** 8
+    like_grain = is_matched * _LIKE_GRAIN / unevenness / growth
 
     shares = _BY_BRIGHTNESS * size / np.array([quantile(sizes[at]) for at in each])
-    return np.nan_to_num(np.fmax(lasts, like_grain).clip(None, 1) * np.fmin(shares, 1))
+    return np.nan_to_num(
+        np.fmax(lasts, like_grain).clip(None, 1) ** _STEEPNESS * np.fmin(shares, 1)
+    )
