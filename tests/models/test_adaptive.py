@@ -49,7 +49,7 @@ def test_each_quality_beats_the_one_before(name):
         ("gray", None, (31.44, 27.20, 24.55)),
         ("gray", "fast", (34.06, 29.34, 26.09)),
         ("gray", "balanced", (34.34, 29.80, 26.64)),
-        ("gray", "best", (34.51, 30.06, 26.88)),
+        ("gray", "best", (34.55, 30.08, 26.93)),
     ],
 )
 def test_each_shipped_model_reaches_its_floor_in_decibels(name, quality, floors):
