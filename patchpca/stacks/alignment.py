@@ -55,7 +55,11 @@ def aligned(squares: Tensor) -> Tensor:
     depth = places.minimum(side - 1 - places)
     taper = (math.pi / _RIM * (depth + 0.5).clamp_max(_RIM / 2)).sin().square()
     means = squares.nanmean((3, 4), keepdim=True)
-    spectra = torch.fft.rfft2((squares - means).nan_to_num_().float() * taper.outer(taper))
+    detail = (squares - means).nan_to_num_()
+    # In the data's own units, products of spectra could leave the range of float32.
+    units = detail.abs().amax((0, 2, 3, 4), keepdim=True)
+    units = units.where(units > 0, 1)
+    spectra = torch.fft.rfft2(detail.div_(units).float() * taper.outer(taper))
     down, across = torch.fft.fftfreq(side).float(), torch.fft.rfftfreq(side).float()
     # Weighted towards fine detail, whose peak is narrow.
     cross = spectra[1:].sum(2) * (spectra[0].sum(1).conj() * down[:, None].hypot(across))
@@ -66,7 +70,7 @@ def aligned(squares: Tensor) -> Tensor:
     best = fits.real.flatten(2).argmax(2, keepdim=True)
     shifts = nearby.gather(3, torch.stack([best // (_STEPS + 1), best % (_STEPS + 1)]))
     ramps = _waves(shifts[0], down).mT * _waves(shifts[1], across)
-    moved = torch.fft.irfft2(spectra[1:] * ramps[:, :, None]) + means[1:]
+    moved = torch.fft.irfft2(spectra[1:] * ramps[:, :, None]) * units + means[1:]
     rows, cols = torch.where((places + shifts - side / 2).abs() > (side - _RIM) / 2, math.nan, 0)
     moved += (rows[..., None] + cols[..., None, :])[:, :, None] + 0 * squares[1:]
     # The far look of `looks_at` moves LAG times as much, and half a side would wrap round.

@@ -122,9 +122,10 @@ def test_coarse_grain_is_removed_from_a_still_scene_of_even_brightness(name):
     assert gain(denoise(noisy, time_axis=0), noisy, clean) > 3
 
 
-def test_bounds_hold_for_values_whose_squares_overflow():
+@pytest.mark.parametrize("scale", [1e-30, 1e200])
+def test_frames_are_aligned_at_any_scale(scale):
     noisy = with_noise(fabric(2, 8), 5).astype(np.float64)
-    assert rms(denoise(noisy * 1e200, time_axis=0) / 1e200 - denoise(noisy, time_axis=0)) < 0.1
+    assert rms(denoise(noisy * scale, time_axis=0) / scale - denoise(noisy, time_axis=0)) < 0.1
 
 
 def test_flickering_light_does_not_hide_coarse_grain():
