@@ -14,10 +14,12 @@ from patchpca.noise.bands import RINGS
 from patchpca.stacks.samples import BROAD, quantile
 
 _PLAIN = 0.25  # the share of the blocks that count as plain, or as busy
+_CLIPPED = 0.04  # the share of the range of brightness at each end in which blocks have no say
 _MATCHED = 0.15  # about the most that the means of aligned blocks change, over their spread
 _LASTING = 0.8  # about the share of the finest detail that may change
 _LIKE_GRAIN = 27  # twice the unevenness of Gaussian noise
 _STEEPNESS = 12  # the power with which belief falls beyond those two limits
+_BY_BRIGHTNESS = 3  # the most by which the noise in a range of brightness exceeds that overall
 
 
 def moments(shared: Tensor, change: Tensor) -> np.ndarray:
@@ -35,28 +37,27 @@ def plain_and_busy(sizes: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, n
     return order[:count], order[-count:]
 
 
-def show_one_picture(means: np.ndarray, shifts: np.ndarray) -> bool:
-    """By the means of the blocks and of their changes. Flickering light shifts them all alike."""
-    return len(means) > 1 and quantile(abs(np.diff(shifts))) < _MATCHED * means.std()
-
-
-def belief(
+def beliefs(
     estimate: np.ndarray,
     energies: np.ndarray,
-    kurtosis: np.ndarray,
-    is_matched: bool,
+    found: np.ndarray,
+    classes: list[np.ndarray],
     most_growth: float,
-) -> float:
-    """From 0 to 1, for blocks of like brightness, in layers that may `show_one_picture`.
+) -> np.ndarray:
+    """From 0 to 1 for each of the `classes` of blocks, by their luma's `energies` and `moments`.
 
-    `energies` are those of their luma, of what the layers share, and of the near and far change.
+    `energies` are those of the blocks, of what the layers share, and of the near and far change.
     A far change counts up to `most_growth` times the near one.
     """
-    own, shared, change, far = energies
-    sizes, detail = change @ BROAD, shared @ BROAD
-    plain, busy = plain_and_busy(sizes, detail)
-    if not len(plain):
-        return 0
+    (own, shared, change, far), (means, shifts, kurtosis) = energies, found
+    sizes, detail, some = change @ BROAD, shared @ BROAD, np.sort(np.concatenate(classes))
+    # Black bars and clipped parts have lost their noise, and would make the rest seem uneven.
+    low, high = means[some].min(), means[some].max()
+    some = some[np.minimum(means[some] - low, high - means[some]) >= _CLIPPED * (high - low)]
+    plain, busy = (some[at] for at in plain_and_busy(sizes[some], detail[some]))
+    each = [at[plain_and_busy(sizes[at], detail[at])[0]] for at in classes]
+    if len(some) < 2 or not all(map(len, (plain, *each))):
+        return np.zeros(len(classes))
     size = quantile(sizes[plain])
     busier, finest = quantile(sizes[busy]) / size, np.s_[plain, len(RINGS) - 1]
 
@@ -66,8 +67,13 @@ def belief(
     moved = busier * quantile(detail[plain]) / quantile(detail[busy])
     lasts = _LASTING / quantile(change[finest] / own[finest]) / rise**0.15 / moved**0.05
 
-    # Grain may hide that detail, but changes all blocks and pixels alike, and is new in each layer.
-    unevenness = size / quantile(sizes, 0.1) * busier**0.5 * quantile(kurtosis[plain]) ** 2
+    # Grain may hide that detail. But it changes all blocks and pixels alike, is new in each layer,
+    # and lies on one picture. Each block is compared with the next, since light may flicker.
+    unevenness = size / quantile(sizes[some], 0.1) * busier**0.5 * quantile(kurtosis[plain]) ** 2
     growth = np.fmax(np.minimum(quantile(far[plain] @ BROAD) / size, most_growth), 1)
+    is_matched = quantile(abs(np.diff(shifts[some]))) < _MATCHED * means[some].std()
     like_grain = is_matched * _LIKE_GRAIN / unevenness / growth
-    return np.nan_to_num(np.fmax(lasts, like_grain)).clip(None, 1) ** _STEEPNESS
+
+    shares = _BY_BRIGHTNESS * size / np.array([quantile(sizes[at]) for at in each])
+    overall = np.nan_to_num(np.fmax(lasts, like_grain)).clip(None, 1) ** _STEEPNESS
+    return overall * np.fmin(shares, 1)

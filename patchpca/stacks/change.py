@@ -16,7 +16,7 @@ from torch import Tensor
 
 from patchpca.noise.bands import BANDS, colour_axes
 from patchpca.noise.description import CELL, Curve, PlaneNoise
-from patchpca.stacks.belief import belief, moments, plain_and_busy, show_one_picture
+from patchpca.stacks.belief import beliefs, moments, plain_and_busy
 from patchpca.stacks.samples import ALL, BROAD, band_energies, known_mean, quantile, standardised
 
 LAG = 4  # layers after which noise that a codec or a resampling repeats has been renewed
@@ -73,7 +73,7 @@ def bounded(
     # A second difference is blind to steady change. Both differences keep new noise's variance.
     parts = own, (own + beside) / 3, (2 * own - beside) / math.sqrt(6), (own - far) / math.sqrt(2)
     energies = band_energies(torch.stack(parts)).transpose(2, 0, 1, 3)
-    means, shifts, kurtosis = moments(parts[1][:, 0], parts[2][:, 0])
+    of_luma = energies[0], moments(parts[1][:, 0], parts[2][:, 0])
     cells = F.avg_pool2d(looks[0].nanmean(2), CELL).flatten(0, 1).flatten(1).numpy()
     brightness, detail = known_mean(cells), energies[0, 0] @ ALL
     usable = np.isfinite(energies[0, 2, :, 0]) & (detail > 0) & np.isfinite(brightness)
@@ -84,15 +84,13 @@ def bounded(
         curve = noise.curve or Curve(brightness[some[:1]], np.ones(1))
         spectrum = np.zeros((channels, BANDS)) if noise.spectrum is None else noise.spectrum
         spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
-        is_matched = show_one_picture(means[some], shifts[some])
         some = some[brightness[some].argsort()]
         classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
-        for at in classes:
-            luma = spectrum[0], energies[0][:, at], kurtosis[at]
-            believed = belief(*luma, is_matched, caution.repeated)
+        believed = beliefs(spectrum[0], *of_luma, classes, caution.repeated)
+        for at, belief in zip(classes, believed, strict=True):
             even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
             axes = zip(spectrum, even, strict=True)
-            each += [_of_axis(*it, is_copy[at], believed, caution) for it in axes]
+            each += [_of_axis(*it, is_copy[at], belief, caution) for it in axes]
         if ((found := np.reshape(each, (-1, *spectrum.shape))) == spectrum).all():
             return noise
         # A range in which everything moves has no say, and follows the others if they are raised.
@@ -128,22 +126,18 @@ def bounded(
 
 
 def _of_axis(
-    spectrum: np.ndarray,
-    energies: np.ndarray,
-    copies: np.ndarray,
-    believed: float,
-    caution: Caution,
+    spectrum: np.ndarray, energies: np.ndarray, copies: np.ndarray, belief: float, caution: Caution
 ) -> np.ndarray:
     """The `spectrum` of one colour axis, raised or lowered if the blocks surely contradict it."""
     own, shared, near, far = energies
     least, evenness = _everywhere(near, shared)
     is_far_more = least @ BROAD > caution.most * (spectrum @ BROAD) * _excess(spectrum) ** 2
     trust = 0 if is_far_more else evenness**caution.unevenness
-    if believed * trust * least @ ALL > SURELY * spectrum @ ALL:
+    if belief * trust * least @ ALL > SURELY * spectrum @ ALL:
         renewed, evenness = _everywhere(far, shared)
         # The limit comes first, since a far layer that could not be aligned shows any amount.
         growth = min(renewed @ ALL / (least @ ALL), caution.repeated) * evenness**_FAR_UNEVENNESS
-        return np.maximum(spectrum, believed * max(trust, growth) * least)
+        return np.maximum(spectrum, belief * max(trust, growth) * least)
     at_stake = np.minimum(own, spectrum) @ ALL
     telling = at_stake > spectrum @ ALL / 8  # far quieter blocks say nothing about it
     ratios = np.where(copies, np.inf, near @ ALL)[telling] / at_stake[telling]

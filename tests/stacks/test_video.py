@@ -128,6 +128,15 @@ def test_frames_are_aligned_at_any_scale(scale):
     assert rms(denoise(noisy * scale, time_axis=0) / scale - denoise(noisy, time_axis=0)) < 0.1
 
 
+def test_a_clipped_sky_does_not_hide_the_grain_below_it():
+    clean = pan(12, 1, 192, "astronaut")[..., 1] / 2
+    grain = gaussian_filter(np.random.default_rng(0).normal(size=clean.shape), (0, 1.5, 1.5))
+    noisy = clean + 7 * grain / grain.std()
+    clean[:, :69] = noisy[:, :69] = 255
+    coded = through_h264(noisy, 23)
+    assert gain(denoise(coded, time_axis=0), coded, clean) > 2.5
+
+
 def test_flickering_light_does_not_hide_coarse_grain():
     rng = np.random.default_rng(0)
     clean = pan(12, 1, 192) + rng.normal(0, 12, (12, 1, 1))
