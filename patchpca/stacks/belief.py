@@ -18,7 +18,9 @@ _CLIPPED = 0.04  # the share of the range of brightness at each end in which blo
 _MATCHED = 0.15  # about the most that the means of aligned blocks change, over their spread
 _LASTING = 0.8  # about the share of the finest detail that may change
 _LIKE_GRAIN = 27  # twice the unevenness of Gaussian noise
-_STEEPNESS = 12  # the power with which belief falls beyond those two limits
+_STEEPNESS = 12  # the power with which belief falls beyond `_LASTING` and `_LIKE_GRAIN`
+_FRESH = 0.93  # the least share of the finest detail that changes, if it is all new noise
+_DRIFTING = 2  # a far change over a near one, which new noise does not reach
 _BY_BRIGHTNESS = 3  # the most by which the noise in a range of brightness exceeds that overall
 
 
@@ -43,11 +45,11 @@ def beliefs(
     found: np.ndarray,
     classes: list[np.ndarray],
     most_growth: float,
-) -> np.ndarray:
-    """From 0 to 1 for each of the `classes` of blocks, by their luma's `energies` and `moments`.
+) -> tuple[np.ndarray, bool]:
+    """From 0 to 1 for each of the `classes` of blocks, and whether only white noise is there.
 
-    `energies` are those of the blocks, of what the layers share, and of the near and far change.
-    A far change counts up to `most_growth` times the near one.
+    `found` holds their luma's `moments`. `energies` are those of the luma, of what the layers
+    share, and of the near and far change, which counts up to `most_growth` times the near one.
     """
     (own, shared, change, far), (means, shifts, kurtosis) = energies, found
     sizes, detail, some = change @ BROAD, shared @ BROAD, np.sort(np.concatenate(classes))
@@ -57,7 +59,7 @@ def beliefs(
     plain, busy = (some[at] for at in plain_and_busy(sizes[some], detail[some]))
     each = [at[plain_and_busy(sizes[at], detail[at])[0]] for at in classes]
     if len(some) < 2 or not all(map(len, (plain, *each))):
-        return np.zeros(len(classes))
+        return np.zeros(len(classes)), False
     size = quantile(sizes[plain])
     busier, finest = quantile(sizes[busy]) / size, np.s_[plain, len(RINGS) - 1]
 
@@ -65,7 +67,8 @@ def beliefs(
     # More of it must last if the estimate would rise far, or if change grows with the detail.
     rise = size / (estimate @ BROAD + size / 100)
     moved = busier * quantile(detail[plain]) / quantile(detail[busy])
-    lasts = _LASTING / quantile(change[finest] / own[finest]) / rise**0.15 / moved**0.05
+    renewed = quantile(change[finest] / own[finest])
+    lasts = _LASTING / renewed / rise**0.15 / moved**0.05
 
     # Grain may hide that detail. But it changes all blocks and pixels alike, is new in each layer,
     # and lies on one picture. Each block is compared with the next, since light may flicker.
@@ -76,4 +79,6 @@ def beliefs(
 
     shares = _BY_BRIGHTNESS * size / np.array([quantile(sizes[at]) for at in each])
     overall = np.nan_to_num(np.fmax(lasts, like_grain)).clip(None, 1) ** _STEEPNESS
-    return overall * np.fmin(shares, 1)
+    # Where the finest detail is new in each layer, no codec repeats noise. Coarse change that goes
+    # on growing is then the picture's, such as ripples or a crowd of moving spots.
+    return overall * np.fmin(shares, 1), bool(renewed > _FRESH and growth > _DRIFTING)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchpca.noise.bands import BANDS, colour_axes
+from patchpca.noise.bands import BANDS, RINGS, colour_axes
 from patchpca.noise.description import CELL, Curve, PlaneNoise
 from patchpca.stacks.belief import beliefs, moments, plain_and_busy
 from patchpca.stacks.samples import ALL, BROAD, band_energies, known_mean, quantile, standardised
@@ -86,12 +86,15 @@ def bounded(
         spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
         some = some[brightness[some].argsort()]
         classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
-        believed = beliefs(spectrum[0], *of_luma, classes, caution.repeated)
+        believed, is_white = beliefs(spectrum[0], *of_luma, classes, caution.repeated)
         for at, belief in zip(classes, believed, strict=True):
             even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
             axes = zip(spectrum, even, strict=True)
             each += [_of_axis(*it, is_copy[at], belief, caution) for it in axes]
-        if ((found := np.reshape(each, (-1, *spectrum.shape))) == spectrum).all():
+        found = np.reshape(each, (-1, *spectrum.shape))
+        if is_white:
+            found = np.minimum(found, spectrum[:, len(RINGS) - 1, None])
+        if (found == spectrum).all():
             return noise
         # A range in which everything moves has no say, and follows the others if they are raised.
         usual = np.median(found, 0)
