@@ -140,13 +140,12 @@ def test_a_clipped_sky_does_not_hide_the_grain_below_it():
 @pytest.mark.parametrize("photons", [10, 50])
 def test_a_dense_crowd_of_moving_spots_is_not_taken_for_grain(photons):
     rng, points = np.random.default_rng(3), np.zeros((16, 192, 192))
-    paths = rng.uniform(0, 192, (2, 1, 1500)) + rng.normal(0, 1.5, (2, 16, 1500)).cumsum(1)
-    np.add.at(points, (np.arange(16)[:, None], *paths.round().astype(int) % 192), 300)
+    paths = rng.uniform(0, 192, (2, 1, 2500)) + rng.normal(0, 1.5, (2, 16, 2500)).cumsum(1)
+    np.add.at(points, (np.arange(16)[:, None], *paths.round().astype(int) % 192), 200)
     ground = gaussian_filter(crop(side=192), 4) / 3
     clean = photons * (gaussian_filter(points, (0, 1.3, 1.3), mode="wrap") + ground + 20)
     noisy = rng.poisson(clean).astype(np.float32)
-    joint, alone = both_ways(noisy)
-    assert gain(joint, noisy, clean) > gain(alone, noisy, clean) > 0
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > 2
 
 
 def test_flickering_light_does_not_hide_coarse_grain():
