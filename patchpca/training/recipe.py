@@ -140,13 +140,13 @@ class Recipe:
     def _on_white_noise(self, quality: str) -> TrainableCascade:
         grids, steps = grids_for(self.channels, quality), _PLANS[quality].white_steps
         # From a random start, the long grey cascade switches a third of its passes off for good.
-        grows = (self.channels, quality) == (1, "best")
-        start = self._on_white_noise("balanced") if grows else None
+        start, rate = None, LEARNING_RATE
+        if self.channels == 1 and quality == "best":
+            start, rate = self._on_white_noise("balanced"), LEARNING_RATE / 2
         self._begin()
         model = TrainableCascade(grids, colour_axes(self.channels), self.generator)
         if start is not None:
             model.start_from(start)
-        rate = LEARNING_RATE / 2 if grows else LEARNING_RATE
         descend({model: rate}, partial(self._known_loss, model), self._scaled(steps))
         return model
 

@@ -88,6 +88,12 @@ def test_texture_that_turns_is_not_taken_for_noise():
     assert rms(denoise(noisy, time_axis=0) - clean) < 0.8 * rms(noisy - clean)
 
 
+def with_grain(clean, sigma, width, rng=None):
+    white = (rng or np.random.default_rng(0)).normal(size=clean.shape)
+    grain = gaussian_filter(white, (0, width, width))
+    return clean + sigma * grain / grain.std()
+
+
 def turned(y, x, angle):
     return y * np.cos(angle) + x * np.sin(angle), x * np.cos(angle) - y * np.sin(angle)
 
@@ -117,8 +123,7 @@ def test_frames_that_are_too_small_to_align_keep_their_texture():
 
 @pytest.mark.parametrize("name", ["moon", "brick", "gravel"])
 def test_coarse_grain_is_removed_from_a_still_scene_of_even_brightness(name):
-    grain = gaussian_filter(np.random.default_rng(0).normal(size=(12, 192, 192)), (0, 1.5, 1.5))
-    noisy = (clean := pan(12, 0, 192, name)) + 8 * grain / grain.std()
+    noisy = with_grain(clean := pan(12, 0, 192, name), 8, 1.5)
     assert gain(denoise(noisy, time_axis=0), noisy, clean) > 3
 
 
@@ -130,8 +135,7 @@ def test_frames_are_aligned_at_any_scale(scale):
 
 def test_a_clipped_sky_does_not_hide_the_grain_below_it():
     clean = pan(12, 1, 192, "astronaut")[..., 1] / 2
-    grain = gaussian_filter(np.random.default_rng(0).normal(size=clean.shape), (0, 1.5, 1.5))
-    noisy = clean + 7 * grain / grain.std()
+    noisy = with_grain(clean, 7, 1.5)
     clean[:, :69] = noisy[:, :69] = 255
     coded = through_h264(noisy, 23)
     assert gain(denoise(coded, time_axis=0), coded, clean) > 2.5
@@ -151,8 +155,7 @@ def test_a_dense_crowd_of_moving_spots_is_not_taken_for_grain(photons):
 def test_flickering_light_does_not_hide_coarse_grain():
     rng = np.random.default_rng(0)
     clean = pan(12, 1, 192) + rng.normal(0, 12, (12, 1, 1))
-    grain = gaussian_filter(rng.normal(size=clean.shape), (0, 2, 2))
-    noisy = clean + 8 * grain / grain.std()
+    noisy = with_grain(clean, 8, 2, rng)
     assert gain(denoise(noisy, time_axis=0), noisy, clean) > 3
 
 
