@@ -85,7 +85,7 @@ def measure(path: Path, options: ReadOptions, region: Region | None = None) -> N
         typical = []
         for planes in by_channel.values():
             chosen = planes[:: math.ceil(len(planes) / _MOST_PLANES)]
-            if first.along and first.along.letter != "C" and not box:
+            if first.along and first.along.letter != "C":
                 chosen = [planes[len(planes) // 2]]  # which stands for its whole volume or clip
             noises = [one for raster, index in chosen for one in _estimates(raster, index, box)]
             noises = [noise for noise in noises if noise.sigma] or noises  # padding has none
@@ -107,12 +107,12 @@ def _estimates(
     (role, samples), *_ = raster.groups()
     place: list[Any] = list(index)
     joint = {}
-    if (along := raster.along) and along.letter != "C" and not box:
+    if (along := raster.along) and along.letter != "C":
         place[along.axis], joint = (
             slice(None),
             {"z_axis" if along.letter == "Z" else "time_axis": 0},
         )
-    pixels = raster.load()[tuple(place)][box or ()]
+    pixels = raster.load()[(*place, *(box or ()))]
     values = pixels[..., samples]
     axes = read_axes(values, -1, role == "color", **joint)
     source = Source.of(values, axes, None, raster.visible(pixels, samples))

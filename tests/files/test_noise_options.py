@@ -60,6 +60,15 @@ def test_a_dark_frame_serves_other_pictures_and_is_saved(denoise, refuse):
     assert "needs a picture" in refuse("a.npy", "c.npy", "--noise", "dark.json", region)
 
 
+@pytest.mark.parametrize("along", ["Z", "T"])
+def test_the_noise_saved_from_a_region_of_a_stack_repeats_its_result(denoise, along):
+    pytest.importorskip("cv2")
+    tifffile.imwrite("a.tif", grainy(6, 96, 128)[0], metadata={"axes": f"{along}YX"})
+    denoise("a.tif", "b.tif", "--along", along, "--noise-from=0,0,48,48", "--save-noise", "n.json")
+    denoise("a.tif", "c.tif", "--along", along, "--noise", "n.json")
+    np.testing.assert_allclose(tifffile.imread("b.tif"), tifffile.imread("c.tif"), atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
