@@ -21,15 +21,17 @@ _LIKE_GRAIN = 27  # twice the unevenness of Gaussian noise
 _STEEPNESS = 12  # the power with which belief falls beyond `_LASTING` and `_LIKE_GRAIN`
 _FRESH = 0.93  # the least share of the finest detail that changes, if it is all new noise
 _DRIFTING = 2  # a far change over a near one, which new noise does not reach
+# A blur's spectrum falls overall by about this power of its last step, to within this factor.
+_FALL, _ABOVE_BLUR = 4, 3
 _BY_BRIGHTNESS = 3  # the most by which the noise in a range of brightness exceeds that overall
 
 
 def moments(shared: Tensor, change: Tensor) -> np.ndarray:
-    """(3, n): the mean of each block, the mean of its change, and the kurtosis of its change."""
+    """(4, n): the mean of each block, and the mean, skewness and kurtosis of its change."""
     means = change.nanmean((1, 2), keepdim=True)
-    squares = (change - means).square_()
-    kurtosis = squares.square().nanmean((1, 2)) / squares.nanmean((1, 2)).square()
-    return torch.stack([shared.nanmean((1, 2)), means.flatten(), kurtosis]).numpy()
+    scores = (change - means) / (change - means).square_().nanmean((1, 2), keepdim=True).sqrt()
+    shapes = ((scores**power).nanmean((1, 2)) for power in (3, 4))
+    return torch.stack([shared.nanmean((1, 2)), means.flatten(), *shapes]).numpy()
 
 
 def plain_and_busy(sizes: np.ndarray, detail: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -45,13 +47,15 @@ def beliefs(
     found: np.ndarray,
     classes: list[np.ndarray],
     most_growth: float,
+    most_skew: float,
 ) -> tuple[np.ndarray, bool]:
     """From 0 to 1 for each of the `classes` of blocks, and whether only white noise is there.
 
     `found` holds their luma's `moments`. `energies` are those of the luma, of what the layers
     share, and of the near and far change, which counts up to `most_growth` times the near one.
+    Bright spots only add light, which gives their change a skewness beyond `most_skew`.
     """
-    (own, shared, change, far), (means, shifts, kurtosis) = energies, found
+    (own, shared, change, far), (means, shifts, skewness, kurtosis) = energies, found
     sizes, detail, some = change @ BROAD, shared @ BROAD, np.sort(np.concatenate(classes))
     # Black bars and clipped parts have lost their noise, and would make the rest seem uneven.
     low, high = means[some].min(), means[some].max()
@@ -75,10 +79,15 @@ def beliefs(
     unevenness = size / quantile(sizes[some], 0.1) * busier**0.5 * quantile(kurtosis[plain]) ** 2
     growth = np.fmax(np.minimum(quantile(far[plain] @ BROAD) / size, most_growth), 1)
     is_matched = quantile(abs(np.diff(shifts[some]))) < _MATCHED * means[some].std()
-    like_grain = is_matched * _LIKE_GRAIN / unevenness / growth
+    # Blurred photon counts are skewed too, but their spectrum falls on and has no white floor.
+    finer, floor = (quantile(change[plain, len(RINGS) - ring]) for ring in (2, 1))
+    has_floor = size > _ABOVE_BLUR * floor * (finer / floor) ** _FALL
+    is_spotty = has_floor and quantile(skewness[some]) > most_skew
+    like_grain = (is_matched and not is_spotty) * _LIKE_GRAIN / unevenness / growth
 
     shares = _BY_BRIGHTNESS * size / np.array([quantile(sizes[at]) for at in each])
     overall = np.nan_to_num(np.fmax(lasts, like_grain)).clip(None, 1) ** _STEEPNESS
     # Where the finest detail is new in each layer, no codec repeats noise. Coarse change that goes
-    # on growing is then the picture's, such as ripples or a crowd of moving spots.
-    return overall * np.fmin(shares, 1), bool(renewed > _FRESH and growth > _DRIFTING)
+    # on growing, or is skewed, is then the picture's, such as ripples or a crowd of moving spots.
+    is_white = renewed > _FRESH and (growth > _DRIFTING or is_spotty)
+    return overall * np.fmin(shares, 1), bool(is_white)

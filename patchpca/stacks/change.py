@@ -42,6 +42,7 @@ class Caution(NamedTuple):
     unevenness: float  # the power to which a change's being uneven counts against it
     most: float  # a change of more than this multiple of a white estimate is the picture's
     repeated: float  # a far layer may show up to this many times as much noise as the near ones
+    skewed: float  # the most skewness that the change of noise has
 
 
 def looks_at(count: int) -> np.ndarray:
@@ -86,7 +87,7 @@ def bounded(
         spectrum, each = spectrum * (noise.sigma / unit) ** 2, []
         some = some[brightness[some].argsort()]
         classes = np.array_split(some, min(max(len(some) // _CLASS, 1), _CLASSES))
-        believed, is_white = beliefs(spectrum[0], *of_luma, classes, caution.repeated)
+        believed, is_white = beliefs(spectrum[0], *of_luma, classes, *caution[2:])
         for at, belief in zip(classes, believed, strict=True):
             even = energies[:, :, at] / known_mean(np.interp(cells[at], *curve[:2]))[:, None]
             axes = zip(spectrum, even, strict=True)

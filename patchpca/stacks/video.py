@@ -21,7 +21,7 @@ _FLICKER = 4
 
 class Video(LinkedLayers):
     # A codec keeps noise in some blocks only, hides it from the estimate, and repeats it.
-    caution = change.Caution(0.25, math.inf, 4)
+    caution = change.Caution(0.25, math.inf, 4, 0.15)
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         aligns = estimates and min(planes.extent[-2:]) >= alignment.SHORTEST_SIDE

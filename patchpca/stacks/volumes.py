@@ -1,5 +1,6 @@
 """Denoising across slices: passes of `shrink` on slabs, cut along z and along y in turn."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -36,7 +37,8 @@ TILE, TILE_DEPTH = 2**23, 128
 @dataclass(frozen=True)
 class Volume(LinkedLayers):
     noises: tuple[PlaneNoise, ...] = ()  # of the run of slices that it denoises
-    caution = change.Caution(5, 5, 0)  # thick slices differ by far more than aligned frames do
+    # Thick slices differ by far more than aligned frames do, and a scan's air has skewed noise.
+    caution = change.Caution(5, 5, 0, math.inf)
 
     def samples(self, planes: Planes, estimates: bool) -> list[Planes]:
         return [samples.mosaics_of(planes), *(picture_samples(planes) if estimates else [])]

@@ -141,15 +141,31 @@ def test_a_clipped_sky_does_not_hide_the_grain_below_it():
     assert gain(denoise(coded, time_axis=0), coded, clean) > 2.5
 
 
+@pytest.mark.parametrize("step", [1.5, 5])
 @pytest.mark.parametrize("photons", [10, 50])
-def test_a_dense_crowd_of_moving_spots_is_not_taken_for_grain(photons):
+def test_a_dense_crowd_of_moving_spots_is_not_taken_for_grain(photons, step):
     rng, points = np.random.default_rng(3), np.zeros((16, 192, 192))
-    paths = rng.uniform(0, 192, (2, 1, 2500)) + rng.normal(0, 1.5, (2, 16, 2500)).cumsum(1)
+    paths = rng.uniform(0, 192, (2, 1, 2500)) + rng.normal(0, step, (2, 16, 2500)).cumsum(1)
     np.add.at(points, (np.arange(16)[:, None], *paths.round().astype(int) % 192), 200)
     ground = gaussian_filter(crop(side=192), 4) / 3
     clean = photons * (gaussian_filter(points, (0, 1.3, 1.3), mode="wrap") + ground + 20)
     noisy = rng.poisson(clean).astype(np.float32)
     assert gain(denoise(noisy, time_axis=0), noisy, clean) > 2
+
+
+@pytest.mark.parametrize("share", [0.003, 0.015])
+def test_scattered_rain_is_kept(share):
+    drops = 250.0 * (np.random.default_rng(5).random((12, 192, 192)) < share)
+    noisy = with_noise(clean := pan(12, 1, 192) + gaussian_filter(drops, (0, 3, 0.6)), 2)
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > -0.1
+
+
+@pytest.mark.parametrize("photons", [0.5, 2])
+def test_blurred_photon_counts_are_not_taken_for_spots(photons):
+    light = pan(12, 1, 128) / pan(12, 1, 128).mean() * photons
+    counts = np.random.default_rng(0).poisson(light).astype(np.float32)
+    noisy, clean = (gaussian_filter(one, (0, 0.6, 0.6)) for one in (counts, light))
+    assert gain(denoise(noisy, time_axis=0), noisy, clean) > 8
 
 
 def test_flickering_light_does_not_hide_coarse_grain():
